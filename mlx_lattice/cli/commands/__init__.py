@@ -1,0 +1,3 @@
+"""One module a command. These are not for import by programs."""
+
+__all__: list[str] = []
