@@ -1,6 +1,10 @@
+from contextlib import ExitStack
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
+
+from mlx_lattice.backend import current_route
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -11,3 +15,18 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the third-party data in ../shared")
     return SHARED
+
+
+@pytest.fixture(params=["cpu", "reference", "metal"])
+def route(request, monkeypatch):
+    """Run the test on each route; Metal is emulated where there is no Apple GPU."""
+    monkeypatch.setenv("MLX_LATTICE_BACKEND", request.param)
+    with ExitStack() as stack:
+        if request.param == "metal" and not mx.metal.is_available():
+            from metal.emulator import emulated
+
+            stack.enter_context(emulated())
+        if request.param == "cpu":
+            stack.enter_context(mx.stream(mx.cpu))
+        assert current_route().name == request.param
+        yield request.param

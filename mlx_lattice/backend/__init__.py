@@ -1,0 +1,50 @@
+"""The primitives, their gradients and the routes that compute them. Not for application code.
+
+``route`` states the kernels, ``reference``, ``cpu`` and ``metal`` implement them, and ``dispatch``
+picks one. The modules imported here put gradients and empty input above all three.
+"""
+
+from mlx_lattice.backend.channels import (
+    batch_normalize as batch_normalize,
+    channel_affine as channel_affine,
+    channel_moments as channel_moments,
+    channel_sums as channel_sums,
+    standardize as standardize,
+)
+from mlx_lattice.backend.coordinates import (
+    coarsen as coarsen,
+    count_distinct as count_distinct,
+    group_by as group_by,
+    lookup_rows as lookup_rows,
+    neighbor_table as neighbor_table,
+    prepare as prepare,
+    unique_rows as unique_rows,
+)
+from mlx_lattice.backend.dispatch import (
+    backend_info as backend_info,
+    current_route as current_route,
+)
+from mlx_lattice.backend.products import depthwise as depthwise, gather_gemm as gather_gemm
+from mlx_lattice.backend.segments import (
+    gather_rows as gather_rows,
+    segment_reduce as segment_reduce,
+    segments_from_keys as segments_from_keys,
+    segments_from_map as segments_from_map,
+    segments_from_table as segments_from_table,
+    transposed as transposed,
+)
+from mlx_lattice.backend.structures import (
+    NO_EPILOGUE as NO_EPILOGUE,
+    Epilogue as Epilogue,
+    KernelMap as KernelMap,
+    PackedWeight as PackedWeight,
+    ParentLinks as ParentLinks,
+    RowIndex as RowIndex,
+    SearchedLinks as SearchedLinks,
+    Segments as Segments,
+    TableLinks as TableLinks,
+    accumulator as accumulator,
+)
+from mlx_lattice.backend.tracing import read_back as read_back, settle as settle
+
+__all__: list[str] = []

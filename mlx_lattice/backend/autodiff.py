@@ -1,0 +1,135 @@
+"""Giving a kernel its derivatives, with the traps of ``mx.custom_function`` handled once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice.backend.structures import KernelMap, Segments
+
+Operands = Sequence[Any]
+"""Arrays, with None for those that are absent."""
+
+
+def _present(operands: Operands) -> list[mx.array]:
+    return [operand for operand in operands if operand is not None]
+
+
+def _spread(values: Sequence[Any], like: Operands) -> list[Any]:
+    """Undo `_present`; values beyond those of ``like`` are ignored."""
+    remaining = iter(values)
+    return [None if operand is None else next(remaining) for operand in like]
+
+
+def differentiable(
+    forward: Callable[[Any, Operands], Sequence[mx.array]],
+    operands: Operands,
+    over: KernelMap | Segments | None = None,
+    *,
+    vjp: Callable[[Any, Operands, Sequence[mx.array], Sequence[mx.array]], Operands],
+    jvp: Callable[[Any, Operands, Operands], Sequence[mx.array]],
+) -> list[mx.array]:
+    """``forward(over, operands)``, usable under every MLX transform.
+
+    The rules must not close over operands: they get their own, and a closure would keep
+    activations alive.
+
+    Args:
+        forward: The kernel.
+        operands: Its arrays.
+        over: Its index structure, if any.
+        vjp: ``(over, operands, cotangents, outputs)`` to a gradient, or None, for each operand.
+        jvp: ``(over, operands, tangents)`` to a tangent for each output. A tangent may be None.
+    """
+    slots = [None if operand is None else True for operand in operands]
+    arrays = _present(operands)
+    count = len(arrays)
+    # mx.compile swaps a traced array for its value only where it is an input of the graph.
+    traced = over.arrays() if over is not None and over.traced else []
+    arrays += _present(traced)
+
+    def structure(primals: Sequence[mx.array]) -> Any:
+        return over.rebuilt(_spread(primals[count:], traced)) if over and traced else over
+
+    @mx.custom_function
+    def call(primals: list[mx.array]) -> list[mx.array]:
+        return list(forward(over, _spread(primals, slots)))
+
+    @call.vjp
+    def _(primals: list[mx.array], cotangents: list[mx.array], outputs: list[mx.array]) -> Any:
+        gradients = vjp(structure(primals), _spread(primals, slots), cotangents, outputs)
+        gradients = [gradient for gradient, slot in zip(gradients, slots, strict=True) if slot]
+        gradients += [None] * (len(primals) - count)
+        # MLX drops a None and shifts the other gradients into its place.
+        return [
+            mx.zeros_like(primal) if gradient is None else gradient.astype(primal.dtype)
+            for primal, gradient in zip(primals, gradients, strict=True)
+        ]
+
+    @call.jvp
+    def _(primals: list[mx.array], tangents: list[mx.array | None]) -> Any:
+        return list(jvp(structure(primals), _spread(primals, slots), _spread(tangents, slots)))
+
+    @call.vmap
+    def _(primals: list[mx.array], axes: list[int | None]) -> Any:
+        pairs = list(zip(primals, axes, strict=True))
+        length = next(primal.shape[axis] for primal, axis in pairs if axis is not None)
+        results = []
+        for position in range(length):
+            one = [p if axis is None else mx.take(p, position, axis) for p, axis in pairs]
+            results.append(
+                differentiable(forward, _spread(one, slots), structure(one), vjp=vjp, jvp=jvp)
+            )
+        stacked = [mx.stack(list(outputs)) for outputs in zip(*results, strict=True)]
+        return stacked, [0] * len(stacked)
+
+    return call(arrays)  # type: ignore[return-value]
+
+
+def jvp_of(
+    definition: Callable[[Operands], Sequence[mx.array]], operands: Operands, tangents: Operands
+) -> list[mx.array]:
+    """The tangents of a differentiable function of operands that may be absent or constant."""
+
+    def of_moving(*moving: mx.array) -> list[mx.array]:
+        moved = _spread(moving, tangents)
+        return list(
+            definition([a if b is None else b for a, b in zip(operands, moved, strict=True)])
+        )
+
+    moving = [a for a, tangent in zip(operands, tangents, strict=True) if tangent is not None]
+    return mx.jvp(of_moving, moving, _present(tangents))[1]
+
+
+def defined_by(
+    definition: Callable[[Operands], Sequence[mx.array]],
+    kernel: Callable[[Operands], Sequence[mx.array]],
+    operands: Operands,
+) -> list[mx.array]:
+    """``kernel(operands)``, with the derivatives of its slower, differentiable ``definition``."""
+
+    def vjp(_: None, primals: Operands, cotangents: Sequence[mx.array], __: Any) -> Operands:
+        def of_present(*present: mx.array) -> list[mx.array]:
+            return list(definition(_spread(present, primals)))
+
+        return _spread(mx.vjp(of_present, _present(primals), list(cotangents))[1], primals)
+
+    return differentiable(
+        lambda _, primals: kernel(primals),
+        operands,
+        vjp=vjp,
+        jvp=lambda _, primals, tangents: jvp_of(definition, primals, tangents),
+    )
+
+
+def bilinear_jvp(
+    product: Callable[[Any, mx.array, mx.array], mx.array],
+) -> Callable[[Any, Operands, Operands], Sequence[mx.array]]:
+    """The ``jvp`` rule of ``product(over, left, right)``, which is linear in each side."""
+
+    def jvp(over: Any, primals: Operands, tangents: Operands) -> Sequence[mx.array]:
+        sides = ((tangents[0], primals[1]), (primals[0], tangents[1]))
+        terms = [product(over, a, b) for a, b in sides if a is not None and b is not None]
+        return [sum(terms[1:], terms[0])]
+
+    return jvp

@@ -1,0 +1,207 @@
+"""Per-channel primitives and their gradients: the epilogue, moments and batch normalisation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice.backend import reference
+from mlx_lattice.backend.autodiff import Operands, defined_by, differentiable, jvp_of
+from mlx_lattice.backend.dispatch import current_route
+from mlx_lattice.backend.structures import Activation, Epilogue, accumulator
+
+
+def widened(vector: mx.array | None, dtype: mx.Dtype) -> mx.array | None:
+    """A per-channel vector in the dtype that kernels want beside features of ``dtype``."""
+    return None if vector is None else vector.astype(accumulator(dtype))
+
+
+def channel_sums(
+    cotangent: mx.array,
+    gate: mx.array | None = None,
+    values: mx.array | None = None,
+    center: mx.array | None = None,
+) -> Sequence[mx.array]:
+    """Differentiable `Route.channel_sums`."""
+    route = current_route(cotangent.dtype) if cotangent.size else reference.ROUTE
+    return defined_by(
+        lambda operands: reference.ROUTE.channel_sums(*operands),
+        lambda operands: route.channel_sums(*operands),
+        (cotangent, gate, values, center),
+    )
+
+
+def _gated(cotangent: mx.array, gate: mx.array | None, scale: mx.array | None = None) -> mx.array:
+    if not cotangent.size or (gate is None and scale is None):
+        return cotangent
+    route = current_route(cotangent.dtype)
+    unused = (None, None, None, None)
+    return defined_by(
+        lambda o: [reference.ROUTE.channel_combine(o[0], o[1], o[2], *unused)],
+        lambda o: [route.channel_combine(o[0], o[1], o[2], *unused)],
+        (cotangent, gate, scale),
+    )[0]
+
+
+def _through_activation(
+    cotangent: mx.array,
+    activation: Activation | None,
+    output: mx.array,
+    before: Callable[[], mx.array],
+) -> tuple[mx.array, mx.array | None]:
+    """The cotangent, and the gate that completes its way back through the activation."""
+    if activation != "silu":
+        return cotangent, output if activation == "relu" else None
+    value = before().astype(accumulator(output.dtype))
+    sigmoid = mx.sigmoid(value)
+    return (cotangent * sigmoid * (1 + value * (1 - sigmoid))).astype(output.dtype), None
+
+
+def epilogue_vjp(
+    cotangent: mx.array,
+    output: mx.array,
+    epilogue: Epilogue,
+    values: Callable[[], mx.array],
+    center: mx.array | None = None,
+) -> tuple[mx.array, list[mx.array | None]]:
+    """The gradient of the epilogue's input, and those of its scale, shift and residual.
+
+    ``values`` gives that input. It is called only for a scale or SiLU, so a convolution's is
+    otherwise neither stored nor computed again.
+    """
+    scale, shift, residual, activation = epilogue
+    cotangent, gate = _through_activation(
+        cotangent,
+        activation,
+        output,
+        lambda: channel_affine(values(), epilogue._replace(activation=None), center),
+    )
+    scaled = _gated(cotangent, gate, scale)
+    return scaled, [
+        None if scale is None else channel_sums(cotangent, gate, values(), center)[1],
+        None if shift is None else channel_sums(cotangent, gate)[0],
+        None if residual is None else scaled if scale is None else _gated(cotangent, gate),
+    ]
+
+
+def epilogue_jvp(operands: Operands, tangents: Operands, activation: Activation | None) -> Any:
+    """The tangent of `channel_affine` over ``(values, center, scale, shift, residual)``."""
+
+    def definition(o: Operands) -> list[mx.array]:
+        return [reference.ROUTE.channel_affine(o[0], o[1], Epilogue(o[2], o[3], o[4], activation))]
+
+    return jvp_of(definition, operands, tangents)
+
+
+def channel_affine(
+    values: mx.array, epilogue: Epilogue, center: mx.array | None = None
+) -> mx.array:
+    """``epilogue(values - center)`` for ``(N, C)`` float values, in one pass."""
+    if epilogue.is_identity and center is None:
+        return values
+    dtype, activation = values.dtype, epilogue.activation
+    route = current_route(dtype) if values.size else reference.ROUTE
+
+    def forward(_: None, o: Operands) -> list[mx.array]:
+        return [route.channel_affine(o[0], o[1], Epilogue(o[2], o[3], o[4], activation))]
+
+    def vjp(_: None, o: Operands, cotangents: Operands, outputs: Operands) -> Operands:
+        tail = Epilogue(o[2], o[3], o[4], activation)
+        gradient, others = epilogue_vjp(cotangents[0], outputs[0], tail, lambda: o[0], o[1])
+        return [gradient, None if o[1] is None else -channel_sums(gradient)[0], *others]
+
+    vectors = [widened(vector, dtype) for vector in (center, epilogue.scale, epilogue.shift)]
+    return differentiable(
+        forward,
+        (values, *vectors, epilogue.residual),
+        vjp=vjp,
+        jvp=lambda _, operands, tangents: epilogue_jvp(operands, tangents, activation),
+    )[0]
+
+
+def channel_moments(values: mx.array) -> tuple[mx.array, mx.array]:
+    """The mean and biased variance of each channel, in float32; zeros if there are no rows."""
+    rows, dtype = max(values.shape[0], 1), values.dtype
+
+    def forward(_: None, operands: Operands) -> Sequence[mx.array]:
+        if not operands[0].size:
+            return [mx.zeros(operands[0].shape[1:], accumulator(dtype)) for _ in range(2)]
+        return current_route(dtype).channel_moments(operands[0])
+
+    def vjp(_: None, operands: Operands, cotangents: Operands, outputs: Operands) -> Operands:
+        line = Epilogue(scale=2 * cotangents[1] / rows, shift=cotangents[0] / rows)
+        return [channel_affine(operands[0], line, outputs[0])]
+
+    def jvp(_: None, operands: Operands, tangents: Operands) -> Sequence[mx.array]:
+        mean = channel_moments(operands[0])[0]
+        total, spread = channel_sums(tangents[0], None, operands[0], mean)
+        return [total / rows, 2 * spread / rows]
+
+    mean, variance = differentiable(forward, (values,), vjp=vjp, jvp=jvp)
+    return mean, variance
+
+
+def standardize(
+    values: mx.array, moments: Sequence[mx.array], eps: float, epilogue: Epilogue
+) -> mx.array:
+    """``epilogue((values - mean) / sqrt(variance + eps))`` for given moments."""
+    scale = mx.rsqrt(moments[1].astype(accumulator(values.dtype)) + eps)
+    if epilogue.scale is not None:
+        scale = scale * epilogue.scale
+    return channel_affine(values, epilogue._replace(scale=scale), moments[0])
+
+
+def batch_normalize(
+    values: mx.array, moments: Sequence[mx.array], eps: float, epilogue: Epilogue
+) -> mx.array:
+    """`standardize` by the values' own `channel_moments`, with a two-pass gradient.
+
+    The caller passes the moments because it also needs them, for running statistics.
+    """
+    if not values.size:
+        return standardize(values, moments, eps, epilogue)
+    dtype, activation = values.dtype, epilogue.activation
+
+    def forward(_: None, o: Operands) -> list[mx.array]:
+        return [standardize(o[0], o[1:3], eps, Epilogue(o[3], o[4], o[5], activation))]
+
+    def definition(o: Operands, activation: Activation | None = activation) -> list[mx.array]:
+        tail = Epilogue(o[3], o[4], o[5], activation)
+        return [standardize(o[0], channel_moments(o[0]), eps, tail)]
+
+    def vjp(_: None, o: Operands, cotangents: Operands, outputs: Operands) -> Operands:
+        cotangent, gate = _through_activation(
+            cotangents[0], activation, outputs[0], lambda: definition(o, None)[0]
+        )
+        scale = mx.ones_like(o[1]) if o[3] is None else o[3]
+        gradients = _batch_normalize_vjp((cotangent, gate, o[0], o[1], o[2], scale), eps)
+        passed = None if o[5] is None else _gated(cotangent, gate)
+        return [gradients[0], None, None, gradients[1], gradients[2], passed]
+
+    vectors = [widened(vector, dtype) for vector in (epilogue.scale, epilogue.shift)]
+    return differentiable(
+        forward,
+        (values, *map(mx.stop_gradient, moments), *vectors, epilogue.residual),
+        vjp=vjp,
+        jvp=lambda _, operands, tangents: jvp_of(definition, operands, tangents),
+    )[0]
+
+
+def _batch_normalize_vjp(operands: Operands, eps: float) -> list[mx.array]:
+    """The gradients of the values, the scale and the shift."""
+
+    def gradients(route: Any, o: Operands) -> list[mx.array]:
+        cotangent, gate, values, mean, variance, scale = o
+        rows, inverse = values.shape[0], mx.rsqrt(variance + eps)
+        total, spread = route.channel_sums(cotangent, gate, values, mean)
+        gain = scale * inverse
+        slope, shift = -gain * (spread * inverse) * (inverse / rows), -gain * total / rows
+        moved = route.channel_combine(cotangent, gate, gain, values, mean, slope, shift)
+        return [moved, spread * inverse, total]
+
+    route = current_route(operands[0].dtype)
+    return defined_by(
+        lambda o: gradients(reference.ROUTE, (*o[:3], *channel_moments(o[2]), o[5])),
+        lambda o: gradients(route, o),
+        operands,
+    )

@@ -1,0 +1,228 @@
+"""The kernels that a route provides.
+
+They are plain forward computations; their gradients are defined once, above the routes. Callers
+have checked shapes, dtypes and index ranges, and never pass an empty array or ask for one. Any
+array may be a strided, reversed or broadcast view. Features are float32, float16 or bfloat16
+(float64 goes to the reference), sums are float32, and the same input gives the same bits on every
+run and thread count. No kernel reads a value back, so all of them work under ``mx.compile``.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_lattice.backend.structures import (
+    Epilogue,
+    KernelMap,
+    ParentLinks,
+    Reduction,
+    RowIndex,
+    SearchedLinks,
+    Segments,
+    TableLinks,
+    Weight,
+)
+
+
+class Unique(NamedTuple):
+    """Distinct rows in first-seen order.
+
+    Attributes:
+        first_rows: ``(N,)``, where each distinct row first occurs; 0 past ``count``.
+        inverse: ``(N,)``, the number of each row among the distinct ones; −1 if masked out.
+        count: ``(1,)``.
+    """
+
+    first_rows: mx.array
+    inverse: mx.array
+    count: mx.array
+
+
+class Coarsened(NamedTuple):
+    """The cells ``floor(row / stride)`` in first-seen order.
+
+    Attributes:
+        rows: ``(N, 1 + D)``; anything past ``count``.
+        links: Each fine row's cell, and its place in it with the last axis fastest.
+        count: ``(1,)``.
+    """
+
+    rows: mx.array
+    links: ParentLinks
+    count: mx.array
+
+
+def place_in_cell(remainders: mx.array, stride: Sequence[int]) -> mx.array:
+    """Number ``(N, D)`` positions inside a cell of shape ``stride``, last axis fastest."""
+    steps = [prod(stride[axis + 1 :]) for axis in range(len(stride))]
+    return (remainders * mx.array(steps, mx.int32)).sum(axis=1).astype(mx.int32)
+
+
+class Route(ABC):
+    """One implementation of the kernels. The methods with a body compose the others."""
+
+    name: str
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for `backend_info`, such as the instruction set and the threads."""
+        return {}
+
+    @abstractmethod
+    def unique_rows(self, rows: mx.array, mask: mx.array | None) -> Unique:
+        """The distinct rows of ``(N, W)`` int32 ``rows``, among those where ``mask`` is true."""
+
+    @abstractmethod
+    def lookup_rows(self, index: RowIndex, queries: mx.array) -> mx.array:
+        """``(Q,)``: the first active row equal to each of the ``(Q, W)`` queries, or −1."""
+
+    def count_distinct(self, index: RowIndex) -> mx.array:
+        """``(1,)``: the number of distinct active rows."""
+        return self.unique_rows(index.rows, index.mask).count
+
+    def coarsen(self, index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
+        """Merge the active rows into cells of shape ``stride``, whose volume fits int32."""
+        divisor = mx.array((1, *stride), mx.int32)
+        cells = index.rows // divisor
+        taps = place_in_cell((index.rows % divisor)[:, 1:], stride)
+        first_rows, parents, count = self.unique_rows(cells, index.mask)
+        return Coarsened(cells[first_rows], ParentLinks(parents, taps), count)
+
+    @abstractmethod
+    def search_table(self, kernel_map: KernelMap) -> mx.array:
+        """`neighbor_table` of a map that has `SearchedLinks` and is not transposed."""
+
+    def neighbor_table(self, kernel_map: KernelMap) -> mx.array:
+        """``(n_out, K)``: the input row that each tap brings to each output row, or −1."""
+        links, taps = kernel_map.links, mx.arange(kernel_map.volume, dtype=mx.int32)
+        if isinstance(links, ParentLinks):
+            if kernel_map.transposed:
+                return mx.where(links.taps[:, None] == taps, links.parents[:, None], -1)
+            return _scatter_table(links.parents[:, None], links.taps[:, None], kernel_map)
+        if not kernel_map.transposed:
+            return links.table if isinstance(links, TableLinks) else self.search_table(kernel_map)
+        forward = kernel_map.T.cached(self.neighbor_table)
+        if isinstance(links, SearchedLinks) and links.mirrored:
+            return forward[:, ::-1]
+        return _scatter_table(forward, taps[None], kernel_map)
+
+    def prepare(self, kernel_map: KernelMap) -> Any:
+        """Build, cache and return the arrays that `gather_gemm` needs for this map."""
+        return kernel_map.cached(self.neighbor_table)
+
+    @abstractmethod
+    def group_by(self, keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
+        """Sort positions by their ``(E,)`` keys, stably, dropping keys outside ``0..n_groups-1``.
+
+        Returns:
+            ``(n_groups + 1,)`` CSR offsets, and the ``(E,)`` positions, −1 past the last offset.
+        """
+
+    @abstractmethod
+    def gather_gemm(
+        self,
+        parts: Sequence[mx.array],
+        weight: Weight,
+        kernel_map: KernelMap | None,
+        epilogue: Epilogue,
+    ) -> mx.array:
+        """``out[o] = epilogue(Σ over links (i, o, k) of weight[:, k] @ feats[i])``.
+
+        Args:
+            parts: One or more ``(n_in, C_p)`` arrays of one dtype, which is the result's. ``feats``
+                is their concatenation along the channels. A row with no link may hold NaN.
+            weight: ``(C_out, K, C_in)`` of any float dtype, or packed. Its values are rounded to
+                the features' dtype before use.
+            kernel_map: None links each row to itself, with ``K == 1``.
+            epilogue: Also applied to rows that have no link.
+        """
+
+    @abstractmethod
+    def weight_gradient(
+        self, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None
+    ) -> mx.array:
+        """``(C_out, K, C_in)`` float32: ``Σ over links (i, o, k) of cotangent[o] ⊗ feats[i]``."""
+
+    @abstractmethod
+    def depthwise(
+        self, feats: mx.array, weight: mx.array, kernel_map: KernelMap, shift: mx.array | None
+    ) -> mx.array:
+        """``out[o] = shift + Σ over links (i, o, k) of weight[k] * feats[i]``.
+
+        ``weight`` is ``(K, C)`` in the features' dtype, and ``shift`` is ``(C,)`` float32.
+        """
+
+    @abstractmethod
+    def depthwise_weight_gradient(
+        self, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap
+    ) -> mx.array:
+        """``(K, C)`` float32: ``Σ over links (i, o, k) of cotangent[o] * feats[i]``."""
+
+    @abstractmethod
+    def segment_reduce(self, values: mx.array, segments: Segments, mode: Reduction) -> mx.array:
+        """Reduce ``(n_in, C)`` values to ``(n_out, C)`` of the same dtype.
+
+        ``sum`` is weighted, ``mean`` divides it by the sum of the weights, and ``max`` ignores the
+        weights and keeps NaN. A segment with no entries, or a mean with no weight, gives 0. One
+        segment may hold nearly all rows, as in global pooling.
+        """
+
+    @abstractmethod
+    def segment_match(
+        self, values: mx.array, segments: Segments, wanted: mx.array, payload: mx.array | None
+    ) -> mx.array:
+        """``out[s, c] = Σ over rows i of s where values[i, c] == wanted[s, c] of payload[i, c]``.
+
+        ``payload`` and the result are float32, None counts the matches, and weights are ignored.
+        This is the gradient of ``max``.
+        """
+
+    @abstractmethod
+    def channel_affine(
+        self, values: mx.array, center: mx.array | None, epilogue: Epilogue
+    ) -> mx.array:
+        """``epilogue(values - center)`` for ``(N, C)`` values and a ``(C,)`` float32 center."""
+
+    @abstractmethod
+    def channel_moments(self, values: mx.array) -> tuple[mx.array, mx.array]:
+        """The float32 mean and biased variance of each channel, accurate when mean ≫ spread."""
+
+    @abstractmethod
+    def channel_sums(
+        self,
+        cotangent: mx.array,
+        gate: mx.array | None,
+        values: mx.array | None,
+        center: mx.array | None,
+    ) -> tuple[mx.array, mx.array]:
+        """``Σ g`` and ``Σ g * (values - center)`` over the rows, each ``(C,)`` float32.
+
+        ``g`` is the cotangent where ``gate > 0`` and 0 elsewhere: the gradient through a ReLU
+        whose output was ``gate``. Without ``values`` the second sum is 0.
+        """
+
+    @abstractmethod
+    def channel_combine(
+        self,
+        cotangent: mx.array,
+        gate: mx.array | None,
+        scale: mx.array | None,
+        values: mx.array | None,
+        center: mx.array | None,
+        slope: mx.array | None,
+        shift: mx.array | None,
+    ) -> mx.array:
+        """``g * scale + (values - center) * slope + shift``, with ``g`` as in `channel_sums`.
+
+        The last four are given together or not at all. The result has the cotangent's dtype.
+        """
+
+
+def _scatter_table(out_rows: mx.array, taps: mx.array, kernel_map: KernelMap) -> mx.array:
+    """The table in which input row ``i`` sits at each ``(out_rows[i, j], taps[i, j])``."""
+    in_rows = mx.arange(kernel_map.n_in, dtype=mx.int32)[:, None]
+    # Absent links land in a spare last row.
+    table = mx.full((kernel_map.n_out + 1, kernel_map.volume), -1, mx.int32)
+    return table.at[out_rows, taps].maximum(in_rows)[:-1]
