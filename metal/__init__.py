@@ -1,0 +1,1 @@
+"""Metal shaders, and the emulator that runs them without a Mac."""

@@ -1,0 +1,214 @@
+"""Stands in for the GPU behind the library's launch function."""
+
+import contextlib
+import functools
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+
+from metal.emulator import _trace
+from metal.emulator._build import unavailable_reason
+from metal.emulator._runtime import ORDERS, Buffer, Launch, Variant
+from metal.emulator.errors import ResourceFault
+from mlx_lattice.backend.metal.launch import MAX_BUFFERS, set_runner
+
+_VECTOR_BYTES = 16
+_BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+
+_load_variant = functools.cache(Variant)
+
+
+@dataclass
+class Counters:
+    """What the emulated GPU has done.
+
+    Attributes:
+        launches: Kernel launches.
+        by_kernel: Launches by the name given to `mx.fast.metal_kernel`.
+        mmas: 8×8×8 matrix multiplications, counted once per SIMD group.
+        barriers: Threadgroup barriers, counted once per threadgroup.
+        bytes_loaded: Bytes read from buffers. Caches are not modelled.
+        bytes_stored: Bytes written to buffers.
+        threadgroup_bytes: The most threadgroup memory that one launch has used.
+    """
+
+    launches: int = 0
+    by_kernel: Counter[str] = field(default_factory=Counter)
+    mmas: int = 0
+    barriers: int = 0
+    bytes_loaded: int = 0
+    bytes_stored: int = 0
+    threadgroup_bytes: int = 0
+
+    def reset(self) -> None:
+        """Start again from zero."""
+        vars(self).update(vars(Counters()))
+
+    def _add(self, kernel: str, launch: Launch) -> None:
+        self.launches += 1
+        self.by_kernel[kernel] += 1
+        self.mmas += launch.mmas
+        self.barriers += launch.barriers
+        self.bytes_loaded += launch.bytes_loaded
+        self.bytes_stored += launch.bytes_stored
+        self.threadgroup_bytes = max(self.threadgroup_bytes, launch.threadgroup_bytes)
+
+
+@dataclass
+class _Runner:
+    checked: bool
+    order: str
+    seed: int
+    counters: Counters
+    outer: object = None
+
+    def __call__(self, kernel: _trace.Kernel, **arguments: Any) -> list[mx.array]:
+        inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in arguments["inputs"]]
+        arguments["inputs"] = inputs
+        name, source = _trace.kernel_text(kernel, arguments)
+        try:
+            mx.eval(inputs)
+        except ValueError as error:
+            if "during function transformations" not in str(error):
+                raise
+            # mx.vmap is tracing, and will replace these outputs by those of the custom rule.
+            return _trace.lazy_outputs(kernel, arguments)
+
+        variant = _load_variant(name, source)
+        if len(variant.buffer_names) > MAX_BUFFERS:
+            raise ResourceFault(
+                name, f"binds {len(variant.buffer_names)} buffers; the limit is {MAX_BUFFERS}"
+            )
+        init_value, dtypes = arguments["init_value"], arguments["output_dtypes"]
+        outputs = [
+            _new_output(shape, dtype, init_value)
+            for shape, dtype in zip(arguments["output_shapes"], dtypes, strict=True)
+        ]
+        names = variant.buffer_names
+        bound = _bind_inputs(names[: -len(outputs)], inputs)
+        buffers = [_buffer(name, data, offset) for name, data, offset in bound] + [
+            _buffer(name, data, is_output=True, is_initialised=init_value is not None)
+            for name, data in zip(names[-len(outputs) :], outputs, strict=True)
+        ]
+        launch = variant.run(
+            buffers,
+            arguments["grid"],
+            arguments["threadgroup"],
+            checked=self.checked,
+            order=self.order,
+            seed=self.seed << 32 | self.counters.launches,
+        )
+        self._count(name, launch)
+        return [
+            mx.array(data, dtype=_BITS[dtype.size]).view(dtype)
+            for data, dtype in zip(outputs, dtypes, strict=True)
+        ]
+
+    def _count(self, name: str, launch: Launch) -> None:
+        self.counters._add(name, launch)
+        if isinstance(self.outer, _Runner):
+            self.outer._count(name, launch)
+
+
+def _bits(array: mx.array) -> np.ndarray:
+    """The array's own memory, as unsigned integers since NumPy has no bfloat16."""
+    if array.dtype == mx.bfloat16:
+        array = array.view(mx.uint16)
+        mx.eval(array)
+    return np.asarray(array).view(f"u{array.itemsize}")
+
+
+@functools.cache
+def _allocator_offset() -> int:
+    """How far past a vector boundary MLX's CPU allocator starts an array."""
+    return _bits(mx.array([0.0])).ctypes.data % _VECTOR_BYTES
+
+
+def _bind_inputs(
+    names: tuple[str, ...], inputs: list[mx.array]
+) -> list[tuple[str, np.ndarray, int]]:
+    """Each input buffer's name, contents and misalignment, with the shapes that MLX adds."""
+    bound = []
+    remaining = iter(inputs)
+    layout: dict[str, np.ndarray] = {}
+    for name in names:
+        if name in layout:
+            bound.append((name, layout[name], 0))
+            continue
+        data = _bits(next(remaining))
+        if data.flags.c_contiguous:
+            # A contiguous slice reaches the GPU uncopied, at its offset into the parent.
+            bound.append((name, data, (data.ctypes.data - _allocator_offset()) % _VECTOR_BYTES))
+        else:
+            bound.append((name, np.ascontiguousarray(data), 0))
+        strides = [math.prod(data.shape[axis + 1 :]) for axis in range(data.ndim)]
+        layout = {
+            f"{name}_shape": np.array(data.shape, np.int32),
+            f"{name}_strides": np.array(strides, np.int64),
+            f"{name}_ndim": np.array(data.ndim, np.int32),
+        }
+    return bound
+
+
+def _new_output(shape: tuple[int, ...], dtype: mx.Dtype, init_value: float | None) -> np.ndarray:
+    if init_value is None:
+        return np.empty(shape, f"u{dtype.size}")
+    # MLX passes init_value through float32.
+    return np.full(shape, _bits(mx.array(float(init_value)).astype(dtype)))
+
+
+def _buffer(
+    name: str,
+    data: np.ndarray,
+    misalignment: int = 0,
+    *,
+    is_output: bool = False,
+    is_initialised: bool = True,
+) -> Buffer:
+    return Buffer(
+        name.encode(),
+        data.ctypes.data,
+        data.nbytes,
+        data.itemsize,
+        misalignment,
+        is_output,
+        is_initialised,
+    )
+
+
+@contextlib.contextmanager
+def emulated(checked: bool = True, order: str = "shuffled", seed: int = 0) -> Iterator[Counters]:
+    """Take the Metal route, and run its shaders in the emulator.
+
+    A launch evaluates its inputs at once, so `mx.compile` is switched off meanwhile.
+
+    Args:
+        checked: Whether to look for races, uninitialised reads and unwritten outputs. Every other
+            check, and every counter, is always on.
+        order: The order of threads and threadgroups: "forward", "reversed" or "shuffled".
+        seed: Seeds the shuffles and the spurious failures of compare-and-exchange.
+
+    Yields:
+        The counters, which include the launches of nested blocks.
+    """
+    if order not in ORDERS:
+        raise ValueError(f"[emulated] order is {order!r}; pass one of {', '.join(ORDERS)}.")
+    if reason := unavailable_reason():
+        raise RuntimeError(reason)
+    runner = _Runner(checked, order, seed, Counters())
+    runner.outer = previous = set_runner(runner)
+    mx.disable_compile()
+    try:
+        with mock.patch.dict(os.environ, MLX_LATTICE_BACKEND="metal"):
+            yield runner.counters
+    finally:
+        set_runner(previous)
+        if previous is None and "MLX_DISABLE_COMPILE" not in os.environ:
+            mx.enable_compile()

@@ -1,0 +1,42 @@
+"""Gets from MLX the text that it would hand to Metal.
+
+Without a GPU, MLX builds a custom kernel's node only while it traces a function for export.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+Kernel = Callable[..., list[mx.array]]
+
+# MLX appends one of these to a kernel's name per template argument, input and output.
+_NAME_SUFFIX = r"(?:_(?:u?int\d+_t|b?float16_t|complex64_t|float|bool)[sc]?|__?\d+|_[tf])"
+
+
+def kernel_text(kernel: Kernel, arguments: dict[str, Any]) -> tuple[str, str]:
+    """The kernel's own name, and the whole text of the variant that `arguments` select."""
+    events: list[dict[str, Any]] = []
+
+    def call(*inputs: mx.array) -> list[mx.array]:
+        return kernel(**{**arguments, "inputs": list(inputs)})
+
+    mx.export_function(events.append, call, *arguments["inputs"])
+    node = next(event for event in events if event.get("name") == "CustomKernel")
+    variant, source = node["arguments"][:2]
+    suffixes = sum(len(arguments[key]) for key in ("template", "inputs", "output_dtypes"))
+    name = re.fullmatch(rf"custom_kernel_(\w+?){_NAME_SUFFIX}{{{suffixes}}}", variant)
+    return name[1] if name else variant, source
+
+
+def lazy_outputs(kernel: Kernel, arguments: dict[str, Any]) -> list[mx.array]:
+    """The nodes that a Mac would put in the graph. They can be transformed but not evaluated."""
+    outputs: list[mx.array] = []
+
+    def call(unused: mx.array) -> mx.array:
+        outputs.extend(kernel(**arguments))
+        return unused
+
+    mx.export_function(lambda event: None, call, mx.array(0))
+    return outputs
