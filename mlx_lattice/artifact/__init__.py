@@ -1,0 +1,28 @@
+"""Portable model artifacts: MLIR IR version 2 with safetensors weights."""
+
+from mlx_lattice.artifact.io import LatticeArtifact, load_lattice_artifact, save_lattice_artifact
+from mlx_lattice.artifact.plan import PlanArgument, PlanOperation, PlanOutput, RuntimePlan
+from mlx_lattice.artifact.validation import (
+    LatticeMLIRStatus,
+    lattice_artifact_status,
+    lattice_graph_operation_names,
+    lattice_graph_status,
+    validate_lattice_artifact,
+    validate_lattice_graph,
+)
+
+__all__ = [
+    "LatticeArtifact",
+    "LatticeMLIRStatus",
+    "PlanArgument",
+    "PlanOperation",
+    "PlanOutput",
+    "RuntimePlan",
+    "lattice_artifact_status",
+    "lattice_graph_operation_names",
+    "lattice_graph_status",
+    "load_lattice_artifact",
+    "save_lattice_artifact",
+    "validate_lattice_artifact",
+    "validate_lattice_graph",
+]

@@ -1,0 +1,88 @@
+"""Reading and writing artifact directories. Nothing here parses the graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice.artifact import _limits
+from mlx_lattice.artifact._dialect import GRAPH_FILE, HOW_TO_CONVERT, WEIGHT_FILE
+from mlx_lattice.artifact._safetensors import read_tensors, write_tensors
+
+__all__ = ["LatticeArtifact", "load_lattice_artifact", "save_lattice_artifact"]
+
+
+@dataclass(frozen=True)
+class LatticeArtifact:
+    """An artifact in memory: the graph's MLIR text, and its weights by storage key."""
+
+    graph: str
+    weights: dict[str, mx.array]
+
+
+def save_lattice_artifact(
+    path: PathLike, graph: str, weights: Mapping[str, mx.array] | None = None
+) -> None:
+    """Write ``graph.mlir`` and ``weights.safetensors`` into a directory, made if need be.
+
+    The graph is not validated. Neither file is replaced until both are written.
+    """
+    if not isinstance(graph, str):
+        raise ValueError(f"graph must be MLIR text; got {type(graph).__name__}.")
+    folder = Path(path)
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; an artifact is a directory.")
+    with (
+        atomic_path(folder / GRAPH_FILE) as graph_file,
+        atomic_path(folder / WEIGHT_FILE) as weight_file,
+    ):
+        graph_file.write_bytes(graph.encode())
+        write_tensors(weight_file, weights or {})
+
+
+def load_lattice_artifact(path: PathLike) -> LatticeArtifact:
+    """Read an artifact directory, without validating the graph.
+
+    Raises:
+        ValueError: A file is missing, truncated or unreadable, or the directory holds a legacy
+            JSON artifact.
+    """
+    return LatticeArtifact(_read_graph(path), read_tensors(Path(path) / WEIGHT_FILE))
+
+
+def _read_graph(path: PathLike) -> str:
+    folder = Path(path)
+    if folder.is_file() and folder.suffix.lower() == ".json":
+        raise ValueError(f"{folder} is a legacy JSON manifest. {HOW_TO_CONVERT}")
+    if not folder.is_dir():
+        hint = f"; give the folder that holds {GRAPH_FILE}, not a file" if folder.exists() else ""
+        raise ValueError(f"artifact directory does not exist: {folder}{hint}.")
+    graph_file = folder / GRAPH_FILE
+    if not graph_file.is_file():
+        raise ValueError(f"{folder} has no {GRAPH_FILE}.{_what_it_holds(folder)}")
+    if not (folder / WEIGHT_FILE).is_file():
+        raise ValueError(f"{folder} has no {WEIGHT_FILE}, which is required even if empty.")
+    if fault := _limits.size_fault(graph_file.stat().st_size):
+        raise ValueError(f"{graph_file}: {fault}")
+    try:
+        return graph_file.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode()
+        line, column = _limits.position_at(before, len(before))
+        raise ValueError(
+            f"{graph_file}, line {line}, column {column}: the text is not UTF-8. Save it as UTF-8."
+        ) from None
+
+
+def _what_it_holds(folder: Path) -> str:
+    names = sorted(file.name for file in folder.glob("*.json"))
+    if "config.json" in names and "manifest.json" not in names:
+        return " It looks like a model folder; 'mlx-lattice export' makes an artifact of it."
+    if names:
+        return (
+            f" Found {', '.join(names[:3])}; a legacy JSON manifest cannot be loaded. "
+            f"{HOW_TO_CONVERT}"
+        )
+    return ""
