@@ -1,0 +1,122 @@
+"""Solve a bundle adjustment (BAL) or a pose graph (g2o) with Levenberg-Marquardt.
+
+Costs are half the sum of the squared, weighted residuals. FILE may be compressed as .bz2 or .gz.
+
+  mlx-lattice solve problem-49-7776-pre.txt.bz2
+  mlx-lattice solve intel.g2o --out solved.g2o --plot solved.png
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from rich.console import Console
+
+from mlx_lattice._support.extras import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", type=Path, help="a BAL or g2o file")
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, help="write the solved problem, in the same format"
+    )
+    parser.add_argument(
+        "--plot", metavar="PNG", type=Path, help="draw the problem before and after, and the costs"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("float64", "float32"),
+        default="float64",
+        help="float64 runs on the CPU, float32 on the GPU if there is one (default: float64)",
+    )
+    parser.add_argument(
+        "--solver",
+        choices=("auto", "cholesky", "schur", "cg"),
+        default="auto",
+        help="the linear solver (default: cg on a GPU, else schur for BAL and cholesky for g2o)",
+    )
+    parser.add_argument("--loss", choices=("huber", "cauchy"), help="a robust loss (default: none)")
+    parser.add_argument(
+        "--loss-scale",
+        metavar="DELTA",
+        type=float,
+        help="the weighted residual at which --loss sets in (default: 1)",
+    )
+    parser.add_argument(
+        "--max-steps", metavar="N", type=int, default=100, help="stop after N steps (default: 100)"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-6,
+        help="stop when a step changes the cost by less than this share (default: 1e-6)",
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from mlx_lattice import least_squares
+    from mlx_lattice.least_squares._arrays import list_some
+
+    kernel = None
+    if args.loss:
+        loss = {"huber": least_squares.Huber, "cauchy": least_squares.Cauchy}[args.loss]
+        kernel = loss() if args.loss_scale is None else loss(args.loss_scale)
+    elif args.loss_scale is not None:
+        raise ValueError("--loss-scale needs --loss huber or --loss cauchy.")
+    _check_outputs(args)
+    problem = least_squares.read_problem(args.file, getattr(mx, args.dtype))
+    for kind, indices in problem.untouched.items():
+        print(
+            f"mlx-lattice solve: warning: no factor touches these {kind}, so they stay where they "
+            f"are: {list_some(indices)}",
+            file=sys.stderr,
+        )
+    summary = problem.solve(
+        solver=args.solver,
+        kernel=kernel,
+        max_steps=args.max_steps,
+        tolerance=args.tolerance,
+        progress=sys.stderr.isatty(),
+    )
+    if args.out:
+        problem.save(args.out)
+    if args.plot:
+        problem.plot(args.plot, summary)
+    return {
+        "file": str(args.file),
+        "format": problem.format,
+        **problem.counts,
+        "dtype": args.dtype,
+        "solver": summary.solver,
+        "initial_cost": summary.initial_cost,
+        "final_cost": summary.final_cost,
+        "steps": summary.steps,
+        "rejected": summary.rejected,
+        "reason": summary.reason,
+        "converged": summary.converged,
+        "seconds": round(summary.seconds, 3),
+        "out": args.out and str(args.out),
+        "plot": args.plot and str(args.plot),
+        "untouched": problem.untouched,
+        "costs": summary.costs,
+    }
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Fail before a long solve, not after it."""
+    for flag, path in (("--out", args.out), ("--plot", args.plot)):
+        if path and path.is_dir():
+            raise ValueError(f"{flag} {path} is a folder; give the name of a file to write.")
+    if args.plot:
+        require("matplotlib", extra="plot")
+        if args.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise ValueError(f"--plot is {args.plot}; end its name in .png, .pdf or .svg.")
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    for key, value in result.items():
+        if value is not None and key not in ("untouched", "costs", "converged"):
+            text = f"{value:.12g}" if isinstance(value, float) else value
+            console.print(f"{key + ':':<14}{text}", soft_wrap=True)
