@@ -5,6 +5,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_lattice.backend import current_route
+from mlx_lattice.backend.metal import selfcheck
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -26,6 +27,9 @@ def route(request, monkeypatch):
             from metal.emulator import emulated
 
             stack.enter_context(emulated())
+        if request.param == "metal":
+            # A faulty shader must fail the test, not fall back to the reference.
+            stack.enter_context(selfcheck.disabled())
         if request.param == "cpu":
             stack.enter_context(mx.stream(mx.cpu))
         assert current_route().name == request.param

@@ -1,0 +1,136 @@
+"""Per-channel maps and statistics, by the shaders of ``channels.metal``."""
+
+import mlx.core as mx
+
+from mlx_lattice.backend.metal import probes
+from mlx_lattice.backend.metal.selfcheck import trusted
+from mlx_lattice.backend.metal.shader import Shader, ceil_div, optional
+from mlx_lattice.backend.reference import ROUTE as REFERENCE
+from mlx_lattice.backend.structures import Epilogue
+
+_AFFINE = Shader("channels", "channel_affine")
+_COMBINE = Shader("channels", "channel_combine")
+_SUMS = Shader("channels", "channel_sums")
+_MOMENTS = _SPLIT, _MERGE = Shader("channels", "split_moments"), Shader("channels", "merge_moments")
+
+_BUSY_THREADS = 1 << 16
+_MAX_SPLITS = 4096
+_MIN_ROWS_PER_SPLIT = 16
+
+MaybeArray = mx.array | None
+
+
+def epilogue_operands(epilogue: Epilogue, dtype: mx.Dtype) -> tuple[list[mx.array], int]:
+    """The scale, shift and residual to bind, and the shaders' `EpilogueStep` bits."""
+    scale, shift, residual, activation = epilogue
+    steps = [part is not None for part in (scale, shift, residual)]
+    steps += [activation == "relu", activation == "silu"]
+    arrays = [optional(scale, mx.float32), optional(shift, mx.float32), optional(residual, dtype)]
+    return arrays, sum(step << bit for bit, step in enumerate(steps))
+
+
+def _count_splits(n_rows: int, quads: int) -> int:
+    return max(1, min(_BUSY_THREADS // quads, _MAX_SPLITS, n_rows // _MIN_ROWS_PER_SPLIT))
+
+
+def _affine(values: mx.array, center: MaybeArray, epilogue: Epilogue) -> mx.array:
+    n_rows, channels = values.shape
+    tail, steps = epilogue_operands(epilogue, values.dtype)
+    return _AFFINE(
+        inputs=[values, optional(center, mx.float32), *tail],
+        sizes=[channels, center is not None, steps],
+        template={"T": values.dtype},
+        threads=(ceil_div(channels, 4), n_rows),
+        outputs=[(values.shape, values.dtype)],
+    )[0]
+
+
+def channel_affine(values: mx.array, center: MaybeArray, epilogue: Epilogue) -> mx.array:
+    reference = REFERENCE.channel_affine
+    run = trusted((_AFFINE,), _affine, reference, probes.channel_affine, values.dtype)
+    return run(values, center, epilogue)
+
+
+def _moments(values: mx.array) -> tuple[mx.array, mx.array]:
+    n_rows, channels = values.shape
+    quads = ceil_div(channels, 4)
+    n_splits = _count_splits(n_rows, quads)
+    sizes = [n_rows, channels, n_splits]
+    (partials,) = _SPLIT(
+        inputs=[values],
+        sizes=sizes,
+        threads=(quads, n_splits),
+        outputs=[((n_splits, 2, channels), mx.float32)],
+    )
+    mean, variance = _MERGE.by_simd_groups(
+        quads, inputs=[values, partials], sizes=sizes, outputs=[((channels,), mx.float32)] * 2
+    )
+    return mean, variance
+
+
+def channel_moments(values: mx.array) -> tuple[mx.array, mx.array]:
+    reference = REFERENCE.channel_moments
+    return trusted(_MOMENTS, _moments, reference, probes.channel_moments, values.dtype)(values)
+
+
+def _dtypes(cotangent: mx.array, *others: MaybeArray) -> list[mx.Dtype]:
+    """The dtype of each operand; an absent one takes the cotangent's."""
+    return [cotangent.dtype, *((cotangent if x is None else x).dtype for x in others)]
+
+
+def _sums(
+    cotangent: mx.array, gate: MaybeArray, values: MaybeArray, center: MaybeArray
+) -> tuple[mx.array, mx.array]:
+    n_rows, channels = cotangent.shape
+    quads = ceil_div(channels, 4)
+    n_splits = _count_splits(n_rows, quads)
+    rows = map(optional, (cotangent, gate, values), _dtypes(cotangent, gate, values))
+    (partials,) = _SUMS(
+        inputs=[*rows, optional(center, mx.float32)],
+        sizes=[n_rows, channels, n_splits, *(x is not None for x in (gate, values, center))],
+        threads=(quads, n_splits),
+        outputs=[((n_splits, 2, channels), mx.float32)],
+    )
+    total, spread = mx.split(partials.sum(axis=0).flatten(), 2)
+    return total, spread
+
+
+def channel_sums(
+    cotangent: mx.array, gate: MaybeArray, values: MaybeArray, center: MaybeArray
+) -> tuple[mx.array, mx.array]:
+    dtypes = _dtypes(cotangent, gate, values)
+    run = trusted((_SUMS,), _sums, REFERENCE.channel_sums, probes.channel_sums, *dtypes)
+    return run(cotangent, gate, values, center)
+
+
+def _combine(
+    cotangent: mx.array,
+    gate: MaybeArray,
+    scale: MaybeArray,
+    values: MaybeArray,
+    center: MaybeArray,
+    slope: MaybeArray,
+    shift: MaybeArray,
+) -> mx.array:
+    n_rows, channels = cotangent.shape
+    rows = map(optional, (cotangent, gate, values), _dtypes(cotangent, gate, values))
+    return _COMBINE(
+        inputs=[*rows, *(optional(x, mx.float32) for x in (scale, center, slope, shift))],
+        sizes=[channels, *(x is not None for x in (gate, scale, values, center))],
+        threads=(ceil_div(channels, 4), n_rows),
+        outputs=[(cotangent.shape, cotangent.dtype)],
+    )[0]
+
+
+def channel_combine(
+    cotangent: mx.array,
+    gate: MaybeArray,
+    scale: MaybeArray,
+    values: MaybeArray,
+    center: MaybeArray,
+    slope: MaybeArray,
+    shift: MaybeArray,
+) -> mx.array:
+    dtypes = _dtypes(cotangent, gate, values)
+    run = trusted((_COMBINE,), _combine, REFERENCE.channel_combine, probes.channel_combine, *dtypes)
+    return run(cotangent, gate, scale, values, center, slope, shift)

@@ -1,0 +1,184 @@
+"""Unique, lookup, neighbour tables and grouping, by the shaders of ``coordinates.metal``."""
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.backend.metal import probes
+from mlx_lattice.backend.metal.selfcheck import trusted
+from mlx_lattice.backend.metal.shader import Shader, ceil_div, host_ints, optional
+from mlx_lattice.backend.reference import ROUTE as REFERENCE
+from mlx_lattice.backend.route import Coarsened, Unique
+from mlx_lattice.backend.structures import (
+    KernelMap,
+    ParentLinks,
+    RowIndex,
+    SearchedLinks,
+    TableLinks,
+)
+
+_INSERT = Shader("coordinates", "hash_insert")
+_FIND = Shader("coordinates", "hash_find")
+_NUMBER = Shader("coordinates", "number_rows")
+_DIVIDE = Shader("coordinates", "divide_rows")
+_SEARCH = Shader("coordinates", "search_neighbors")
+_INVERT = Shader("coordinates", "invert_links")
+_GROUP = Shader("coordinates", "group_sorted")
+
+_MAX_HASHED_ROWS = 1 << 29
+
+
+def _hash_table(rows: mx.array, mask: mx.array | None) -> mx.array:
+    n_rows, width = rows.shape
+    if n_rows > _MAX_HASHED_ROWS:
+        raise ValueError(
+            f"There are {n_rows:,} coordinates, and Metal indexes at most {_MAX_HASHED_ROWS:,} "
+            "at once; split the cloud."
+        )
+    n_slots = max(8, 1 << (2 * n_rows - 1).bit_length())
+    return _INSERT(
+        inputs=[rows, optional(mask, mx.bool_)],
+        sizes=[mask is not None, n_slots - 1],
+        template={"WIDTH": width},
+        threads=(n_rows,),
+        outputs=[((n_slots,), mx.int32)],
+        fill=-1,
+    )[0]
+
+
+def _index_table(index: RowIndex) -> mx.array:
+    return _hash_table(index.rows, index.mask)
+
+
+def _find(slots: mx.array, rows: mx.array, queries: mx.array, mask: mx.array | None) -> mx.array:
+    return _FIND(
+        inputs=[slots, rows, queries, optional(mask, mx.bool_)],
+        sizes=[mask is not None, slots.size - 1],
+        template={"WIDTH": rows.shape[1]},
+        threads=queries.shape[:1],
+        outputs=[(queries.shape[:1], mx.int32)],
+    )[0]
+
+
+def _is_first(firsts: mx.array) -> mx.array:
+    return mx.equal(firsts, mx.arange(firsts.size, dtype=mx.int32)).astype(mx.int32)
+
+
+def _unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
+    firsts = _find(_hash_table(rows, mask), rows, rows, mask)
+    return Unique(
+        *_NUMBER(
+            inputs=[firsts, mx.cumsum(_is_first(firsts))],
+            sizes=firsts.shape,
+            threads=firsts.shape,
+            outputs=[(firsts.shape, mx.int32), (firsts.shape, mx.int32), ((1,), mx.int32)],
+        )
+    )
+
+
+def unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
+    shaders = (_INSERT, _FIND, _NUMBER)
+    run = trusted(shaders, _unique_rows, REFERENCE.unique_rows, probes.unique_rows, rows.shape[1])
+    return run(rows, mask)
+
+
+def _lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
+    return _find(index.cached(_index_table), index.rows, queries, None)
+
+
+def lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
+    width = queries.shape[1]
+    run = trusted((_FIND, _INSERT), _lookup_rows, REFERENCE.lookup_rows, probes.lookup_rows, width)
+    return run(index, queries)
+
+
+def count_distinct(index: RowIndex) -> mx.array:
+    # The index keeps the hash table, for the searches that follow.
+    return _is_first(lookup_rows(index, index.rows)).sum(keepdims=True)
+
+
+def _coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
+    cells, taps = _DIVIDE(
+        inputs=[index.rows, host_ints((1, *stride))],
+        sizes=index.rows.shape[1:],
+        threads=(len(index),),
+        outputs=[(index.rows.shape, mx.int32), ((len(index),), mx.int32)],
+    )
+    first_rows, parents, count = unique_rows(cells, index.mask)
+    return Coarsened(cells[first_rows], ParentLinks(parents, taps), count)
+
+
+def coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
+    return trusted((_DIVIDE,), _coarsen, REFERENCE.coarsen, probes.coarsen)(index, stride)
+
+
+def _search_table(kernel_map: KernelMap) -> mx.array:
+    links, volume = kernel_map.links, kernel_map.volume
+    assert isinstance(links, SearchedLinks)
+    source, target, mirrored = links.source, links.target, links.mirrored
+    slots = source.cached(_index_table)
+    stride, offsets = host_ints((1, *links.stride)), np.pad(links.offsets, ((0, 0), (1, 0)))
+    mask = optional(target.mask, mx.bool_)
+    return _SEARCH(
+        inputs=[slots, source.rows, target.rows, mask, stride, host_ints(offsets)],
+        sizes=[target.mask is not None, slots.size - 1, volume, mirrored],
+        template={"WIDTH": source.rows.shape[1]},
+        threads=(ceil_div(volume, 2) if mirrored else volume, len(target)),
+        outputs=[((len(target), volume), mx.int32)],
+        fill=-1,
+    )[0]
+
+
+def search_table(kernel_map: KernelMap) -> mx.array:
+    assert isinstance(kernel_map.links, SearchedLinks)
+    shaders, width = (_SEARCH, _INSERT), kernel_map.links.source.rows.shape[1]
+    run = trusted(shaders, _search_table, REFERENCE.search_table, probes.search_table, width)
+    return run(kernel_map)
+
+
+def _inverted_table(kernel_map: KernelMap) -> mx.array:
+    if isinstance(kernel_map.links, ParentLinks):
+        (links, taps), width = kernel_map.links, 1
+    else:
+        links, taps, width = kernel_map.T.cached(neighbor_table), None, kernel_map.volume
+    return _INVERT(
+        inputs=[links, optional(taps, mx.int32)],
+        sizes=[width, taps is not None, kernel_map.volume],
+        threads=(width, kernel_map.n_in),
+        outputs=[((kernel_map.n_out, kernel_map.volume), mx.int32)],
+        fill=-1,
+    )[0]
+
+
+def is_flipped(kernel_map: KernelMap) -> bool:
+    """Whether the map's table is that of its transpose, with the taps in reverse order."""
+    links = kernel_map.links
+    return kernel_map.transposed and isinstance(links, SearchedLinks) and links.mirrored
+
+
+def neighbor_table(kernel_map: KernelMap) -> mx.array:
+    links = kernel_map.links
+    if is_flipped(kernel_map):
+        return kernel_map.T.cached(neighbor_table)[:, ::-1]
+    if isinstance(links, ParentLinks):
+        if kernel_map.transposed:
+            taps = mx.arange(kernel_map.volume, dtype=mx.int32)
+            return mx.where(links.taps[:, None] == taps, links.parents[:, None], -1)
+    elif not kernel_map.transposed:
+        return links.table if isinstance(links, TableLinks) else search_table(kernel_map)
+    run = trusted((_INVERT,), _inverted_table, REFERENCE.neighbor_table, probes.inverted_table)
+    return run(kernel_map)
+
+
+def _group_by(keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
+    unsigned = keys.astype(mx.int32).view(mx.uint32)
+    offsets, positions = _GROUP(
+        inputs=[unsigned, mx.argsort(unsigned)],
+        sizes=[keys.size, n_groups],
+        threads=(max(keys.size, n_groups + 1),),
+        outputs=[((n_groups + 1,), mx.int32), (keys.shape, mx.int32)],
+    )
+    return offsets, positions
+
+
+def group_by(keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
+    return trusted((_GROUP,), _group_by, REFERENCE.group_by, probes.group_by)(keys, n_groups)

@@ -1,0 +1,20 @@
+"""Which GPU runs the shaders, and where facts about it are remembered."""
+
+import os
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_lattice.backend.metal.launch import has_runner
+
+__all__ = ["cache_folder", "device_name"]
+
+
+def device_name() -> str:
+    """The GPU's name, such as "Apple M4 Pro", or "emulator"."""
+    return "emulator" if has_runner() else str(mx.device_info(mx.gpu)["device_name"])
+
+
+def cache_folder() -> Path:
+    """The folder for what can be measured again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx-lattice"

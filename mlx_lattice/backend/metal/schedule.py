@@ -1,0 +1,76 @@
+"""The order in which products visit output rows, and how many rows go into one launch."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.backend.metal.coordinates import is_flipped, neighbor_table
+from mlx_lattice.backend.metal.shader import Shader, absent, ceil_div, host_ints
+from mlx_lattice.backend.structures import KernelMap
+
+SLAB = 16
+"""The rows that a SIMD group multiplies, or skips, together; `kSlab` in the shaders."""
+
+MAX_WORK_PER_LAUNCH = 1 << 39
+"""Multiply-adds, if every tap were present: half a second on an M1. macOS ends longer commands."""
+
+SHADERS = _RANK, _MASK = Shader("schedule", "rank_masks"), Shader("schedule", "mask_slabs")
+
+
+class Schedule(NamedTuple):
+    """A range of output rows, sorted by the taps that they have.
+
+    Attributes:
+        order: ``(rows,)`` uint32, counted from the start of the range.
+        masks: ``(slabs, words)`` uint32, with a bit for each tap that some row of a slab has.
+    """
+
+    order: mx.array
+    masks: mx.array
+
+
+def launch_ranges(n_rows: int, work_per_row: int) -> list[range]:
+    """Cut the rows into launches. The length is a power of two, so that layers share schedules."""
+    length = 1 << max(MAX_WORK_PER_LAUNCH // work_per_row, SLAB).bit_length() - 1
+    return [range(start, min(start + length, n_rows)) for start in range(0, n_rows, length)]
+
+
+def table_of(kernel_map: KernelMap | None) -> tuple[mx.array, bool]:
+    """The neighbour table to read, and whether its taps run backwards."""
+    if kernel_map is None:
+        return absent(mx.int32), False
+    flipped = is_flipped(kernel_map)
+    return (kernel_map.T if flipped else kernel_map).cached(neighbor_table), flipped
+
+
+def schedule_of(kernel_map: KernelMap | None, rows: range) -> Schedule:
+    """The schedule that goes with `table_of`. Cached."""
+    if kernel_map is None:
+        return Schedule(absent(mx.uint32), absent(mx.uint32))
+    return (kernel_map.T if is_flipped(kernel_map) else kernel_map).cached(_sort_rows, rows)
+
+
+def mask_bits(kernel_map: KernelMap) -> np.ndarray:
+    """Each tap's bit in the 32-bit mask by which rows are sorted."""
+    taps = np.arange(kernel_map.volume)
+    return taps * min(kernel_map.volume, 32) // kernel_map.volume
+
+
+def _sort_rows(kernel_map: KernelMap, rows: range) -> Schedule:
+    table, volume = kernel_map.cached(neighbor_table), kernel_map.volume
+    (ranks,) = _RANK(
+        inputs=[table, host_ints(mask_bits(kernel_map))],
+        sizes=[rows.start, volume],
+        threads=(len(rows),),
+        outputs=[((len(rows),), mx.uint32)],
+    )
+    order = mx.argsort(ranks)
+    n_slabs, n_words = ceil_div(len(rows), SLAB), ceil_div(volume, 32)
+    (masks,) = _MASK.by_simd_groups(
+        n_slabs * n_words,
+        inputs=[table, order],
+        sizes=[rows.start, len(rows), volume, n_words],
+        outputs=[((n_slabs, n_words), mx.uint32)],
+    )
+    return Schedule(order, masks)

@@ -1,0 +1,155 @@
+"""Loading kernels from the shader files, and calling them. `common.h` describes their form."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.backend.metal.launch import MAX_THREADS_PER_GROUP, launch
+
+__all__ = ["Shader", "absent", "ceil_div", "host_ints", "optional", "sources_digest"]
+
+_INSTALLED = Path(__file__).with_name("shaders")
+FOLDER = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).resolve().parents[3] / "metal"
+
+SIMD_WIDTH = 32
+SIMDS_PER_GROUP = 4
+"""What kernels assume when they are launched by `Shader.by_simd_groups`."""
+
+# MLX passes a smaller input in the constant address space, which would be another variant.
+_SMALLEST_DEVICE_INPUT = 8
+_SIZES_PER_BUFFER = _SMALLEST_DEVICE_INPUT - 1
+
+_INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+_KERNEL = re.compile(
+    r"^KERNEL\((?P<name>\w+),\s*inputs\((?P<inputs>[^)]*)\),\s*sizes\((?P<sizes>[^)]*)\),\s*"
+    r"(?P<atomic>atomic_)?outputs\((?P<outputs>[^)]*)\)\) \{\n(?P<body>.*?)^\}$",
+    re.MULTILINE | re.DOTALL,
+)
+
+Outputs = Sequence[tuple[Sequence[int], mx.Dtype]]
+
+
+def ceil_div(total: int, step: int) -> int:
+    return -(-total // step)
+
+
+def host_ints(values: Any) -> mx.array:
+    """Flat int32 values from the host, padded so that the device need not pad them."""
+    flat = np.asarray(values, np.int32).ravel()
+    return mx.array(np.resize(flat, max(flat.size, _SMALLEST_DEVICE_INPUT)))
+
+
+@functools.cache
+def absent(dtype: mx.Dtype) -> mx.array:
+    """Stands in for an input that the kernel is told not to read."""
+    return mx.array([0] * _SMALLEST_DEVICE_INPUT, dtype)
+
+
+def optional(array: mx.array | None, dtype: mx.Dtype) -> mx.array:
+    """``array`` as ``dtype``, or `absent`. Either way the variant is the same."""
+    return absent(dtype) if array is None else array.astype(dtype)
+
+
+@functools.cache
+def sources_digest(folder: Path) -> str:
+    """Changes whenever a shader does."""
+    files = sorted([*folder.glob("*.metal"), *folder.glob("*.h")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _names(listed: str) -> list[str]:
+    return re.findall(r"\w+", listed)
+
+
+@functools.cache
+def _load(folder: Path, family: str, name: str) -> Any:
+    def read(file: str) -> str:
+        return (folder / file).read_text(encoding="utf-8")
+
+    text = read(f"{family}.metal")
+    kernel = {found["name"]: found for found in _KERNEL.finditer(text)}[name]
+    sizes = _names(kernel["sizes"])
+    buffers = [f"sizes{index}" for index in range(ceil_div(len(sizes), _SIZES_PER_BUFFER))]
+    declarations = "".join(
+        f"  const int {size} = {buffers[index // _SIZES_PER_BUFFER]}[{index % _SIZES_PER_BUFFER}];\n"
+        for index, size in enumerate(sizes)
+    )
+    return mx.fast.metal_kernel(
+        name=name,
+        input_names=_names(kernel["inputs"]) + buffers,
+        output_names=_names(kernel["outputs"]),
+        source=declarations + kernel["body"],
+        header=_INCLUDE.sub(lambda found: read(found[1]), _KERNEL.sub("", text)) + "\n",
+        atomic_outputs=bool(kernel["atomic"]),
+    )
+
+
+def _as_input(array: mx.array) -> mx.array:
+    # A kernel has no derivative of its own, so no transform may find a path through it.
+    array = mx.stop_gradient(array)
+    if array.size >= _SMALLEST_DEVICE_INPUT:
+        return array
+    return mx.broadcast_to(array, (_SMALLEST_DEVICE_INPUT, *array.shape))
+
+
+class Shader:
+    """One kernel of ``FAMILY.metal``, read at its first use.
+
+    Its variants depend only on the template and on the dtypes, never on a size.
+    """
+
+    def __init__(self, family: str, name: str) -> None:
+        self.family = family
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.family}.metal)"
+
+    def __call__(
+        self,
+        *,
+        inputs: Sequence[mx.array],
+        sizes: Sequence[int],
+        threads: Sequence[int],
+        outputs: Outputs,
+        template: Mapping[str, mx.Dtype | int | bool] | None = None,
+        group: int | None = None,
+        fill: int | None = None,
+    ) -> list[mx.array]:
+        """Launch the kernel.
+
+        Args:
+            inputs: Its arrays, none of them empty.
+            sizes: Its ints.
+            threads: Exactly how many run, along x and optionally y.
+            outputs: The shape and dtype of each.
+            template: Its template arguments.
+            group: Threads per group, along x. By default a group takes whole lines of x.
+            fill: What the outputs hold first. Without it the kernel must write all of them.
+        """
+        width, height = (*threads, 1)[:2]
+        across = group or min(width, MAX_THREADS_PER_GROUP)
+        packed = [
+            mx.array([int(size) for size in sizes[start : start + _SIZES_PER_BUFFER]], mx.int32)
+            for start in range(0, len(sizes), _SIZES_PER_BUFFER)
+        ]
+        return launch(
+            _load(FOLDER, self.family, self.name),
+            inputs=[*map(_as_input, inputs), *packed],
+            template=list((template or {}).items()),
+            grid=(width, height, 1),
+            threadgroup=(across, 1 if group else MAX_THREADS_PER_GROUP // across, 1),
+            output_shapes=[shape for shape, _ in outputs],
+            output_dtypes=[dtype for _, dtype in outputs],
+            init_value=fill,
+        )
+
+    def by_simd_groups(self, count: int, **arguments: Any) -> list[mx.array]:
+        """Launch ``count`` whole SIMD groups, `SIMDS_PER_GROUP` to a threadgroup."""
+        return self(threads=(count * SIMD_WIDTH,), group=SIMDS_PER_GROUP * SIMD_WIDTH, **arguments)

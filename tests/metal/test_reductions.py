@@ -1,0 +1,83 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_lattice.backend import Epilogue, Segments, segments_from_table
+from mlx_lattice.backend.metal.route import ROUTE
+from tests.metal.cases import FLOATS, agree, floats
+
+pytestmark = pytest.mark.usefixtures("shaders")
+
+
+def ragged(rng, lengths, n_rows, weighted):
+    """Segments of these lengths, with skipped entries and spare ones at the end."""
+    offsets = np.cumsum([0, *lengths])
+    sources = np.concatenate([rng.integers(-1, n_rows, offsets[-1]), [-1] * 40])
+    weights = mx.array(np.where(sources < 0, np.nan, rng.random(sources.size)), mx.float32)
+    return Segments(
+        mx.array(offsets, mx.int32),
+        mx.array(sources, mx.int32),
+        weights if weighted else None,
+        n_rows,
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "lengths",
+    [[1], [0, 3, 0, 7, 1], [256, 256, 31, 32, 33, 0, 900, 5]],
+    ids=["one", "short", "long"],
+)
+def test_segments(dtype, lengths):
+    rng = np.random.default_rng(0)
+    values = floats(rng, 50, 6, dtype=dtype)
+    for weighted in (False, True):
+        segments = ragged(rng, lengths, 50, weighted)
+        for mode in ("sum", "mean", "max"):
+            largest = agree("segment_reduce", values, segments, mode)
+        for payload in (None, floats(rng, 50, 6)):
+            agree("segment_match", values, segments, largest, payload)
+
+
+def test_max_keeps_nan_and_minus_infinity():
+    values = mx.full((700, 2), -mx.inf)
+    values[400, 0] = mx.nan
+    segments = segments_from_table(mx.arange(700, dtype=mx.int32)[None], 700)
+    np.testing.assert_array_equal(
+        ROUTE.segment_reduce(values, segments, "max"), [[np.nan, -np.inf]]
+    )
+
+
+def test_one_huge_segment_is_reduced_in_parallel(counts, monkeypatch):
+    from mlx_lattice.backend.metal import segments as module
+
+    def last_stage(**arguments):
+        counts.reset()
+        return module._SHADERS[0](**arguments)
+
+    monkeypatch.setattr(module, "_SEGMENTS", last_stage)
+    segments = Segments(mx.array([0, 3, 20000]), mx.arange(20000), None, 20000)
+    assert ROUTE.segment_reduce(mx.ones((20000, 1)), segments, "sum").tolist() == [[3], [19997]]
+    assert counts.bytes_loaded < 20000 * 8 / 40
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("n_rows", "channels"), [(1, 1), (7, 3), (650, 18), (2, 1030)])
+def test_channels(dtype, n_rows, channels):
+    rng = np.random.default_rng(1)
+    values, cotangent, gate = (floats(rng, n_rows, channels, dtype=dtype) for _ in range(3))
+    center, scale, slope, shift = (floats(rng, channels) for _ in range(4))
+    agree("channel_affine", values, center, Epilogue(scale, shift, gate, "silu"))
+    agree("channel_affine", values, None, Epilogue(activation="relu"))
+    agree("channel_moments", values)
+    agree("channel_sums", cotangent, gate, values, center)
+    agree("channel_sums", cotangent, None, None, None)
+    agree("channel_combine", cotangent, gate, scale, values, center, slope, shift)
+    agree("channel_combine", cotangent, gate, None, None, None, None, None)
+
+
+def test_moments_far_from_zero():
+    values = np.random.default_rng(2).normal([1e4, 0.3], [0.01, 0], (3000, 2)).astype(np.float32)
+    mean, variance = ROUTE.channel_moments(mx.array(values))
+    np.testing.assert_allclose(mean, values.mean(axis=0, dtype=np.float64), rtol=1e-7)
+    np.testing.assert_allclose(variance, values.var(axis=0, dtype=np.float64), rtol=1e-5)
