@@ -46,8 +46,8 @@ METAL_FUNC vec<Result, 4> row_quad(const device T* values, int row, int channels
   return load_quad<Result>(values + offset_of(row, channels, channel), channels - channel);
 }
 
-METAL_FUNC float4 channel_quad(const device float* vector, int channels, int channel) {
-  return load_quad<float>(vector + channel, channels - channel);
+METAL_FUNC float4 channel_quad(const device float* values, int channels, int channel) {
+  return load_quad<float>(values + channel, channels - channel);
 }
 
 template <typename T>

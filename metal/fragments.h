@@ -28,10 +28,32 @@ METAL_FUNC LanePlace place_of_lane(int lane) {
 
 template <typename O>
 METAL_FUNC simdgroup_matrix<O, 8, 8> fragment_of(O left, O right) {
-  simdgroup_matrix<O, 8, 8> matrix;
-  matrix.thread_elements()[0] = left;
-  matrix.thread_elements()[1] = right;
-  return matrix;
+  simdgroup_matrix<O, 8, 8> result;
+  result.thread_elements()[0] = left;
+  result.thread_elements()[1] = right;
+  return result;
+}
+
+// `load_quad` without a branch, so that the loads of a whole step are in flight at once: an absent
+// value is read from the start of the array and dropped. If WHOLE, a quad is never partly there.
+template <typename Result, bool WHOLE, typename T>
+METAL_FUNC vec<Result, 4> select_quad(const device T* values, size_t at, int available) {
+  if (WHOLE) {
+    const vec<Result, 4> quad = load_quad<Result>(values + (available > 0 ? at : 0), 4);
+    return available > 0 ? quad : vec<Result, 4>(Result(0));
+  }
+  float4 quad;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const float value = float(values[i < available ? at + i : 0]);
+    quad[i] = i < available ? value : 0.0f;
+  }
+  return vec<Result, 4>(quad);
+}
+
+template <typename Result, bool WHOLE, typename T>
+METAL_FUNC vec<Result, 4> gather_quad(const device T* values, int row, int channels, int channel) {
+  const int available = row < 0 ? 0 : channels - channel;
+  return select_quad<Result, WHOLE>(values, offset_of(row, channels, channel), available);
 }
 
 template <int COUNT>

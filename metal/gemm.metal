@@ -23,8 +23,11 @@ METAL_FUNC void multiply_slab(
   }
 }
 
-METAL_FUNC int linked_row(const device int* table, int row, int volume, int tap) {
-  return row < 0 || tap >= volume ? -1 : table[offset_of(row, volume, tap)];
+// The row that a tap brings to `row`, or -1. Unless `linked`, each row is linked to itself.
+METAL_FUNC int source_of(const device int* table, int linked, int row, int volume, int tap) {
+  const bool listed = linked && row >= 0 && tap < volume;
+  const int source = table[listed ? offset_of(row, volume, tap) : 0];
+  return listed ? source : linked ? -1 : row;
 }
 
 // A threadgroup makes ROWS rows by COLUMNS channels, and each of its SIMD groups one slab of those
@@ -32,6 +35,7 @@ METAL_FUNC int linked_row(const device int* table, int row, int volume, int tap)
 // straight into registers and skips the taps that its slab lacks.
 //
 // If FEW, there are at most four input channels, so four taps make one step, with no sort or masks.
+// If WHOLE, every part's width is a multiple of 4.
 KERNEL(gather_gemm,
        inputs(part0, part1, part2, part3, values, biases, words, table, order, masks, scale, shift, residual),
        sizes(first_row, n_rows, out_channels, volume, linked, flipped, steps,
@@ -59,20 +63,18 @@ KERNEL(gather_gemm,
   for (int tap = 0; FEW && tap < volume; tap += DEPTH / 4) {
     int n_links[kBlocks];
     UNROLL for (int block = 0; block < kBlocks; ++block) {
-      int found = 0;
+      n_links[block] = 0;
       UNROLL for (int i = 0; i < 2; ++i) {
-        const int source = linked_row(table, rows[i], volume, tap + 4 * block + place.pair);
-        feats[2 * block + i] = row_quad<O>(part0, source, in_channels, 0);
-        found += source >= 0;
+        const int source = source_of(table, linked, rows[i], volume, tap + 4 * block + place.pair);
+        feats[2 * block + i] = gather_quad<O, WHOLE>(part0, source, in_channels, 0);
+        n_links[block] += source >= 0;
       }
-      n_links[block] = simd_sum(found);
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    stage_weights<O, T, PACKED, true, 32 * kSlabs, COLUMNS, DEPTH>(
-        tile, weight, 32 * simd + lane, first_column, tap, 0, in_channels);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const TileCorner corner = {first_column, tap, 0, in_channels};
+    stage_weights<O, T, PACKED, WHOLE, true, 32 * kSlabs, COLUMNS, DEPTH>(
+        tile, weight, corner, 32 * simd + lane);
     UNROLL for (int block = 0; block < kBlocks; ++block) {
-      if (n_links[block] > 0) {
+      if (simd_sum(n_links[block]) > 0) {
         multiply_slab<O, COLUMNS>(sums, feats + 2 * block, tile + block * kBlockQuads, place);
       }
     }
@@ -86,26 +88,30 @@ KERNEL(gather_gemm,
       pending |= mask;
       if (slab == first_slab + simd) slab_taps = mask;
     }
-    for (; pending != 0; pending &= pending - 1) {
-      const int bit = ctz(pending), tap = 32 * word + bit;
-      const bool active = (slab_taps >> bit) & 1u;
-      int sources[2];
+    // Links are read one tap ahead, so that no load of features waits for the table.
+    int next_tap = 32 * word + int(ctz(pending)), next_sources[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      next_sources[i] = source_of(table, linked, rows[i], volume, next_tap);
+    }
+    while (pending != 0) {
+      const int tap = next_tap, sources[2] = {next_sources[0], next_sources[1]};
+      const bool active = (slab_taps >> (tap & 31)) & 1u;
+      pending &= pending - 1;
+      next_tap = 32 * word + int(ctz(pending));
       UNROLL for (int i = 0; i < 2; ++i) {
-        sources[i] = !active ? -1 : linked ? linked_row(table, rows[i], volume, tap) : rows[i];
+        next_sources[i] = source_of(table, linked, rows[i], volume, next_tap);
       }
       for (int part = 0, start = 0; start < in_channels; ++part) {
         const device T* from = part == 0 ? part0 : part == 1 ? part1 : part == 2 ? part2 : part3;
         const int end = part == 0 ? end0 : part == 1 ? end1 : part == 2 ? end2 : in_channels;
         for (int channel = start; channel < end; channel += DEPTH) {
-          // Asked for ahead of the barriers, so that they arrive while the weights do.
           UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
             const int within = channel - start + 16 * (i / 2) + 4 * place.pair;
-            feats[i] = row_quad<O>(from, sources[i % 2], end - start, within);
+            feats[i] = gather_quad<O, WHOLE>(from, sources[i % 2], end - start, within);
           }
-          threadgroup_barrier(mem_flags::mem_threadgroup);
-          stage_weights<O, T, PACKED, false, 32 * kSlabs, COLUMNS, DEPTH>(
-              tile, weight, 32 * simd + lane, first_column, tap, channel, end);
-          threadgroup_barrier(mem_flags::mem_threadgroup);
+          const TileCorner corner = {first_column, tap, channel, end};
+          stage_weights<O, T, PACKED, WHOLE, false, 32 * kSlabs, COLUMNS, DEPTH>(
+              tile, weight, corner, 32 * simd + lane);
           UNROLL for (int block = 0; block < kBlocks; ++block) {
             if (active && channel + 16 * block < end) {
               multiply_slab<O, COLUMNS>(sums, feats + 2 * block, tile + block * kBlockQuads, place);
@@ -131,6 +137,7 @@ KERNEL(gather_gemm,
 
 // A SIMD group sums 32 output by COLUMNS input channels of one tap, over every n_splits-th slab
 // that has the tap. It shares nothing, so there are no barriers, and its order of sums is fixed.
+// If WHOLE, both widths are multiples of 4.
 KERNEL(weight_gradient,
        inputs(feats, cotangent, table, order, masks),
        sizes(first_row, n_rows, out_channels, volume, linked, flipped, in_channels, n_splits),
@@ -157,17 +164,17 @@ KERNEL(weight_gradient,
     for (uint pending = simd_sum(has_tap ? 1u << lane : 0u); pending != 0; pending &= pending - 1) {
       const int position = (first_slab + int(ctz(pending)) * n_splits) * kSlab + (lane & (kSlab - 1));
       const int row = position >= n_rows ? -1 : first_row + (linked ? int(order[position]) : position);
-      const int source = linked ? linked_row(table, row, volume, tap) : row;
+      const int source = source_of(table, linked, row, volume, tap);
       const int target = source < 0 ? -1 : row;
       UNROLL for (int eighth = 0; eighth < kSlab; eighth += 8) {
         const int even_row = simd_shuffle(target, ushort(eighth + 2 * place.pair));
         const int odd_row = simd_shuffle(target, ushort(eighth + 2 * place.pair + 1));
         const int source_row = simd_shuffle(source, ushort(eighth + place.row));
-        const vec<O, 4> even = row_quad<O>(cotangent, even_row, out_channels, out_channel);
-        const vec<O, 4> odd = row_quad<O>(cotangent, odd_row, out_channels, out_channel);
+        const vec<O, 4> even = gather_quad<O, WHOLE>(cotangent, even_row, out_channels, out_channel);
+        const vec<O, 4> odd = gather_quad<O, WHOLE>(cotangent, odd_row, out_channels, out_channel);
         vec<O, 4> gathered[kBlocks];
         UNROLL for (int block = 0; block < kBlocks; ++block) {
-          gathered[block] = row_quad<O>(feats, source_row, in_channels, in_channel + 16 * block);
+          gathered[block] = gather_quad<O, WHOLE>(feats, source_row, in_channels, in_channel + 16 * block);
         }
         UNROLL for (int i = 0; i < 4; ++i) {
           const simdgroup_matrix<O, 8, 8> left = fragment_of<O>(even[i], odd[i]);

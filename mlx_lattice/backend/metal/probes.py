@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.metal.tiles import Tile
+from mlx_lattice.backend.metal.tiles import GemmVariant, Tile
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE,
     Epilogue,
@@ -120,10 +120,11 @@ def group_by() -> Cases:
     yield _Source().ints(-1, 12, 40), 10
 
 
-def gather_gemm(dtype: mx.Dtype, stored: mx.Dtype, packed: bool, few: bool, tile: Tile) -> Cases:
+def gather_gemm(variant: GemmVariant) -> Cases:
+    dtype, stored, packed, whole, few, tile = variant
     source = _Source(dtype)
     n_rows, out_channels = tile.rows + 3, tile.columns + 3
-    widths = (3,) if few else (4, tile.depth + 3)
+    widths = (3 + whole,) if few else (4, tile.depth + 3 + whole)
     for volume, bits in ((tile.depth // 4 + 1, 4), (2, 8)) if few else ((3, 4), (1, 8)):
         shape = (out_channels, volume, sum(widths))
         weight: Any = source.floats(*shape, dtype=stored)
@@ -139,10 +140,11 @@ def gather_gemm(dtype: mx.Dtype, stored: mx.Dtype, packed: bool, few: bool, tile
         )
 
 
-def weight_gradient(dtype: mx.Dtype, tile: Tile) -> Cases:
+def weight_gradient(dtype: mx.Dtype, whole: bool, tile: Tile) -> Cases:
     source = _Source(dtype)
+    feats, cotangent = (source.floats(35, size + 3 + whole) for size in (tile.columns, tile.rows))
     for kernel_map in (source.table_map(35, 3), None):
-        yield source.floats(35, tile.columns + 3), source.floats(35, tile.rows + 3), kernel_map
+        yield feats, cotangent, kernel_map
 
 
 def depthwise(dtype: mx.Dtype) -> Cases:

@@ -13,7 +13,7 @@ from mlx_lattice.backend.metal.launch import has_runner
 from mlx_lattice.backend.metal.schedule import SLAB, launch_ranges, schedule_of, table_of
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Shader, absent, ceil_div, optional
-from mlx_lattice.backend.metal.tiles import Tile, tile_for
+from mlx_lattice.backend.metal.tiles import GemmVariant, Tile, tile_for
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.structures import Epilogue, KernelMap, PackedWeight, Weight
 
@@ -46,6 +46,11 @@ def _count_splits(n_rows: int, simd_groups_each: int) -> int:
     return max(1, min(_BUSY_SIMD_GROUPS // simd_groups_each, n_rows // _MIN_ROWS_PER_SPLIT))
 
 
+def _are_whole(arrays: Sequence[mx.array]) -> bool:
+    """Whether their rows are made of whole quads, which load as vectors."""
+    return not any(array.shape[1] % 4 for array in arrays)
+
+
 def _bindable(parts: Sequence[mx.array], weight: Weight) -> list[mx.array]:
     """The parts, with the last ones joined if the shader cannot take them as they are."""
     separate = min(len(parts), _MAX_PARTS) - 1
@@ -65,15 +70,14 @@ def _weight_operands(weight: Weight) -> tuple[list[mx.array], list[int]]:
 
 
 def _gather_gemm(
-    tile: Tile,
-    few: bool,
+    variant: GemmVariant,
     parts: Sequence[mx.array],
     weight: Weight,
     kernel_map: KernelMap | None,
     epilogue: Epilogue,
 ) -> mx.array:
-    dtype, (out_channels, volume, in_channels) = parts[0].dtype, weight.shape
-    parts = _bindable(parts, weight)
+    dtype, stored, packed, whole, few, tile = variant
+    out_channels, volume, in_channels = weight.shape
     spare = _MAX_PARTS - len(parts)
     ends = [*accumulate(part.shape[1] for part in parts), *[in_channels] * spare]
     weights, packing = _weight_operands(weight)
@@ -82,8 +86,9 @@ def _gather_gemm(
     group = tile.rows // SLAB * SIMD_WIDTH
     template: dict[str, Any] = {
         "T": dtype,
-        "W": weights[0].dtype,
-        "PACKED": isinstance(weight, PackedWeight),
+        "W": stored,
+        "PACKED": packed,
+        "WHOLE": whole,
         "FEW": few,
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
@@ -112,43 +117,44 @@ def _dense_product(feats: mx.array, weight: mx.array, shift: mx.array | None) ->
     return feats @ matrix if shift is None else mx.addmm(shift.astype(feats.dtype), feats, matrix)
 
 
-def _trusted_gemm(dtype: mx.Dtype, stored: mx.Dtype, packed: bool, few: bool, columns: int) -> Any:
-    tile = tile_for("gather_gemm", columns, dtype)
-    return trusted(
-        (_GEMM, *schedule.SHADERS),
-        partial(_gather_gemm, tile, few),
-        REFERENCE.gather_gemm,
-        probes.gather_gemm,
-        *(dtype, stored, packed, few, tile),
-    )
+def _trusted_gemm(variant: GemmVariant) -> Any:
+    shaders, run = (_GEMM, *schedule.SHADERS), partial(_gather_gemm, variant)
+    return trusted(shaders, run, REFERENCE.gather_gemm, probes.gather_gemm, variant)
 
 
 def gather_gemm(
     parts: Sequence[mx.array], weight: Weight, kernel_map: KernelMap | None, epilogue: Epilogue
 ) -> mx.array:
-    dtype, (out_channels, _, in_channels) = parts[0].dtype, weight.shape
-    few = kernel_map is not None and len(parts) == 1 and in_channels <= _FEW_CHANNELS
+    parts, dtype = _bindable(parts, weight), parts[0].dtype
     if isinstance(weight, PackedWeight):
-        run = _trusted_gemm(dtype, weight.scales.dtype, True, few, out_channels)
-        return run(parts, weight, kernel_map, epilogue)
-    if weight.dtype == mx.float64:
-        weight = weight.astype(dtype, stream=mx.cpu)
-    is_plain = kernel_map is None and len(parts) == 1 and epilogue._replace(shift=None).is_identity
-    if is_plain and not has_runner():
-        return _dense_product(parts[0], weight, epilogue.shift)
-    run = _trusted_gemm(dtype, weight.dtype, False, few, out_channels)
-    return run(parts, weight, kernel_map, epilogue)
+        stored = weight.scales.dtype
+    else:
+        weight = weight.astype(dtype, stream=mx.cpu) if weight.dtype == mx.float64 else weight
+        stored, is_plain = weight.dtype, epilogue._replace(shift=None).is_identity
+        if is_plain and kernel_map is None and len(parts) == 1 and not has_runner():
+            return _dense_product(parts[0], weight, epilogue.shift)
+    variant = GemmVariant(
+        dtype,
+        stored,
+        packed=isinstance(weight, PackedWeight),
+        whole=_are_whole(parts),
+        few=kernel_map is not None and len(parts) == 1 and weight.shape[2] <= _FEW_CHANNELS,
+        tile=tile_for("gather_gemm", weight.shape[0], dtype),
+    )
+    return _trusted_gemm(variant)(parts, weight, kernel_map, epilogue)
 
 
 def prepare(kernel_map: KernelMap) -> Any:
     # A schedule has no counterpart in the reference, so it is checked through a product.
-    if _trusted_gemm(mx.float32, mx.float32, False, False, 32) == REFERENCE.gather_gemm:
+    tile = tile_for("gather_gemm", 32, mx.float32)
+    variant = GemmVariant(mx.float32, mx.float32, packed=False, whole=True, few=False, tile=tile)
+    if _trusted_gemm(variant) == REFERENCE.gather_gemm:
         return REFERENCE.prepare(kernel_map)
     return table_of(kernel_map)[0], schedule_of(kernel_map, range(kernel_map.n_out))
 
 
 def _weight_gradient(
-    tile: Tile, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None
+    tile: Tile, whole: bool, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None
 ) -> mx.array:
     in_channels, (n_out, out_channels) = feats.shape[1], cotangent.shape
     volume = 1 if kernel_map is None else kernel_map.volume
@@ -162,7 +168,7 @@ def _weight_gradient(
             n_splits * n_tiles,
             inputs=[feats, cotangent.astype(feats.dtype), table, *schedule_of(kernel_map, rows)],
             sizes=[*shape, in_channels, n_splits],
-            template={"T": feats.dtype, "COLUMNS": tile.columns},
+            template={"T": feats.dtype, "WHOLE": whole, "COLUMNS": tile.columns},
             outputs=[((n_splits, out_channels, volume, in_channels), mx.float32)],
         )[0]
 
@@ -172,12 +178,13 @@ def _weight_gradient(
 
 def weight_gradient(feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None) -> mx.array:
     tile = tile_for("weight_gradient", feats.shape[1], feats.dtype)
+    whole = _are_whole([feats, cotangent])
     run = trusted(
         (_GRADIENT, *schedule.SHADERS),
-        partial(_weight_gradient, tile),
+        partial(_weight_gradient, tile, whole),
         REFERENCE.weight_gradient,
         probes.weight_gradient,
-        *(feats.dtype, tile),
+        *(feats.dtype, whole, tile),
     )
     return run(feats, cotangent, kernel_map)
 

@@ -7,13 +7,15 @@ import numpy as np
 
 from mlx_lattice.backend.metal.coordinates import is_flipped, neighbor_table
 from mlx_lattice.backend.metal.shader import Shader, absent, ceil_div, host_ints
-from mlx_lattice.backend.structures import KernelMap
+from mlx_lattice.backend.structures import KernelMap, SearchedLinks
 
 SLAB = 16
 """The rows that a SIMD group multiplies, or skips, together; `kSlab` in the shaders."""
 
 MAX_WORK_PER_LAUNCH = 1 << 39
 """Multiply-adds, if every tap were present: half a second on an M1. macOS ends longer commands."""
+
+_MASK_BITS = 32
 
 SHADERS = _RANK, _MASK = Shader("schedule", "rank_masks"), Shader("schedule", "mask_slabs")
 
@@ -53,8 +55,17 @@ def schedule_of(kernel_map: KernelMap | None, rows: range) -> Schedule:
 
 def mask_bits(kernel_map: KernelMap) -> np.ndarray:
     """Each tap's bit in the 32-bit mask by which rows are sorted."""
-    taps = np.arange(kernel_map.volume)
-    return taps * min(kernel_map.volume, 32) // kernel_map.volume
+    ranks = np.arange(kernel_map.volume)
+    if isinstance(kernel_map.links, SearchedLinks):
+        # Far taps are the rarest, and sorting by them first wastes the least work.
+        offsets = kernel_map.links.offsets.astype(np.int64)
+        reach = 2 * offsets - offsets.min(axis=0) - offsets.max(axis=0)
+        # In a large kernel, the taps in one direction tend to come together.
+        reach = np.sign(reach) if len(reach) > _MASK_BITS else reach
+        by_distance = np.column_stack([np.abs(reach).sum(axis=1), reach])
+        ranks = np.unique(by_distance, axis=0, return_inverse=True)[1].ravel()
+    n_ranks = ranks.max() + 1
+    return ranks * min(n_ranks, _MASK_BITS) // n_ranks
 
 
 def _sort_rows(kernel_map: KernelMap, rows: range) -> Schedule:
@@ -66,7 +77,7 @@ def _sort_rows(kernel_map: KernelMap, rows: range) -> Schedule:
         outputs=[((len(rows),), mx.uint32)],
     )
     order = mx.argsort(ranks)
-    n_slabs, n_words = ceil_div(len(rows), SLAB), ceil_div(volume, 32)
+    n_slabs, n_words = ceil_div(len(rows), SLAB), ceil_div(volume, _MASK_BITS)
     (masks,) = _MASK.by_simd_groups(
         n_slabs * n_words,
         inputs=[table, order],

@@ -1,8 +1,8 @@
 """Checking each shader variant against the reference before its first use.
 
 Metal compiles a variant on the user's machine, when it first runs. One that does not compile there,
-or gives other numbers, is replaced by the reference. A pass is remembered on disk; a failure is not,
-so every process that suffers one says so.
+or gives other numbers, is replaced by the reference. A pass is remembered on disk. A failure is
+not, so every process that suffers one says so.
 """
 
 import contextlib

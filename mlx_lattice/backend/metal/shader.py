@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -76,9 +77,10 @@ def _load(folder: Path, family: str, name: str) -> Any:
     kernel = {found["name"]: found for found in _KERNEL.finditer(text)}[name]
     sizes = _names(kernel["sizes"])
     buffers = [f"sizes{index}" for index in range(ceil_div(len(sizes), _SIZES_PER_BUFFER))]
+    places = itertools.product(buffers, range(_SIZES_PER_BUFFER))
     declarations = "".join(
-        f"  const int {size} = {buffers[index // _SIZES_PER_BUFFER]}[{index % _SIZES_PER_BUFFER}];\n"
-        for index, size in enumerate(sizes)
+        f"  const int {size} = {buffer}[{index}];\n"
+        for size, (buffer, index) in zip(sizes, places, strict=False)
     )
     return mx.fast.metal_kernel(
         name=name,
@@ -91,6 +93,8 @@ def _load(folder: Path, family: str, name: str) -> Any:
 
 
 def _as_input(array: mx.array) -> mx.array:
+    if array is absent(array.dtype):
+        return array
     # A kernel has no derivative of its own, so no transform may find a path through it.
     array = mx.stop_gradient(array)
     if array.size >= _SMALLEST_DEVICE_INPUT:

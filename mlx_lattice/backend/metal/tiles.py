@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_lattice.backend.metal import tuning
 
-__all__ = ["CASES", "Case", "Tile", "chosen", "override", "tile_for"]
+__all__ = ["CASES", "Case", "GemmVariant", "Tile", "chosen", "override", "tile_for"]
 
 Operation = Literal["gather_gemm", "weight_gradient"]
 
@@ -24,6 +24,26 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
+
+
+class GemmVariant(NamedTuple):
+    """The template of the `gather_gemm` shader.
+
+    Attributes:
+        dtype: Of the features.
+        stored: The dtype of the weight, or of its scales.
+        packed: Whether the weight is.
+        whole: Whether every part's width is a multiple of 4.
+        few: Whether it takes the path for at most 4 input channels.
+        tile: Its sizes.
+    """
+
+    dtype: mx.Dtype
+    stored: mx.Dtype
+    packed: bool
+    whole: bool
+    few: bool
+    tile: Tile
 
 
 class Case(NamedTuple):
