@@ -1,0 +1,27 @@
+# The kernels as MLX primitives. MLX_ROOT is the folder of the mlx package. Its own CMake target is
+# not used: that names frameworks inside Xcode.app, which most Macs lack.
+if(NOT MLX_ROOT)
+  # Asked at every configuration: each isolated build has its MLX in a new place.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import mlx.core, os; print(os.path.dirname(mlx.core.__file__))"
+    OUTPUT_VARIABLE MLX_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
+file(STRINGS ${MLX_ROOT}/include/mlx/version.h version REGEX "MLX_VERSION_[A-Z]+ [0-9]+$")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx ${sources})
+target_compile_definitions(_native PRIVATE LATTICE_MLX_VERSION="${version}")
+target_include_directories(_native SYSTEM PRIVATE ${MLX_ROOT}/include)
+target_link_libraries(_native PRIVATE lattice_kernels
+                      ${MLX_ROOT}/lib/libmlx${CMAKE_SHARED_LIBRARY_SUFFIX})
+
+# MLX sits beside the installed package. Elsewhere, importing mlx.core has already loaded it.
+if(APPLE)
+  set(here @loader_path)
+else()
+  set(here $ORIGIN)
+endif()
+set_target_properties(_native PROPERTIES INSTALL_RPATH ${here}/../../../mlx/lib)
+install(TARGETS _native LIBRARY DESTINATION mlx_lattice/backend/cpu)

@@ -1,0 +1,100 @@
+// The inner loops. simd/ builds this table once for each instruction set.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace lattice {
+
+// A weight tile has at most kTileDepth input channels and kTileWidth output channels. Its width,
+// and that of every float32 working row, is a multiple of kWidthStep.
+constexpr int kTileDepth = 128;
+constexpr int kTileWidth = 64;
+constexpr int kWidthStep = 16;
+
+// The links of one tap within a run of output rows. Slots number those rows, and ascend.
+struct Links {
+  const int32_t* sources = nullptr;
+  const uint16_t* slots = nullptr;
+  int count = 0;
+};
+
+// Float32 running sums: row `slot - first_slot` belongs to output row `rows[slot]`.
+struct Sums {
+  float* data;
+  int width;
+  int first_slot;
+  const int32_t* rows;
+
+  LATTICE_INLINE float* at(int slot) const { return data + int64_t{slot - first_slot} * width; }
+};
+
+struct Destination {
+  Matrix out;
+  Epilogue epilogue;
+};
+
+// sums[slot] += feats[source] @ tile, for every link.
+struct TapProduct {
+  Matrix feats;
+  Links links;
+  const float* tile;
+  Sums sums;
+  const float* next_tile;     // Worth fetching meanwhile, or null.
+  const Destination* finish;  // If set, these are the rows' last terms: finish them too.
+};
+
+// sums[m][n] += the sum over p of left[p][m] * right[p][n], where both are float32.
+struct OuterProduct {
+  Matrix left;
+  Matrix right;
+  float* sums;  // Rows as wide as `right`.
+  // The rows that will be gathered next: `rows` addresses for each side, and their lengths.
+  const char* const* upcoming[2];
+  int upcoming_bytes[2];
+};
+
+struct TileRange {
+  int tap;
+  int first_in;
+  int depth;
+  int first_out;
+  int columns;
+  int width;
+};
+
+// Segments with no skipped entry, whose sources are readable kReduceLookahead entries past the end.
+constexpr int kReduceLookahead = 16;
+struct SegmentReduction {
+  Matrix values;
+  Segments segments;
+  Reduction mode;
+  Matrix wanted;
+  Matrix payload;
+  Matrix out;  // In the dtype of the values, or float32.
+};
+
+struct MicroKernels {
+  const char* name;
+
+  // tile[in][out], rounded to `precision`. Columns past the range hold harmless filler.
+  void (*load_tile)(const Weight&, const TileRange&, Dtype precision, float* tile);
+  void (*multiply)(const TapProduct&);
+  void (*multiply_outer)(const OuterProduct&);
+  // sums[slot] += feats[source] * weight, where the weight is one row.
+  void (*multiply_depthwise)(const Matrix& feats, const Links&, const Matrix& weight, const Sums&);
+  // totals += feats[source] * cotangent[rows[slot]].
+  void (*correlate_depthwise)(const Matrix& feats, const Matrix& cotangent, const Links&,
+                              const int32_t* rows, float* totals);
+  // Write the first `count` rows of the sums through the epilogue, and clear them.
+  void (*finish)(const Sums&, int count, const Destination&);
+  // Widen the values at each address into a float32 row of `out`, padded with zeros.
+  void (*gather)(const char* const* addresses, int columns, Dtype dtype, const Matrix& out);
+
+  void (*reduce)(const SegmentReduction&);
+  void (*affine)(const Matrix& values, const float* center, const Destination&);
+  void (*combine)(const ChannelTerms&, const Matrix& out);
+  // These add to two padded rows. Without a cotangent, g is `values - center` too.
+  void (*sum_channels)(const ChannelTerms&, float* first, float* second);
+};
+
+}  // namespace lattice

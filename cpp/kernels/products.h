@@ -1,0 +1,42 @@
+// Convolutions over a plan, and their weight gradients.
+//
+// Every sum is taken in an order that the operands' shapes and the plan fix, never the threads.
+#pragma once
+
+#include "kernels/plan.h"
+
+namespace lattice {
+
+// A plan, whose tap k may stand for the weight's tap volume - 1 - k: a symmetric kernel's plan then
+// serves its transpose too.
+struct KernelMap {
+  const Plan& plan;
+  bool reverse_taps = false;
+
+  int weight_tap(int tap) const { return reverse_taps ? plan.volume - 1 - tap : tap; }
+};
+
+// out[o] = epilogue(sum over links (i, o, k) of weight[:, k] @ feats[i]), where feats is the parts
+// side by side. The output may share its memory with the residual.
+void gather_gemm(const Machine&, std::span<const Matrix> parts, const Weight&, const KernelMap&,
+                 const Destination&);
+
+// out[c_out][k][c_in] = sum over links (i, o, k) of cotangent[o][c_out] * feats[i][c_in].
+void weight_gradient(const Machine&, const Matrix& feats, const Matrix& cotangent, const KernelMap&,
+                     float* out);
+
+// out[o] = epilogue(sum over links (i, o, k) of weight[k] * feats[i]).
+void depthwise(const Machine&, const Matrix& feats, const Matrix& weight, const KernelMap&,
+               const Destination&);
+
+// out[k][c] = sum over links (i, o, k) of cotangent[o][c] * feats[i][c].
+void depthwise_weight_gradient(const Machine&, const Matrix& feats, const Matrix& cotangent,
+                               const KernelMap&, float* out);
+
+// The calling thread's kBlockRows * kTileWidth zeros. Finishing a row clears it for the next user.
+float* cleared_sums();
+
+// out = the sum of `count` consecutive arrays of `size` floats.
+void add_partial_sums(const Machine&, const float* partials, int64_t count, int64_t size, float* out);
+
+}  // namespace lattice

@@ -1,0 +1,27 @@
+// Built once for each instruction set, with LATTICE_ISA naming it.
+#include "kernels/simd/products.h"
+#include "kernels/simd/reductions.h"
+#include "kernels/simd/rowwise.h"
+#include "kernels/simd/tiles.h"
+
+#define LATTICE_QUOTE(name) #name
+#define LATTICE_NAME_OF(name) LATTICE_QUOTE(name)
+
+namespace lattice::LATTICE_ISA {
+
+extern const MicroKernels kernels = {
+    .name = LATTICE_NAME_OF(LATTICE_ISA),
+    .load_tile = load_tile,
+    .multiply = multiply,
+    .multiply_outer = multiply_outer,
+    .multiply_depthwise = multiply_depthwise,
+    .correlate_depthwise = correlate_depthwise,
+    .finish = finish,
+    .gather = gather,
+    .reduce = reduce,
+    .affine = affine,
+    .combine = combine,
+    .sum_channels = sum_channels,
+};
+
+}  // namespace lattice::LATTICE_ISA

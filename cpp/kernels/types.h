@@ -1,0 +1,113 @@
+// Plain views of the arrays that kernels read and write.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Code built for different instruction sets must never share an out-of-line copy of a function.
+#define LATTICE_INLINE inline __attribute__((always_inline))
+
+namespace lattice {
+
+constexpr int kCacheLine = 64;
+
+enum class Dtype : uint8_t { float32, float16, bfloat16 };
+
+LATTICE_INLINE int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+LATTICE_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+LATTICE_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Rows of adjacent floating-point values. Null data means that the operand is absent.
+struct Matrix {
+  char* data = nullptr;
+  int64_t rows = 0;
+  int columns = 0;
+  int64_t stride = 0;  // Bytes from row to row; zero or negative in some views.
+  Dtype dtype = Dtype::float32;
+
+  LATTICE_INLINE explicit operator bool() const { return data != nullptr; }
+  LATTICE_INLINE char* row(int64_t index) const { return data + index * stride; }
+  LATTICE_INLINE int64_t row_bytes() const { return int64_t{columns} * size_of(dtype); }
+
+  LATTICE_INLINE Matrix row_range(int64_t first, int64_t count) const {
+    return data ? Matrix{row(first), count, columns, stride, dtype} : *this;
+  }
+  LATTICE_INLINE Matrix column_range(int first, int count) const {
+    return data ? Matrix{data + int64_t{first} * size_of(dtype), rows, count, stride, dtype} : *this;
+  }
+};
+
+LATTICE_INLINE Matrix dense_matrix(const void* data, int64_t rows, int columns,
+                                   Dtype dtype = Dtype::float32) {
+  return {static_cast<char*>(const_cast<void*>(data)), rows, columns,
+          int64_t{columns} * size_of(dtype), dtype};
+}
+
+enum class Activation : uint8_t { none, relu, silu };
+
+// activation(value * scale + shift + residual); each part may be absent.
+struct Epilogue {
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  Matrix residual;
+  Activation activation = Activation::none;
+
+  LATTICE_INLINE Epilogue column_range(int first, int count) const {
+    return {scale ? scale + first : nullptr, shift ? shift + first : nullptr,
+            residual.column_range(first, count), activation};
+  }
+};
+
+// A view by output channel, tap and input position. The steps count elements.
+struct WeightView {
+  const void* data = nullptr;
+  int64_t out_step = 0;
+  int64_t tap_step = 0;
+  int64_t in_step = 0;
+};
+
+// A (out_channels, volume, in_channels) weight: floats, or codes of `bits` bits in 32-bit words
+// that stand for scale * code + bias.
+struct Weight {
+  int out_channels = 0;
+  int volume = 0;
+  int in_channels = 0;
+  Dtype dtype = Dtype::float32;  // Of the floats, or of the scales and biases.
+  WeightView values;
+  int bits = 0;
+  int group_size = 0;
+  WeightView scales = {};
+  WeightView biases = {};
+  bool transposed = false;  // The codes run along what is now the output channel.
+};
+
+// `match` sums a payload over the entries that equal a wanted value: the gradient of `max`.
+enum class Reduction : uint8_t { sum, mean, max, match };
+
+// Segment s owns entries offsets[s] to offsets[s + 1]. A source of -1 is skipped.
+struct Segments {
+  const int32_t* offsets = nullptr;
+  const int32_t* sources = nullptr;
+  const float* weights = nullptr;
+  int64_t count = 0;
+};
+
+// Operands of the gradient of a normalisation. With g the cotangent where gate > 0 and otherwise
+// zero, the sums are those of g and g * (values - center), and the combination is
+// g * scale + (values - center) * slope + shift.
+struct ChannelTerms {
+  Matrix cotangent;
+  Matrix gate;
+  Matrix values;
+  const float* center = nullptr;
+  const float* scale = nullptr;
+  const float* slope = nullptr;
+  const float* shift = nullptr;
+
+  LATTICE_INLINE ChannelTerms row_range(int64_t first, int64_t count) const {
+    return {cotangent.row_range(first, count), gate.row_range(first, count),
+            values.row_range(first, count), center, scale, slope, shift};
+  }
+};
+
+}  // namespace lattice
