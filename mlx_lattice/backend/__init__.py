@@ -27,6 +27,7 @@ from mlx_lattice.backend.dispatch import (
 from mlx_lattice.backend.products import depthwise as depthwise, gather_gemm as gather_gemm
 from mlx_lattice.backend.segments import (
     gather_rows as gather_rows,
+    mask_rows as mask_rows,
     segment_reduce as segment_reduce,
     segments_from_keys as segments_from_keys,
     segments_from_map as segments_from_map,

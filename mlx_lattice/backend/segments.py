@@ -158,3 +158,23 @@ def gather_rows(values: mx.array, rows: mx.array | Segments) -> mx.array:
         return mx.zeros((segments.n_out, values.shape[1]), values.dtype)
     zero = mx.array(0, values.dtype)
     return mx.where(segments.sources[:, None] < 0, zero, values[segments.sources])
+
+
+def mask_rows(values: mx.array, mask: mx.array, fill: float = 0) -> mx.array:
+    """``values`` with ``fill`` in the rows where the ``(N,)`` mask is false.
+
+    The gradient selects too. That of ``mx.where`` multiplies by the mask, which lets NaN through.
+    """
+
+    def forward(_: None, o: Operands) -> list[mx.array]:
+        column = o[1].reshape(o[1].shape[0], *[1] * (o[0].ndim - 1))
+        return [mx.where(column, o[0], mx.array(fill, o[0].dtype))]
+
+    if not mx.issubdtype(values.dtype, mx.floating):
+        return forward(None, (values, mask))[0]
+    return differentiable(
+        forward,
+        (values, mask),
+        vjp=lambda _, o, cotangents, __: [mask_rows(cotangents[0], o[1]), None],
+        jvp=lambda _, o, tangents: [mask_rows(tangents[0], o[1])],
+    )[0]

@@ -1,0 +1,15 @@
+"""``mlx.nn`` modules over sparse tensors."""
+
+from mlx_lattice.nn import conv, feature, pool, quantized_conv, quantized_feature
+from mlx_lattice.nn.conv import *
+from mlx_lattice.nn.feature import *
+from mlx_lattice.nn.pool import *
+from mlx_lattice.nn.quantized_conv import *
+from mlx_lattice.nn.quantized_feature import *
+
+__all__: list[str] = []
+__all__ += conv.__all__
+__all__ += feature.__all__
+__all__ += pool.__all__
+__all__ += quantized_conv.__all__
+__all__ += quantized_feature.__all__

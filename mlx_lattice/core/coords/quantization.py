@@ -1,0 +1,254 @@
+"""Maps between points and voxels."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.core._checks import (
+    checked_rows,
+    read_count,
+    require_array,
+    require_choice,
+    require_float,
+    validate_coords,
+)
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._points import (
+    FloatPerAxis,
+    Located,
+    Points,
+    check_points,
+    containing_rows,
+    corner_rows,
+    floats_per_axis,
+    locate,
+)
+from mlx_lattice.core._records import CountedRows, check_vector
+from mlx_lattice.core._snapshot import Snapshot
+
+__all__ = [
+    "PointVoxelMap",
+    "SparseQuantization",
+    "build_point_voxel_map",
+    "interpolate_point_features",
+    "sparse_quantize",
+]
+
+Interpolation = Literal["linear", "nearest"]
+_CORNERS = 8
+
+
+class _KeepsSegments:
+    """A record that remembers the segments made from its arrays, until those are written to."""
+
+    def _kept(self, key: Any, arrays: tuple[mx.array, ...], build: Any) -> Any:
+        known_key, snapshot, value = vars(self).get("_segments", (None, None, None))
+        if snapshot is None or known_key != key or not snapshot.is_of(*arrays):
+            value = build()
+            if backend.settle(arrays):
+                vars(self)["_segments"] = (key, Snapshot(*arrays), value)
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_segments"}
+
+
+@dataclass(frozen=True, eq=False)
+class SparseQuantization(CountedRows, _KeepsSegments):
+    """The voxels of ``P`` points, in first-seen order, padded to ``P`` rows.
+
+    Attributes:
+        coords: ``(P, 4)``, zero past ``active_rows``.
+        inverse_rows: ``(P,)``, each point's voxel row; −1 for an inactive point.
+        counts: ``(P,)``, the points in each voxel.
+    """
+
+    inverse_rows: mx.array
+    counts: mx.array
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate_coords(self.coords)
+        if self.coords.dtype != mx.int32:
+            raise ValueError(f"coords must be int32, got {self.coords.dtype}.")
+        check_vector(self.inverse_rows, None, "inverse_rows")
+        check_vector(self.counts, self.capacity, "counts")
+
+    def _voxels(self, *, padded: bool) -> tuple[Geometry, backend.Segments]:
+        """The voxels, exact in size unless ``padded``, and the points of each."""
+
+        def build() -> tuple[Geometry, backend.Segments]:
+            voxels = Geometry.of_coords(self.coords, self.active_rows)
+            size = self.capacity if voxels.size is None else voxels.size
+            keys = checked_rows(self.inverse_rows, size, "inverse_rows", absent=True)
+            if not padded and voxels.size is not None:
+                voxels = Geometry.of_coords(self.coords[:size])
+            return voxels, backend.segments_from_keys(keys, voxels.capacity)
+
+        return self._kept(padded, (self.coords, self.active_rows, self.inverse_rows), build)
+
+
+@dataclass(frozen=True, eq=False)
+class PointVoxelMap(_KeepsSegments):
+    """For each point, the voxel rows that it reads and their weights.
+
+    One that `build_point_voxel_map` made remembers its geometry, and refuses any other.
+
+    Attributes:
+        rows: ``(P, 8)`` int32, −1 in unused slots.
+        weights: ``(P, 8)`` float32.
+    """
+
+    rows: mx.array
+    weights: mx.array
+    _built_for: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, dtype in (("rows", mx.int32), ("weights", mx.float32)):
+            part = getattr(self, name)
+            require_array(part, name)
+            if part.shape != (*self.rows.shape[:1], _CORNERS) or part.dtype != dtype:
+                raise ValueError(
+                    f"{name} must have shape (P, 8), one row a point, and dtype {dtype}; "
+                    f"got {part.shape} and {part.dtype}."
+                )
+
+    @property
+    def point_count(self) -> int:
+        """``P``."""
+        return self.rows.shape[0]
+
+    def _require_built_for(self, **arguments: Any) -> None:
+        """Refuse arguments that differ from those that built the map."""
+        for name, given in arguments.items():
+            if name in self._built_for and _differ(given, self._built_for[name]):
+                known = self._built_for[name]
+                values = "" if hasattr(known, "shape") else f": {given!r} against {known!r}"
+                raise ValueError(
+                    f"point_voxel_map was built for other geometry, as {name} differs{values}; "
+                    f"build a new map, or leave point_voxel_map out."
+                )
+
+    def _point_segments(self, n_rows: int, n_active: int) -> backend.Segments:
+        def build() -> backend.Segments:
+            rows = checked_rows(self.rows, n_active, "point_voxel_map.rows", absent=True)
+            width = 1 if self._built_for.get("interpolation") == "nearest" else _CORNERS
+            return backend.segments_from_table(rows[:, :width], n_rows, self.weights[:, :width])
+
+        return self._kept((n_rows, n_active), (self.rows, self.weights), build)
+
+
+def _differ(given: Any, known: Any) -> bool:
+    """Compare plain values or arrays. What is traced cannot be compared, and is trusted."""
+    if given is None or known is None or not backend.settle(given, known):
+        return False
+    if not hasattr(known, "shape"):
+        return given != known
+    if isinstance(given, mx.array) and isinstance(known, mx.array) and Snapshot(known).is_of(given):
+        return False
+    return not np.array_equal(given, known, equal_nan=True)
+
+
+def active_part(geometry: Geometry) -> mx.array:
+    return geometry.rows[: geometry.size] if geometry.is_padded else geometry.rows
+
+
+def sparse_quantize(
+    points: Points,
+    voxel_size: FloatPerAxis = 1.0,
+    *,
+    batch_indices: Points | None = None,
+    origin: FloatPerAxis = 0.0,
+    active_rows: mx.array | None = None,
+) -> SparseQuantization:
+    """Find the voxel ``floor((point - origin) / voxel_size)`` of each point.
+
+    Args:
+        points: ``(P, 3)`` float32, or float64 for survey coordinates; from MLX or NumPy.
+        voxel_size: One size, or one for each axis.
+        batch_indices: ``(P,)`` int32; all 0 by default.
+        origin: The corner of voxel ``(0, 0, 0)``.
+        active_rows: How many of the points count.
+    """
+    check_points(points, 3)
+    cells, _, mask = locate(points, voxel_size, origin, batch_indices, active_rows)
+    first_rows, inverse, count = backend.unique_rows(cells, mask)
+    offsets, _ = backend.group_by(inverse, cells.shape[0])
+    picks = mx.where(mx.arange(cells.shape[0]) < count, first_rows, -1)
+    return SparseQuantization(
+        backend.gather_rows(cells, picks), count, inverse, offsets[1:] - offsets[:-1]
+    )
+
+
+def point_map(located: Located, voxels: Geometry, interpolation: Interpolation) -> PointVoxelMap:
+    require_choice(interpolation, ("linear", "nearest"), "interpolation")
+    if voxels.ndim != 3:
+        raise ValueError(
+            f"points have 3 axes and the voxels have {voxels.ndim}; use a TensorField."
+        )
+    if interpolation == "linear":
+        return PointVoxelMap(*corner_rows(located, voxels))
+    own = containing_rows(located, voxels)[:, None]
+    rows = mx.pad(own, ((0, 0), (0, _CORNERS - 1)), constant_values=-1)
+    result = PointVoxelMap(rows, (rows >= 0).astype(mx.float32))
+    result._built_for["interpolation"] = interpolation
+    return result
+
+
+def build_point_voxel_map(
+    points: Points,
+    voxel_coords: mx.array,
+    voxel_active_rows: mx.array | None,
+    voxel_size: FloatPerAxis = 1.0,
+    *,
+    batch_indices: Points | None = None,
+    point_active_rows: mx.array | None = None,
+    origin: FloatPerAxis = 0.0,
+    interpolation: Interpolation = "linear",
+) -> PointVoxelMap:
+    """Say which voxels each point reads, once, for many calls of `devoxelize`.
+
+    ``linear`` weights the eight voxels from ``floor(u)`` on, x fastest, where ``u`` is the point in
+    voxel units. A voxel's value sits at its integer corner, and absent ones count as 0. ``nearest``
+    reads the point's own voxel.
+    """
+    check_points(points, 3)
+    voxels = Geometry.of_coords(voxel_coords, voxel_active_rows, "voxel_coords")
+    located = locate(points, voxel_size, origin, batch_indices, point_active_rows)
+    result = point_map(located, voxels, interpolation)
+    result._built_for.update(
+        points=copy.copy(points),
+        batch_indices=located.cells[:, 0],
+        point_active_rows=read_count(point_active_rows, points.shape[0]),
+        voxels=active_part(voxels),
+        voxel_size=floats_per_axis(voxel_size, 3, "voxel_size"),
+        origin=floats_per_axis(origin, 3, "origin"),
+        interpolation=interpolation,
+        voxel_rows=(voxels.size, voxels.capacity),
+    )
+    backend.settle(result.rows, result.weights, result._built_for)
+    return result
+
+
+def interpolate_point_features(voxel_feats: mx.array, point_voxel_map: PointVoxelMap) -> mx.array:
+    """``(P, C)``: for each point, the weighted sum of its voxels' ``(N, C)`` features."""
+    require_array(voxel_feats, "voxel_feats")
+    if voxel_feats.ndim != 2:
+        raise ValueError(f"voxel_feats must have shape (N, C), got {voxel_feats.shape}.")
+    rows = voxel_feats.shape[0]
+    expected = point_voxel_map._built_for.get("voxel_rows", (rows,))
+    if rows not in expected:
+        raise ValueError(
+            f"voxel_feats has {rows} rows, but point_voxel_map was built for {expected[-1]} "
+            f"voxels; pass the features of those, or build a new map."
+        )
+    return read_voxels(voxel_feats, point_voxel_map, rows)
+
+
+def read_voxels(feats: mx.array, point_voxel_map: PointVoxelMap, n_active: int) -> mx.array:
+    require_float(feats, "voxel_feats")
+    return backend.segment_reduce(feats, point_voxel_map._point_segments(feats.shape[0], n_active))

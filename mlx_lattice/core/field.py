@@ -1,0 +1,219 @@
+"""Features at float positions, in any dimension."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.core._checks import first_true, require_float
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._layout import Layout, layout_for
+from mlx_lattice.core._merging import Merge, Merged
+from mlx_lattice.core._points import (
+    FloatPerAxis,
+    Located,
+    Points,
+    check_points,
+    containing_rows,
+    corner_rows,
+    corners,
+    infer_batch_size,
+    is_float64,
+    locate,
+)
+from mlx_lattice.core.coords.manager import CoordinateManager
+from mlx_lattice.core.tensor import SparseTensor, check_feats, require_tensor, wrap
+from mlx_lattice.core.types import PerAxis, per_axis
+
+__all__ = ["TensorField"]
+
+_serials = itertools.count(1)
+
+
+def locate_batched(
+    coords: Points, voxel_size: FloatPerAxis = 1.0, origin: FloatPerAxis = 0.0, name: str = "coords"
+) -> Located:
+    """`locate` for ``(N, 1 + D)`` floats whose first column is the batch index."""
+    check_points(coords, None, name)
+    values = np.asarray(coords) if is_float64(coords) else coords
+    batch = locate(values[:, :1], name=f"the batch column of {name}")
+    row = first_true(batch.fractions[:, 0] != 0)
+    if row is not None:
+        raise ValueError(
+            f"{name} row {row} has batch index {values[row, 0].item()}; the first column must "
+            f"hold whole batch indices, before the positions."
+        )
+    return locate(values[:, 1:], voxel_size, origin, batch.cells[:, 1], name=name)
+
+
+class _Cloud(int):
+    """A field's points and all that is derived from them; an int, as `Handle` is."""
+
+    arguments: tuple[Any, ...]
+    located: Located
+    levels: dict[tuple[Any, ...], tuple[Layout, Any]]
+    readers: weakref.WeakKeyDictionary[Geometry, dict[Any, backend.Segments]]
+
+    def __new__(cls, coords: Points, *arguments: Any) -> _Cloud:
+        cloud = super().__new__(cls, next(_serials))
+        cloud.located = locate_batched(coords, *arguments[:2])
+        backend.settle(cloud.located)
+        cloud.arguments = (copy.copy(coords), *arguments)
+        cloud.levels, cloud.readers = {}, weakref.WeakKeyDictionary()
+        return cloud
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cloud, self.arguments
+
+    def level(
+        self, stride: PerAxis, build: Callable[[Located], tuple[Geometry, Any]]
+    ) -> tuple[Layout, Any]:
+        """The voxels that ``build`` makes at a stride, and its way of filling them."""
+        strides = per_axis(stride, self.located.fractions.shape[1], name="stride", minimum=1)
+        if (strides, build) not in self.levels:
+            geometry, filler = build(self.located.coarsened(strides))
+            batch_size, manager = self.arguments[3:]
+            support = manager._adopt(geometry, strides)
+            layout = layout_for(support, infer_batch_size(geometry, batch_size))
+            self.levels[strides, build] = layout, filler
+        return self.levels[strides, build]
+
+    def reader(self, x: SparseTensor, *, linear: bool) -> backend.Segments:
+        """The rows of ``x`` that each point reads."""
+        layout = require_tensor(x)
+        known = self.readers.setdefault(layout.geometry, {})
+        if (layout.stride, linear) not in known:
+            known[layout.stride, linear] = point_reader(self.located, layout, linear=linear)
+        return known[layout.stride, linear]
+
+
+def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.Segments:
+    geometry, ndim = layout.geometry, located.fractions.shape[1]
+    if ndim != geometry.ndim:
+        raise ValueError(
+            f"The points have {ndim} spatial axes after the batch column, and the tensor has "
+            f"{geometry.ndim}; they must have the same number."
+        )
+    located = located.coarsened(layout.stride)
+    if not linear:
+        return backend.segments_from_table(containing_rows(located, geometry), geometry.capacity)
+    rows, weights = corner_rows(located, geometry)
+    return backend.segments_from_table(rows, geometry.capacity, weights)
+
+
+def _own_cells(located: Located) -> tuple[Geometry, Merged]:
+    merged = Merged(located.cells, located.mask)
+    return merged.geometry, merged
+
+
+def _corner_cells(located: Located) -> tuple[Geometry, backend.Segments]:
+    cells, weights, valid = corners(located)
+    row = None if located.mask is not None else first_true(~valid.all(axis=1))
+    if row is not None:
+        raise ValueError(f"A corner of point {row} overflows the int32 range; move the origin.")
+    merged = Merged(cells.flatten(0, 1), valid.flatten())
+    table = merged.inverse.reshape(valid.shape)
+    reader = backend.segments_from_table(table, merged.geometry.capacity, weights)
+    return merged.geometry, backend.transposed(reader)
+
+
+class TensorField(tuple):
+    """Points with features, which go to voxels and come back. Immutable.
+
+    What is derived from the points is cached, and shared with the fields that `replace`, `slice`
+    and `interpolate` return.
+
+    Args:
+        coords: ``(N, 1 + D)`` float32 or float64, from MLX or NumPy, the batch index first.
+        feats: ``(N, C)``.
+        voxel_size: The size of a stride-1 cell, in the units of ``coords``.
+        origin: The corner of cell 0.
+        batch_size: By default the largest batch index plus one.
+        coord_manager: The manager of the tensors that it makes; a new one by default.
+    """
+
+    __slots__ = ()
+    _fields = ("cloud", "feats")
+
+    def __new__(
+        cls,
+        coords: Points,
+        feats: mx.array,
+        *,
+        voxel_size: FloatPerAxis = 1.0,
+        origin: FloatPerAxis = 0.0,
+        batch_size: int | None = None,
+        coord_manager: CoordinateManager | None = None,
+    ) -> TensorField:
+        if isinstance(coords, _Cloud):
+            return tuple.__new__(cls, (coords, feats))
+        manager = coord_manager or CoordinateManager()
+        cloud = _Cloud(coords, voxel_size, origin, batch_size, manager)
+        check_feats(feats, coords.shape[0])
+        return tuple.__new__(cls, (cloud, feats))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorField, tuple(self)
+
+    def __repr__(self) -> str:
+        return f"TensorField(shape={self.feats.shape}, dtype={self.feats.dtype})"
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    def __add__(self, other: Any) -> Any:
+        raise TypeError("A TensorField has no arithmetic; use field.replace(feats=...).")
+
+    __mul__ = __rmul__ = __add__
+    __hash__ = object.__hash__
+
+    @property
+    def coords(self) -> Points:
+        """``(N, 1 + D)`` positions, the batch index first."""
+        return copy.copy(self[0].arguments[0])
+
+    @property
+    def feats(self) -> mx.array:
+        """``(N, C)`` features."""
+        return self[1]
+
+    def replace(self, *, feats: mx.array) -> TensorField:
+        """The same points with other features."""
+        check_feats(feats, self.feats.shape[0])
+        return TensorField(self[0], feats)
+
+    def sparse(self, stride: PerAxis = 1, *, reduction: Merge = "mean") -> SparseTensor:
+        """Merge the points of each cell, by ``first``, ``mean``, ``sum`` or ``max``."""
+        layout, merged = self[0].level(stride, _own_cells)
+        return wrap(layout, merged.reduce(self.feats, reduction))
+
+    def splat(self, stride: PerAxis = 1) -> SparseTensor:
+        """Spread each point over its ``2^D`` corners: the adjoint of `interpolate`."""
+        require_float(self.feats)
+        layout, segments = self[0].level(stride, _corner_cells)
+        return wrap(layout, backend.segment_reduce(self.feats, segments))
+
+    def inverse_mapping(self, x: SparseTensor) -> mx.array:
+        """``(N,)``: the row of ``x``, at any stride, whose cell holds each point; −1 if none."""
+        return copy.copy(self[0].reader(x, linear=False).sources)
+
+    def slice(self, x: SparseTensor) -> TensorField:
+        """Give each point the features of its cell in ``x``, at any stride; 0 if it has none."""
+        reader = self[0].reader(x, linear=False)
+        return self.replace(feats=backend.gather_rows(x.feats, reader))
+
+    def interpolate(self, x: SparseTensor) -> TensorField:
+        """Read ``x`` multilinearly at the points. Absent corners count as 0."""
+        reader = self[0].reader(x, linear=True)
+        require_float(x.feats)
+        return self.replace(feats=backend.segment_reduce(x.feats, reader))

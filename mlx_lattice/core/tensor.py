@@ -1,0 +1,391 @@
+"""The sparse tensor."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice import backend
+from mlx_lattice.core._checks import read_count, require_array, validate_coords
+from mlx_lattice.core._layout import Handle, Layout, layout_for, physical
+from mlx_lattice.core._support import Support
+from mlx_lattice.core.coords.manager import CoordinateManager, CoordinateMapKey
+from mlx_lattice.core.types import PerAxis, per_axis
+
+__all__ = ["SparseTensor", "SparseTensorComponents"]
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+"""What the methods that compute call. ``ops`` fills it, since ``core`` cannot import that."""
+
+
+def check_feats(feats: Any, rows: int) -> None:
+    require_array(feats, "feats")
+    if feats.ndim != 2:
+        raise ValueError(f"feats must have shape (N, C), got {feats.shape}; add a channel axis.")
+    if feats.shape[0] != rows:
+        raise ValueError(
+            f"coords and feats must have the same row count, got {rows} and {feats.shape[0]}."
+        )
+
+
+def _checked_batch_counts(counts: Any, capacity: int, size: int | None) -> tuple[int, ...] | None:
+    if counts is None:
+        return None
+    try:
+        values = tuple(
+            map(operator.index, counts.tolist() if hasattr(counts, "tolist") else counts)
+        )
+    except TypeError:
+        raise ValueError(f"batch_counts is {counts!r}; pass one int per batch item.") from None
+    if min(values, default=0) < 0:
+        raise ValueError(f"batch_counts is {values}; row counts must be non-negative.")
+    if sum(values) > capacity or (size is not None and sum(values) not in (capacity, size)):
+        raise ValueError(
+            f"batch_counts {values} add up to {sum(values)}; they must cover the tensor's "
+            f"{capacity if size is None else size} rows."
+        )
+    return values
+
+
+def _keyed_support(
+    manager: CoordinateManager | None,
+    key: CoordinateMapKey,
+    coords: mx.array,
+    stride: PerAxis,
+    active_rows: mx.array | None,
+) -> Support:
+    if manager is None:
+        raise ValueError("coord_manager is required with coord_key; pass the key's manager.")
+    support = manager._support_of(key, "coord_key")
+    if per_axis(stride, len(support.stride), name="stride") != support.stride:
+        raise ValueError(
+            f"stride is {stride}, but coord_key has stride {support.stride}; pass that."
+        )
+    if coords is not support.coords:
+        raise ValueError(
+            "coords must be the manager-owned array of coord_key; pass coord_manager.coords(key)."
+        )
+    if (active_rows is None or active_rows is support.active_rows) and support.is_unchanged():
+        return support
+    return manager._insert(
+        coords, stride, support.active_rows if active_rows is None else active_rows
+    )
+
+
+def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], SparseTensor]:
+    def method(self: SparseTensor, other: Any) -> SparseTensor:
+        return OPERATIONS["operator"](*((other, self) if reflected else (self, other)), name)
+
+    return method
+
+
+class SparseTensor(tuple):
+    """Features on a set of integer coordinates. Immutable.
+
+    It passes through ``mx.eval``, ``mx.compile``, ``mx.checkpoint``, pickling and copying.
+    Differentiate and vmap over its features.
+
+    ``+`` and ``-`` work on the union of two supports; ``*``, ``&`` and ``/`` on their
+    intersection. All but ``&`` also take a scalar.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64, the batch index first, in units of ``stride``.
+            Active rows must be unique.
+        feats: ``(N, C)``.
+        stride: The size of a cell on each axis, in cells of the finest level.
+        coord_key: Reuse this identity, and so its cached relations.
+        coord_manager: The manager to register with; a new one by default.
+        batch_counts: Rows per batch item. Its length is the batch size, which every result keeps.
+        active_rows: ``(1,)`` int32. Rows at or past it are padding and affect nothing.
+    """
+
+    # MLX's transforms look only inside lists, dicts and tuples, and rebuild a tuple that has
+    # _fields as cls(handle, feats).
+    __slots__ = ()
+    _fields = ("handle", "feats")
+    __array_ufunc__ = None
+
+    def __new__(
+        cls,
+        coords: mx.array,
+        feats: mx.array,
+        stride: PerAxis = 1,
+        *,
+        coord_key: CoordinateMapKey | None = None,
+        coord_manager: CoordinateManager | None = None,
+        batch_counts: Sequence[int] | None = None,
+        active_rows: mx.array | None = None,
+    ) -> SparseTensor:
+        if isinstance(coords, Handle):
+            coords.check_not_escaped()
+            return tuple.__new__(cls, (coords, feats))
+        validate_coords(coords, ndim=None)
+        check_feats(feats, coords.shape[0])
+        if coord_key is None:
+            support = (coord_manager or CoordinateManager())._insert(coords, stride, active_rows)
+        else:
+            support = _keyed_support(coord_manager, coord_key, coords, stride, active_rows)
+        counts = _checked_batch_counts(batch_counts, coords.shape[0], support.geometry.size)
+        return tuple.__new__(cls, (Handle(layout_for(support, counts)), feats))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (self._layout, self.feats)
+
+    def __repr__(self) -> str:
+        geometry = self._layout.geometry
+        active = f", active_rows={geometry.size}" if geometry.is_padded else ""
+        return f"SparseTensor(shape={self.shape}, dtype={self.dtype}, stride={self.stride}{active})"
+
+    @property
+    def _layout(self) -> Layout:
+        return self[0].layout
+
+    @property
+    def coords(self) -> mx.array:
+        """``(N, 1 + D)`` coordinates, already divided by the stride."""
+        return self._layout.support.coords
+
+    @property
+    def physical_coords(self) -> mx.array:
+        """`coords` with the spatial columns multiplied by the stride."""
+        return physical(self._layout)
+
+    @property
+    def feats(self) -> mx.array:
+        """``(N, C)`` features."""
+        return self[1]
+
+    @property
+    def stride(self) -> tuple[int, ...]:
+        """The size of a cell on each axis."""
+        return self._layout.stride
+
+    @property
+    def ndim(self) -> int:
+        """The number of spatial axes, ``D``."""
+        return len(self.stride)
+
+    @property
+    def coord_key(self) -> CoordinateMapKey:
+        """The key of the coordinate set."""
+        return self._layout.support.key
+
+    @property
+    def coord_manager(self) -> CoordinateManager:
+        """The manager that owns `coord_key`."""
+        return self._layout.support.manager
+
+    @property
+    def active_rows(self) -> mx.array:
+        """``(1,)`` int32: how many rows are not padding."""
+        return self._layout.support.active_rows
+
+    @property
+    def active_count(self) -> mx.array:
+        """Another name for `active_rows`."""
+        return self.active_rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """``(N, C)``."""
+        return self.feats.shape
+
+    @property
+    def capacity(self) -> int:
+        """``N``, padding included."""
+        return self.shape[0]
+
+    @property
+    def channels(self) -> int:
+        """``C``."""
+        return self.shape[1]
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The features' dtype."""
+        return self.feats.dtype
+
+    @property
+    def batch_counts(self) -> tuple[int, ...] | None:
+        """Rows per batch item; None if the batch size was never stated."""
+        return self._layout.batch_counts
+
+    @property
+    def batch_size(self) -> int:
+        """``len(batch_counts)`` if set, or else the largest active batch index plus one."""
+        return self._layout.batch_size
+
+    @property
+    def batch_indices(self) -> mx.array:
+        """The batch column of `coords`."""
+        return self._layout.geometry.rows[:, 0].astype(self.coords.dtype)
+
+    @property
+    def batch_rows(self) -> tuple[mx.array, ...]:
+        """For each batch item, its active rows in ascending order."""
+        self._layout.read_batches()
+        segments = self._layout.geometry.batch_segments(self.batch_size)
+        offsets: Any = segments.offsets.tolist()
+        return tuple(segments.sources[start:end] for start, end in pairwise(offsets))
+
+    @property
+    def decomposed_coordinates(self) -> tuple[mx.array, ...]:
+        """For each batch item, its ``(n, D)`` coordinates."""
+        return tuple(map(self._coordinates_of, self.batch_rows))
+
+    @property
+    def decomposed_features(self) -> tuple[mx.array, ...]:
+        """For each batch item, its ``(n, C)`` features."""
+        return tuple(backend.gather_rows(self.feats, rows) for rows in self.batch_rows)
+
+    @property
+    def decomposed_coordinates_and_features(
+        self,
+    ) -> tuple[tuple[mx.array, ...], tuple[mx.array, ...]]:
+        """`decomposed_coordinates` and `decomposed_features`."""
+        return self.decomposed_coordinates, self.decomposed_features
+
+    def coordinates_at(self, batch_index: int) -> mx.array:
+        """The ``(n, D)`` coordinates of one batch item, in row order."""
+        return self._coordinates_of(self._rows_at(batch_index))
+
+    def features_at(self, batch_index: int) -> mx.array:
+        """The ``(n, C)`` features of one batch item, in row order."""
+        return backend.gather_rows(self.feats, self._rows_at(batch_index))
+
+    def _rows_at(self, batch_index: int) -> mx.array:
+        if not 0 <= batch_index < self.batch_size:
+            raise ValueError(
+                f"batch_index is {batch_index}, but the batch has {self.batch_size} items."
+            )
+        (rows,) = (self._layout.read_batches() == batch_index).nonzero()
+        return mx.array(rows, mx.int32)
+
+    def _coordinates_of(self, rows: mx.array) -> mx.array:
+        cells = backend.gather_rows(self._layout.geometry.rows[:, 1:], rows)
+        return cells.astype(self.coords.dtype)
+
+    def astype(self, dtype: mx.Dtype) -> SparseTensor:
+        """The same tensor with its features cast."""
+        return OPERATIONS["astype"](self, dtype)
+
+    def replace(
+        self,
+        *,
+        coords: mx.array | None = None,
+        feats: mx.array | None = None,
+        stride: PerAxis | None = None,
+    ) -> SparseTensor:
+        """A tensor with some parts changed. Coordinates are not rescaled by a new stride.
+
+        New features alone keep the identity. Other coordinates or another stride get a key in the
+        same manager, and lose `batch_counts`.
+        """
+        support, feats = self._layout.support, self.feats if feats is None else feats
+        strides = support.stride if stride is None else per_axis(stride, self.ndim, name="stride")
+        same_rows = coords is None or (coords is support.coords and support.is_unchanged())
+        if same_rows and strides == support.stride:
+            return OPERATIONS["replace_feature"](self, feats)
+        keeps_count = coords is None or coords is support.coords
+        return SparseTensor(
+            support.coords if coords is None else coords,
+            feats,
+            strides,
+            coord_manager=support.manager,
+            active_rows=support.active_rows if keeps_count else None,
+        )
+
+    def same_coords(self, other: SparseTensor) -> bool:
+        """Whether both have one coordinate identity. Equal values alone are not one."""
+        return self._layout.support is other._layout.support
+
+    def reuse_coords_from(self, other: SparseTensor) -> SparseTensor:
+        """These features with the metadata of ``other``, which must have the same identity."""
+        if not self.same_coords(other):
+            raise ValueError(
+                f"coordinates must match in identity, got {self.coord_key} and {other.coord_key}; "
+                f"use reindex_sparse to move features between supports."
+            )
+        return other.replace(feats=self.feats)
+
+    def export_components(self) -> SparseTensorComponents:
+        """The plain arrays and numbers that make up the tensor."""
+        return SparseTensorComponents(
+            self.coords, self.feats, self.active_rows, self.stride, self.batch_counts
+        )
+
+    @classmethod
+    def from_components(
+        cls, components: SparseTensorComponents, *, coord_manager: CoordinateManager | None = None
+    ) -> SparseTensor:
+        """The inverse of `export_components`."""
+        return cls(
+            components.coords,
+            components.feats,
+            components.stride,
+            coord_manager=coord_manager,
+            batch_counts=components.batch_counts,
+            active_rows=components.active_rows,
+        )
+
+    __add__ = _binary("add")
+    __radd__ = _binary("add", reflected=True)
+    __sub__ = _binary("sub")
+    __rsub__ = _binary("sub", reflected=True)
+    __mul__ = __and__ = _binary("mul")
+    __rmul__ = _binary("mul", reflected=True)
+    __truediv__ = _binary("div")
+    __rtruediv__ = _binary("div", reflected=True)
+
+    def __neg__(self) -> SparseTensor:
+        return self * -1
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = object.__hash__
+
+
+def wrap(layout: Layout, feats: mx.array) -> SparseTensor:
+    """A result, whose features are known to fit ``layout``."""
+    return tuple.__new__(SparseTensor, (Handle(layout), feats))
+
+
+def require_tensor(value: Any, name: str = "x") -> Layout:
+    """The layout of an argument that must be a sparse tensor."""
+    if not isinstance(value, SparseTensor):
+        raise ValueError(
+            f"{name} is a {type(value).__name__}; pass a SparseTensor, such as "
+            f"SparseTensor(coords, feats) or the result of voxelize."
+        )
+    return value._layout
+
+
+@dataclass(frozen=True, eq=False)
+class SparseTensorComponents:
+    """A sparse tensor as plain arrays and numbers, with no identity and no caches."""
+
+    coords: mx.array
+    feats: mx.array
+    active_rows: mx.array
+    stride: tuple[int, ...] = (1, 1, 1)
+    batch_counts: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        validate_coords(self.coords, ndim=None)
+        capacity, ndim = self.coords.shape[0], self.coords.shape[1] - 1
+        check_feats(self.feats, capacity)
+        size = read_count(self.active_rows, capacity)
+        is_default = isinstance(self.stride, tuple) and self.stride == (1, 1, 1)
+        vars(self).update(
+            stride=per_axis(1 if is_default else self.stride, ndim, name="stride", minimum=1),
+            batch_counts=_checked_batch_counts(self.batch_counts, capacity, size),
+        )

@@ -1,0 +1,122 @@
+"""What float and quantised convolution modules share."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+
+from mlx_lattice.core._limits import check_fits
+from mlx_lattice.core._linking import Family, Target, require_centered
+from mlx_lattice.core._window import window_of
+from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.core.tensor import SparseTensor
+from mlx_lattice.ops._convolve import AnyWeight, convolve, require_eps
+
+
+def require_affine(mode: str, quantize_input: bool = False) -> None:
+    if mode != "affine":
+        raise ValueError(f"mode is {mode!r}; sparse layers support only mode='affine'.")
+    if quantize_input:
+        raise ValueError("quantize_input is not supported: activations stay float. Leave it out.")
+
+
+class Layer(Module):
+    """A convolution's geometry and options; subclasses hold the weight.
+
+    Attributes:
+        spec: The `KernelSpec`.
+        eps: Set for a normalised convolution.
+    """
+
+    _family: Family
+
+    def _configure(
+        self,
+        in_channels: int,
+        out_channels: int,
+        spec: KernelSpec,
+        *,
+        groups: int = 1,
+        expand: bool = False,
+        eps: float | None = None,
+    ) -> None:
+        Module.__init__(self)
+        sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
+        for name, value in sizes.items():
+            if not (hasattr(value, "__index__") and value > 0):
+                raise ValueError(f"{name} is {value!r}; it must be a positive int.")
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"groups is {groups}; it must divide in_channels {in_channels} and out_channels "
+                f"{out_channels}."
+            )
+        if self._family == "submanifold":
+            require_centered(spec)
+        if eps is not None:
+            require_eps(eps)
+        window_of(spec).check_volume()
+        self.in_channels, self.out_channels = int(in_channels), int(out_channels)
+        self.spec, self.groups, self.expand, self.eps = spec, int(groups), expand, eps
+
+    def _initialize(self, bias: bool) -> None:
+        """Uniform weights in ``±1/sqrt(fan in)``, and a zero bias."""
+        spec, reads = self.spec, self.in_channels // self.groups
+        shape = (self.out_channels, *spec.size, reads)
+        if spec.region != "cube":
+            shape = (spec.volume, reads, self.out_channels)
+        check_fits(f"A weight of shape {shape}", math.prod(shape), 4, "use a smaller kernel")
+        bound = 1 / math.sqrt(reads * spec.volume)
+        self.weight = mx.random.uniform(-bound, bound, shape)
+        if bias:
+            self.bias = mx.zeros((self.out_channels,))
+
+    def _kernel(self) -> AnyWeight:
+        return self.weight
+
+    def _convolve(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        return convolve(
+            x,
+            self._kernel(),
+            self.get("bias"),
+            self.spec,
+            self._family,
+            coordinates=coordinates,
+            expand=self.expand,
+            groups=self.groups,
+            eps=self.eps,
+        )
+
+    def _extra_repr(self) -> str:
+        shown: dict[str, Any] = {"kernel_size": self.spec.size, "stride": self.spec.stride}
+        shown |= {"bias": "bias" in self} | ({"groups": self.groups} if self.groups > 1 else {})
+        options = ", ".join(f"{name}={value}" for name, value in shown.items())
+        return f"{self.in_channels}, {self.out_channels}, {options}"
+
+
+class Forward(Layer):
+    _family = "forward"
+
+    def __call__(self, x: SparseTensor, *, coordinates: Target | None = None) -> SparseTensor:
+        return self._convolve(x, coordinates)
+
+
+class Submanifold(Layer):
+    _family = "submanifold"
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return self._convolve(x)
+
+
+class Transposed(Layer):
+    _family = "transposed"
+
+    def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        return self._convolve(x, coordinates)
+
+
+class Generative(Layer):
+    _family = "generative"
+
+    def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        return self._convolve(x, coordinates)

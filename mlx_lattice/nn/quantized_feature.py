@@ -1,0 +1,65 @@
+"""A linear layer with a packed weight."""
+
+from typing import Any, Self
+
+import mlx.core as mx
+import mlx.nn
+
+from mlx_lattice import ops
+from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight
+from mlx_lattice.nn._layer import require_affine
+
+__all__ = ["QuantizedLinear"]
+
+
+class QuantizedLinear(mlx.nn.Module):
+    """`Linear` with a frozen, packed weight, for any number of input channels."""
+
+    def __init__(
+        self,
+        input_dims: int,
+        output_dims: int,
+        bias: bool = True,
+        group_size: int | None = None,
+        bits: int = 4,
+        mode: str = "affine",
+    ) -> None:
+        self._pack(mlx.nn.Linear(input_dims, output_dims, bias), group_size, bits, mode)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: mlx.nn.Linear,
+        group_size: int | None = None,
+        bits: int = 4,
+        mode: str = "affine",
+    ) -> Self:
+        """Quantise a float layer."""
+        layer = cls.__new__(cls)
+        layer._pack(linear, group_size, bits, mode)
+        return layer
+
+    def _pack(self, linear: mlx.nn.Linear, group_size: int | None, bits: int, mode: str) -> None:
+        mlx.nn.Module.__init__(self)
+        require_affine(mode)
+        packed = quantize_weight(linear.weight, group_size=group_size, bits=bits)
+        self.weight, self.scales, self.biases = packed.weight, packed.scales, packed.biases
+        self.group_size, self.bits = packed.group_size, packed.bits
+        self.input_dims, self.output_dims = packed.in_channels, packed.out_channels
+        if "bias" in linear:
+            self.bias = linear.bias
+        self.freeze()
+
+    def __call__(self, x: Any) -> Any:
+        packing = (self.group_size, self.bits, self.input_dims, self.output_dims)
+        weight = QuantizedWeight(
+            self.weight, self.scales, self.biases, *packing, (1, 1, 1), "linear"
+        )
+        linear = ops.linear_features if isinstance(x, mx.array) else ops.linear
+        return linear(x, weight, self.get("bias"))
+
+    def _extra_repr(self) -> str:
+        return (
+            f"input_dims={self.input_dims}, output_dims={self.output_dims}, bias={'bias' in self}, "
+            f"group_size={self.group_size}, bits={self.bits}"
+        )

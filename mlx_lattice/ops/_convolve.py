@@ -1,0 +1,169 @@
+"""The one convolution that every function and module calls."""
+
+import dataclasses
+from math import inf, prod
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice import backend
+from mlx_lattice.backend import Epilogue, KernelMap, PackedWeight
+from mlx_lattice.backend.structures import Weight
+from mlx_lattice.core._checks import require_array, require_float
+from mlx_lattice.core._linking import Family, Target, link, output_stride
+from mlx_lattice.core.quantized import QuantizedWeight, packed
+from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.core.tensor import SparseTensor, require_tensor
+from mlx_lattice.ops._intercept import interceptable
+from mlx_lattice.ops._steps import Known, Product
+from mlx_lattice.ops.fusion import result_of, step_of
+
+AnyWeight = mx.array | QuantizedWeight
+
+
+def require_eps(eps: float) -> None:
+    if not 0 < eps < inf:
+        raise ValueError(f"eps is {eps!r}; it must be positive.")
+
+
+def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> Any:
+    """A checked ``(C,)`` argument in ``dtype``; None stays None."""
+    if vector is None:
+        return None
+    require_array(vector, name)
+    if vector.shape != (channels,):
+        raise ValueError(
+            f"{name} must have shape ({channels},), one value a channel; got {vector.shape}."
+        )
+    return vector.astype(dtype)
+
+
+def by_taps(weight: AnyWeight, spec: KernelSpec) -> Weight:
+    """Any accepted weight as ``(C_out, K, C_in)``, with no copy."""
+    if isinstance(weight, QuantizedWeight):
+        return packed(weight)
+    require_array(weight, "weight")
+    require_float(weight, "weight")
+    shape = weight.shape
+    if len(shape) == spec.ndim + 2 and (spec.ndim > 1 or spec.region == "cube"):
+        return weight.reshape(shape[0], prod(shape[1:-1]), shape[-1])
+    if len(shape) == 3:
+        return weight.transpose(2, 0, 1)
+    if len(shape) == 2:
+        return weight[:, None]
+    raise ValueError(
+        f"weight has shape {shape}; pass (C_out, {', '.join(map(str, spec.size))}, C_in), "
+        f"({spec.volume}, C_in, C_out) or, for one tap, (C_out, C_in)."
+    )
+
+
+def _check_weight(taps: Weight, spec: KernelSpec, channels: int, groups: int) -> None:
+    out_channels, volume, in_channels = taps.shape
+    if volume != spec.volume:
+        raise ValueError(
+            f"weight has a kernel volume of {volume}, but kernel_size {spec.size} has "
+            f"{spec.volume} taps; pass the weight's own kernel_size, which is never inferred."
+        )
+    if not isinstance(groups, int) or groups < 1 or channels % groups or out_channels % groups:
+        raise ValueError(
+            f"groups is {groups!r}; it must divide the {channels} input and {out_channels} "
+            f"output channels."
+        )
+    if in_channels * groups != channels:
+        each = f" in each of {groups} groups" if groups > 1 else ""
+        raise ValueError(
+            f"weight takes {in_channels} input channels{each}, but the features have {channels} "
+            f"channels; they must match."
+        )
+
+
+def _dense(taps: Weight) -> mx.array:
+    return taps.unpack() if isinstance(taps, PackedWeight) else taps
+
+
+def _outputs_of(taps: Weight, channels: slice) -> Weight:
+    if not isinstance(taps, PackedWeight):
+        return taps[channels]
+    where = (slice(None), channels) if taps.shape[1] == 1 else (Ellipsis, channels)
+    return dataclasses.replace(
+        taps,
+        words=taps.words[where],
+        scales=taps.scales[where],
+        biases=taps.biases[where],
+        out_channels=channels.stop - channels.start,
+    )
+
+
+def _grouped(
+    feats: mx.array, taps: Weight, kernel_map: KernelMap | None, bias: mx.array | None, groups: int
+) -> mx.array:
+    reads, writes = taps.shape[2], taps.shape[0] // groups
+    if reads == 1 and groups > 1:
+        weight = _dense(taps)[:, :, 0].T
+        feats = feats if writes == 1 else mx.repeat(feats, writes, axis=1)
+        if kernel_map is None:
+            return backend.channel_affine(feats, Epilogue(weight[0].astype(feats.dtype), bias))
+        return backend.depthwise(feats, weight, kernel_map, bias)
+    results = []
+    for group in range(groups):
+        outputs = slice(group * writes, (group + 1) * writes)
+        inputs = feats[:, group * reads : (group + 1) * reads]
+        shift = Epilogue(shift=None if bias is None else bias[outputs])
+        results.append(backend.gather_gemm([inputs], _outputs_of(taps, outputs), kernel_map, shift))
+    return mx.concatenate(results, axis=1)
+
+
+def _normalized(
+    feats: mx.array,
+    taps: Weight,
+    kernel_map: KernelMap | None,
+    bias: mx.array | None,
+    groups: int,
+    eps: float,
+) -> mx.array:
+    wide = backend.accumulator(feats.dtype)
+    weight = _dense(taps).astype(feats.dtype).astype(wide)
+    total = _grouped(
+        feats.astype(wide), taps if wide == feats.dtype else weight, kernel_map, None, groups
+    )
+    energy = mx.square(weight).sum(axis=2, keepdims=True)
+    seen = backend.gather_gemm([mx.ones((feats.shape[0], 1), wide)], energy, kernel_map)
+    result = total / mx.sqrt(seen + eps)
+    return (result if bias is None else result + bias).astype(feats.dtype)
+
+
+@interceptable
+def convolve(
+    x: SparseTensor,
+    weight: AnyWeight,
+    bias: mx.array | None,
+    spec: KernelSpec,
+    family: Family,
+    *,
+    coordinates: Target | None = None,
+    expand: bool = False,
+    groups: int = 1,
+    eps: float | None = None,
+) -> SparseTensor:
+    """Convolve in the features' dtype, to which the weight is rounded; ``eps`` normalises."""
+    layout = require_tensor(x)
+    output_stride(layout, spec, family)
+    require_float(x)
+    taps = by_taps(weight, spec)
+    _check_weight(taps, spec, x.channels, groups)
+    bias = channel_vector(bias, taps.shape[0], "bias", x.dtype)
+    if eps is not None:
+        require_eps(eps)
+    if spec.is_pointwise and coordinates is None and family in ("forward", "submanifold"):
+        layout.geometry.require_distinct()
+        result, kernel_map, eps = layout, None, None
+    else:
+        result, kernel_map = link(layout, spec, family, coordinates, expand=expand)
+    source = step_of(x)
+    if eps is not None:
+        return result_of(
+            result, Known(_normalized(source.value(), taps, kernel_map, bias, groups, eps))
+        )
+    if groups > 1:
+        return result_of(result, Known(_grouped(source.value(), taps, kernel_map, bias, groups)))
+    return result_of(result, Product(source, taps, kernel_map, bias))

@@ -1,0 +1,254 @@
+"""From points to voxels and back. `TensorField` does the same in any dimension."""
+
+from typing import Any, Literal, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.core._checks import read_count, require_array, require_choice, require_float
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._layout import layout_for
+from mlx_lattice.core._merging import Merged
+from mlx_lattice.core._points import (
+    FloatPerAxis,
+    Points,
+    check_points,
+    floats_per_axis,
+    infer_batch_size,
+    locate,
+)
+from mlx_lattice.core.coords import quantization as maps
+from mlx_lattice.core.coords.manager import CoordinateManager
+from mlx_lattice.core.coords.quantization import (
+    Interpolation,
+    PointVoxelMap,
+    SparseQuantization,
+    build_point_voxel_map,
+    sparse_quantize,
+)
+from mlx_lattice.core.field import locate_batched, point_reader
+from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
+from mlx_lattice.core.types import PerAxis
+from mlx_lattice.ops._intercept import interceptable
+
+__all__ = [
+    "LabelledVoxels",
+    "build_point_voxel_map",
+    "devoxelize",
+    "interpolate",
+    "interpolate_point_features",
+    "quantize_with_labels",
+    "sparse_quantize",
+    "voxelize",
+    "voxelize_with_quantization",
+]
+
+VoxelReduction = Literal["mean", "sum"]
+
+interpolate_point_features = interceptable(maps.interpolate_point_features)
+
+
+class _DefaultFloat(float):
+    """A default that can be told from the same value when a caller passes it."""
+
+
+class _DefaultText(str):
+    """As `_DefaultFloat`."""
+
+
+_UNIT, _ZERO = _DefaultFloat(1.0), _DefaultFloat(0.0)
+_LINEAR: Any = _DefaultText("linear")
+
+
+def _check_point_feats(feats: mx.array, points: int, reduction: VoxelReduction) -> None:
+    require_choice(reduction, ("mean", "sum"), "reduction")
+    require_array(feats, "feats")
+    if feats.ndim != 2 or feats.shape[0] != points:
+        raise ValueError(
+            f"points and feats must have matching rows: feats must have shape ({points}, C), "
+            f"got {feats.shape}."
+        )
+    require_float(feats)
+
+
+def _voxel_tensor(
+    voxels: Geometry, feats: mx.array, stride: PerAxis, batch_size: int | None
+) -> SparseTensor:
+    return wrap(layout_for(CoordinateManager()._adopt(voxels, stride), batch_size), feats)
+
+
+@interceptable
+def voxelize(
+    points: Points,
+    feats: mx.array,
+    voxel_size: FloatPerAxis = 1.0,
+    *,
+    batch_indices: Points | None = None,
+    origin: FloatPerAxis = 0.0,
+    active_rows: mx.array | None = None,
+    reduction: VoxelReduction = "mean",
+    stride: PerAxis = 1,
+    batch_size: int | None = None,
+) -> SparseTensor:
+    """Merge the features of the points in each voxel ``floor((point - origin) / voxel_size)``.
+
+    Args:
+        points: ``(P, 3)`` float32, or float64 for survey coordinates; from MLX or NumPy.
+        feats: ``(P, C)``.
+        voxel_size: One size, or one for each axis.
+        batch_indices: ``(P,)`` int32; all 0 by default.
+        origin: The corner of voxel ``(0, 0, 0)``.
+        active_rows: How many of the points count.
+        reduction: ``mean`` or ``sum``.
+        stride: Labels the result; nothing is divided by it.
+        batch_size: By default the largest batch index plus one.
+
+    Returns:
+        The voxels in first-seen order, with ``batch_counts`` and a manager of their own.
+    """
+    check_points(points, 3)
+    _check_point_feats(feats, points.shape[0], reduction)
+    cells, _, mask = locate(points, voxel_size, origin, batch_indices, active_rows)
+    merged = Merged(cells, mask)
+    is_single = batch_indices is None and batch_size is None
+    batch_size = 1 if is_single else infer_batch_size(merged.geometry, batch_size)
+    return _voxel_tensor(merged.geometry, merged.reduce(feats, reduction), stride, batch_size)
+
+
+@interceptable
+def voxelize_with_quantization(
+    quantization: SparseQuantization,
+    feats: mx.array,
+    *,
+    active_rows: mx.array | None = None,
+    reduction: VoxelReduction = "mean",
+    stride: PerAxis = 1,
+    template: SparseTensor | None = None,
+) -> SparseTensor:
+    """`voxelize` with the voxels that `sparse_quantize` found, for many features of one cloud.
+
+    A ``template`` built on the quantisation's own ``coords`` and ``active_rows`` lends the result
+    its identity, and so its padding.
+    """
+    points = quantization.inverse_rows.shape[0]
+    _check_point_feats(feats, points, reduction)
+    if template is not None and not (
+        template.coords is quantization.coords and template.active_rows is quantization.active_rows
+    ):
+        raise ValueError(
+            "template must be built on quantization.coords and quantization.active_rows, the "
+            "very same arrays."
+        )
+    voxels, segments = quantization._voxels(padded=template is not None)
+    if active_rows is not None and read_count(active_rows, points) != points:
+        keys = mx.where(mx.arange(points) < active_rows, segments.keys, -1)  # type: ignore[arg-type]
+        segments = backend.segments_from_keys(keys, segments.n_out)
+    merged = backend.segment_reduce(feats, segments, reduction)
+    if template is not None:
+        return wrap(template._layout, merged)
+    return _voxel_tensor(voxels, merged, stride, voxels.cached(infer_batch_size, None))
+
+
+@interceptable
+def devoxelize(
+    points: Points,
+    voxels: SparseTensor,
+    voxel_size: FloatPerAxis = _UNIT,
+    *,
+    batch_indices: Points | None = None,
+    point_active_rows: mx.array | None = None,
+    origin: FloatPerAxis = _ZERO,
+    interpolation: Interpolation = _LINEAR,
+    point_voxel_map: PointVoxelMap | None = None,
+) -> mx.array:
+    """Read voxel features at points, as `build_point_voxel_map` describes, giving ``(P, C)``.
+
+    ``voxels.stride`` is ignored: ``voxel_size`` is the size of its cells. With a map, the geometry
+    arguments may be left out, and one that differs from what built the map is an error.
+    """
+    geometry = require_tensor(voxels, "voxels").geometry
+    check_points(points, 3)
+    if point_voxel_map is None:
+        located = locate(points, voxel_size, origin, batch_indices, point_active_rows)
+        point_voxel_map = maps.point_map(located, geometry, interpolation)
+    elif point_voxel_map.point_count != points.shape[0]:
+        raise ValueError(
+            f"point_voxel_map is for {point_voxel_map.point_count} points, and points has "
+            f"{points.shape[0]} rows; build a new map."
+        )
+    else:
+        count = (
+            None if point_active_rows is None else read_count(point_active_rows, points.shape[0])
+        )
+        point_voxel_map._require_built_for(
+            points=points,
+            voxels=maps.active_part(geometry),
+            batch_indices=batch_indices,
+            point_active_rows=count,
+            voxel_size=None
+            if voxel_size is _UNIT
+            else floats_per_axis(voxel_size, 3, "voxel_size"),
+            origin=None if origin is _ZERO else floats_per_axis(origin, 3, "origin"),
+            interpolation=None if interpolation is _LINEAR else interpolation,
+        )
+    active = geometry.capacity if geometry.size is None else geometry.size
+    return maps.read_voxels(voxels.feats, point_voxel_map, active)
+
+
+@interceptable
+def interpolate(x: SparseTensor, queries: Points) -> mx.array:
+    """Read ``x`` multilinearly at ``(Q, 1 + D)`` float positions, giving ``(Q, C)``.
+
+    Queries have the batch index first and are physical: a row of ``x`` sits at
+    ``coords · stride``. Absent corners count as 0.
+    """
+    layout = require_tensor(x)
+    require_float(x)
+    reader = point_reader(locate_batched(queries, name="queries"), layout, linear=True)
+    return backend.segment_reduce(x.feats, reader)
+
+
+class LabelledVoxels(NamedTuple):
+    """The voxels of labelled points, in first-seen order.
+
+    Attributes:
+        coords: ``(N, 1 + D)`` int32.
+        labels: ``(N,)`` int32.
+        index: ``(N,)``, the first point of each voxel.
+        inverse: ``(P,)``, the voxel of each point.
+    """
+
+    coords: mx.array
+    labels: mx.array
+    index: mx.array  # type: ignore[assignment]
+    inverse: mx.array
+
+
+def quantize_with_labels(
+    points: Points,
+    labels: Points,
+    voxel_size: FloatPerAxis = 1.0,
+    *,
+    batch_indices: Points | None = None,
+    origin: FloatPerAxis = 0.0,
+    ignore_label: int = -100,
+) -> LabelledVoxels:
+    """Voxelise ``(P, D)`` points with ``(P,)`` integer labels.
+
+    A voxel whose points disagree gets ``ignore_label``. The rest is as in `voxelize`.
+    """
+    check_points(points, points.shape[-1] if getattr(points, "ndim", 0) else 3)
+    values = np.asarray(labels)
+    is_int32 = values.dtype.kind in "iu" and (values == values.astype(np.int32)).all()
+    if values.shape != points.shape[:1] or not is_int32:
+        raise ValueError(
+            f"labels must be ({points.shape[0]},) integers within int32, one a point; got "
+            f"{values.dtype} of shape {values.shape}."
+        )
+    merged = Merged(locate(points, voxel_size, origin, batch_indices).cells)
+    column = mx.array(values.astype(np.int32))[:, None]
+    first = merged.reduce(column, "first")
+    dissent = (column != backend.gather_rows(first, merged.inverse)).astype(mx.float32)
+    agreed = mx.where(merged.reduce(dissent, "max") > 0, ignore_label, first)[:, 0]
+    return LabelledVoxels(merged.geometry.exported()[0], agreed, merged.first_rows, merged.inverse)
