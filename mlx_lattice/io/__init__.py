@@ -9,8 +9,10 @@ from mlx_lattice.io._files import (
     write_points,
 )
 from mlx_lattice.io._predictions import check_predictions, write_predictions
+from mlx_lattice.io._units import METRES_PER_UNIT
 
 __all__ = [
+    "METRES_PER_UNIT",
     "PointCloud",
     "check_predictions",
     "find_point_files",

@@ -1,0 +1,141 @@
+"""Options and tables that the segmentation commands share."""
+
+import argparse
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+from rich.console import Console
+from rich.table import Table
+
+from mlx_lattice import segmentation
+
+
+def memory_size(text: str) -> int:
+    """Bytes in a size such as ``2GB``, ``1.5g`` or ``800MiB``. A bare number is megabytes."""
+    match = re.fullmatch(r"(\d*\.?\d+)\s*(?:([kmgt])(i?))?(b?)", text.strip().lower())
+    if match:
+        number, prefix, binary, is_bytes = match.groups()
+        power = " kmgt".index(prefix or (" " if is_bytes else "m"))
+        if 1 <= (size := float(number) * (1024 if binary else 1000) ** power) < math.inf:
+            return int(size)
+    raise argparse.ArgumentTypeError(f"{text!r} is no amount of memory; write 800MB or 2GB")
+
+
+def words(values: list[str]) -> list[str]:
+    """The items of an option, whether commas or spaces separate them."""
+    return [word.strip() for value in values for word in value.split(",") if word.strip()]
+
+
+def class_number(text: str, option: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{option} takes whole numbers as classes, not {text!r}.") from None
+
+
+def pairs(values: list[str], option: str, example: str) -> dict[int, str]:
+    """Items written ``CLASS=VALUE`` or ``CLASS:VALUE``."""
+    found: dict[int, str] = {}
+    for word in words(values):
+        parts = re.split("[=:]", word, maxsplit=1)
+        if len(parts) != 2:
+            raise ValueError(f"{option} has {word!r}; write pairs such as {example}.")
+        if found.setdefault(class_number(parts[0], option), parts[1]) != parts[1]:
+            raise ValueError(f"{option} gives class {parts[0]} two values; keep one.")
+    return found
+
+
+def add_label_options(parser: Any, default: str) -> None:
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument(
+        "--label-field", metavar="NAME", help=f"the field of true classes (default: {default})"
+    )
+    parser.add_argument(
+        "--ignore-label",
+        metavar="CLASS",
+        help="classes to leave out; negative ones and withheld points always are",
+        **many,
+    )
+    parser.add_argument(
+        "--class-map", metavar="FROM=TO", help="merge or renumber classes: 3=5 4=5", **many
+    )
+
+
+def label_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given, as arguments of ``LabelScheme``."""
+    options: dict[str, Any] = {"field": args.label_field} if args.label_field else {}
+    if args.ignore_label:
+        options["ignore"] = [class_number(w, "--ignore-label") for w in words(args.ignore_label)]
+    if args.class_map:
+        mapped = pairs(args.class_map, "--class-map", "3=5 4=5").items()
+        options["class_map"] = {old: class_number(new, "--class-map") for old, new in mapped}
+    return options
+
+
+def add_inference_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model folder")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="point clouds, or folders of them")
+    parser.add_argument(
+        "--memory",
+        type=memory_size,
+        metavar="SIZE",
+        default=segmentation.Tiling().memory,
+        help="cut large clouds into tiles to stay under this, such as 800MB (default: 1.5GB)",
+    )
+    parser.add_argument(
+        "--halo",
+        type=int,
+        metavar="VOXELS",
+        help="context around each tile; less is faster (default: the receptive field, with "
+        "which tiling changes no result)",
+    )
+    parser.add_argument(
+        "--convert-units",
+        action="store_true",
+        help="scale a LAS file that declares another length unit than the model's",
+    )
+    add_label_options(parser, "the model's")
+
+
+def inference_arguments(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The model, and the keywords that ``segment_files`` and ``evaluate`` share."""
+    model = segmentation.load_model(args.model)
+    return replace(model, labels=replace(model.labels, **label_options(args))), {
+        "tiling": segmentation.Tiling(args.memory, args.halo),
+        "convert_units": args.convert_units,
+        "group": mx.distributed.init(),
+        "progress": True,
+    }
+
+
+def finish(report: dict[str, Any], model: Any, group: Any) -> dict[str, Any] | None:
+    """Only the first process prints."""
+    names = {str(value): name for value, name in model.names.items()}
+    return {**report, "class_names": names} if group.rank() == 0 else None
+
+
+def show_notes(report: dict[str, Any], console: Console) -> None:
+    for file in report["files"]:
+        if file["dropped"]:
+            console.print(f"{file['input']}: {file['dropped']:,} points have no finite position.")
+        if not file["within_memory"]:
+            console.print(
+                f"{file['input']}: its smallest tiles may have needed more than --memory; "
+                "a smaller --halo allows smaller ones."
+            )
+
+
+def show_scores(result: dict[str, Any], console: Console) -> None:
+    """The per-class table and the two totals."""
+    table = Table(box=None, pad_edge=False)
+    table.add_column("class")
+    for heading in ("points", "IoU"):
+        table.add_column(heading, justify="right")
+    for (value, iou), row in zip(result["iou"].items(), result["confusion"]["matrix"], strict=True):
+        name = result["class_names"].get(value, "")
+        table.add_row(f"{value} {name}".strip(), f"{sum(row):,}", f"{iou:.3f}")
+    console.print(table)
+    console.print(f"accuracy {result['accuracy']:.4f}  miou {result['miou']:.4f}")

@@ -1,0 +1,178 @@
+"""Train a segmentation model on labelled point clouds.
+
+Writes a model folder for 'segment', with a checkpoint, a log (metrics.jsonl) and pictures of the
+curves and the confusion matrix. Start it with mlx.launch to train on several machines.
+
+  mlx-lattice train scan.laz --out model/
+  mlx-lattice train train/ --val val/ --ignore-label 0 --model-size medium --out model/
+"""
+
+import argparse
+from dataclasses import fields, replace
+from typing import Any
+
+import mlx.core as mx
+from rich.console import Console
+
+from mlx_lattice import segmentation
+from mlx_lattice.cli.commands import _segmentation as shared
+from mlx_lattice.segmentation import TrainSettings
+
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # No option has a default here, so that a resumed run keeps those that are not repeated.
+    default = TrainSettings()
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="+", help="labelled point clouds, or folders of them")
+    add("--out", "-o", required=True, metavar="DIR", help="the model folder to write")
+    add("--val", metavar="FILE", help="files or folders on which to pick the best weights", **_MANY)
+    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--overwrite", action="store_true", help="replace a model that is already in --out")
+
+    data = parser.add_argument_group("data")
+    add = data.add_argument
+    add("--voxel-size", type=float, metavar="SIZE", help="default: from the points' spacing")
+    add(
+        "--features",
+        metavar="NAME",
+        help="fields, and height, ones, x, y or z (default: ones, height, and the intensity, "
+        "returns and rgb that all files have)",
+        **_MANY,
+    )
+    shared.add_label_options(data, "label or classification")
+    add("--class-names", metavar="CLASS=NAME", help="for tables and legends: 2=ground", **_MANY)
+    add(
+        "--convert-units",
+        action="store_true",
+        default=None,
+        help="scale LAS files that declare another length unit than the first",
+    )
+
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model-size",
+        "--size",
+        choices=segmentation.MODEL_SIZES,
+        help=f"default: {default.model_size}; large is MinkUNet18",
+    )
+    add("--init", metavar="MODEL", help="fine-tune this model, with a new head for other classes")
+    add(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help=f"of the activations (default: {default.dtype})",
+    )
+
+    add = parser.add_argument_group("optimisation").add_argument
+    add("--seed", type=int, metavar="N", help=f"of every random choice (default: {default.seed})")
+    add("--steps", type=int, metavar="N", help="default: 40 passes over the data, and at least 300")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"crops a step and process (default: {default.batch_size})",
+    )
+    add(
+        "--crop-voxels",
+        type=int,
+        metavar="N",
+        help=f"voxels a crop (default: {default.crop_voxels})",
+    )
+    add(
+        "--learning-rate",
+        "--lr",
+        type=float,
+        metavar="RATE",
+        help=f"AdamW's peak (default: {default.learning_rate})",
+    )
+    add(
+        "--weight-decay",
+        type=float,
+        metavar="RATE",
+        help=f"AdamW's (default: {default.weight_decay})",
+    )
+    add(
+        "--class-weighting",
+        choices=("sqrt", "inverse", "none"),
+        help=f"of each class's loss by its rarity (default: {default.class_weighting})",
+    )
+    add(
+        "--no-augment", action="store_true", help="do not rotate, mirror, stretch or thin the crops"
+    )
+    add(
+        "--val-every",
+        type=int,
+        metavar="N",
+        help="steps between validations (default: a tenth of all)",
+    )
+    add(
+        "--checkpoint-every",
+        type=int,
+        default=25,
+        metavar="N",
+        help="steps between checkpoints (default: 25)",
+    )
+    add(
+        "--no-plots", action="store_true", help="draw no pictures, so that matplotlib is not needed"
+    )
+
+
+def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    labels = shared.label_options(args)
+    given = {field.name: getattr(args, field.name, None) for field in fields(TrainSettings)}
+    given.update(
+        ignore_labels=labels.get("ignore"),
+        class_map=labels.get("class_map"),
+        features=args.features and shared.words(args.features),
+        class_names=args.class_names
+        and shared.pairs(args.class_names, "--class-names", "2=ground"),
+    )
+    given = {name: value for name, value in given.items() if value is not None}
+    return given | ({"augmentation": None} if args.no_augment else {})
+
+
+def run(args: argparse.Namespace) -> dict[str, Any] | None:
+    group = mx.distributed.init()
+    stored = segmentation.stored_settings(args.out, group) if args.resume else None
+    result = segmentation.train(
+        args.files,
+        args.out,
+        replace(stored or TrainSettings(), **_given_settings(args)),
+        val=args.val or (),
+        resume=args.resume,
+        overwrite=args.overwrite,
+        checkpoint_every=args.checkpoint_every,
+        plots=not args.no_plots,
+        group=group,
+        progress=True,
+    )
+    model = result.model
+    report = {
+        "out": args.out,
+        "voxel_size": model.voxel_size,
+        "unit": model.unit,
+        "features": [feature.name for feature in model.features],
+        "classes": model.classes,
+        "steps": result.steps,
+        "best_step": result.best_step,
+        "loss": result.history[-1]["loss"],
+        "seconds": result.seconds,
+        "processes": group.size(),
+        "scored_on": "validation" if args.val else "training",
+        **result.scores.summary(),
+    }
+    return shared.finish(report, model, group)
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    console.print(
+        f"Trained for {result['steps']} steps in {result['seconds']:.0f} s, with voxels of "
+        f"{result['voxel_size']:g} ({result['unit']}) and the features "
+        f"{', '.join(result['features'])}."
+    )
+    console.print(f"Wrote {result['out']}, with the weights of step {result['best_step']}.")
+    if "accuracy" in result:
+        caveat = "" if result["scored_on"] == "validation" else " (use --val for a fair score)"
+        console.print(f"On the {result['scored_on']} files{caveat}:")
+        shared.show_scores(result, console)

@@ -1,0 +1,97 @@
+"""Which field holds the classes, and which of its values count."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from mlx_lattice.io import PointCloud
+from mlx_lattice.segmentation._features import find_field
+
+UNLABELLED = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelScheme:
+    """How to read classes from a file. A negative or NaN value always means "no label".
+
+    Attributes:
+        field: The field that holds them. ``None`` takes ``label``, ``classification`` or the like.
+        ignore: Classes that are neither learnt nor scored.
+        class_map: Classes to replace with others, which merges them.
+    """
+
+    field: str | None = None
+    ignore: tuple[int, ...] = ()
+    class_map: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ignore", tuple(sorted({int(value) for value in self.ignore})))
+        object.__setattr__(self, "class_map", {int(k): int(v) for k, v in self.class_map.items()})
+
+    def find(self, cloud: PointCloud) -> str | None:
+        """The cloud's field of classes, if it has one."""
+        return cloud.label_field if self.field is None else find_field(cloud, self.field)
+
+    def require(self, cloud: PointCloud, where: str) -> str:
+        """The cloud's field of classes, or an error that lists the fields it has."""
+        if (name := self.find(cloud)) is None:
+            wanted = f"field '{self.field}'" if self.field else "field of labels"
+            raise ValueError(
+                f"{where} has no {wanted}; it has {', '.join(cloud.fields) or 'only coordinates'}. "
+                "Name the right one with --label-field."
+            )
+        return name
+
+    def read(self, cloud: PointCloud, where: str = "The cloud") -> np.ndarray:
+        """Each point's class as int32, or -1 where it is unlabelled, ignored or withheld."""
+        name = self.find(cloud)
+        if name is None:
+            return np.full(len(cloud), UNLABELLED, np.int32)
+        raw = cloud.fields[name]
+        if raw.dtype.kind == "f":
+            raw = np.where(np.isnan(raw), UNLABELLED, raw)
+        is_numeric = raw.dtype.kind in "fiub" and raw.shape[1:] in ((), (1,))
+        if not is_numeric or not ((raw == raw // 1) & (np.abs(raw) < 2.0**31)).all():
+            raise ValueError(
+                f"Field '{name}' of {where} does not hold one whole number a point; "
+                "number the classes, or name another field with --label-field."
+            )
+        raw = raw.reshape(-1).astype(np.int32)
+        labels = raw.copy()
+        for old, new in self.class_map.items():
+            labels[raw == old] = new
+        skipped = np.isin(raw, self.ignore) | np.isin(labels, self.ignore) | (labels < 0)
+        labels[skipped | withheld(cloud)] = UNLABELLED
+        return labels
+
+
+def withheld(cloud: PointCloud) -> np.ndarray:
+    """A mask of the points that LAS marks as deleted."""
+    return cloud.fields.get("withheld", np.zeros(len(cloud))) == 1
+
+
+_ASPRS = {
+    0: "never classified",
+    1: "unclassified",
+    2: "ground",
+    3: "low vegetation",
+    4: "medium vegetation",
+    5: "high vegetation",
+    6: "building",
+    7: "low noise",
+    9: "water",
+    10: "rail",
+    11: "road surface",
+    13: "wire guard",
+    14: "wire conductor",
+    15: "transmission tower",
+    16: "wire connector",
+    17: "bridge deck",
+    18: "high noise",
+}
+
+
+def standard_class_names(label_field: str) -> dict[int, str]:
+    """The names that LAS gives to the values of ``classification``."""
+    return _ASPRS if label_field == "classification" else {}

@@ -1,0 +1,142 @@
+"""From a user's files to scenes and an untrained model, with every check made first."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice._support.progress import progress_bar
+from mlx_lattice.io import PointCloud
+from mlx_lattice.segmentation._architecture import build_network, with_new_head
+from mlx_lattice.segmentation._data import count_classes, fit_features
+from mlx_lattice.segmentation._features import DERIVED, Feature, choose_features, field_values
+from mlx_lattice.segmentation._labels import standard_class_names
+from mlx_lattice.segmentation._model import SegmentationModel, load_model
+from mlx_lattice.segmentation._scene import Scene, Source, chunks_of, name_of
+from mlx_lattice.segmentation._settings import TrainSettings
+from mlx_lattice.segmentation._survey import choose_voxel_size
+from mlx_lattice.segmentation._units import unit_factors
+
+_MAX_CLASSES = 1000
+_SAMPLED_FILES = 50
+
+
+def first_points(source: Source) -> PointCloud:
+    """Enough of a cloud to tell its fields and units."""
+    return next(chunks_of(source, 20_000))
+
+
+def check_input(
+    sample: PointCloud, where: str, features: Sequence[Feature], unit: str, *, convert_units: bool
+) -> None:
+    """Refuse a cloud that lacks a feature or is in another unit."""
+    unit_factors(sample, unit, where, convert=convert_units)
+    for feature in features:
+        if feature.name not in DERIVED:
+            field_values(sample, feature, where)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now a file that could not be written after the work."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"Cannot write {path}: {folder} is not a folder that you can write in.")
+
+
+def _inputs(
+    sources: Sequence[Source], settings: TrainSettings, base: SegmentationModel | None
+) -> tuple[tuple[Feature, ...], str]:
+    """The features, unscaled unless they come from ``base``, and the length unit."""
+    first = first_points(sources[0])
+    label_field = settings.labels.require(first, name_of(sources[0]))
+    if base is None:
+        spread = sources[:: -(-len(sources) // _SAMPLED_FILES)]
+        features = choose_features(list(map(first_points, spread)), settings.features, label_field)
+        return features, first.units[0] if first.units else "metre"
+    names = [feature.name for feature in base.features]
+    if settings.features and settings.init:
+        asked = choose_features([first], settings.features, label_field)
+        if [feature.name for feature in asked] != names:
+            raise ValueError(
+                f"{settings.init} takes the features {' '.join(names)}; drop --features."
+            )
+    return base.features, base.unit
+
+
+def prepare(
+    files: Sequence[Source],
+    val: Sequence[Source],
+    settings: TrainSettings,
+    *,
+    resumed: SegmentationModel | None,
+    progress: bool,
+) -> tuple[SegmentationModel, list[Scene], list[Scene]]:
+    """The model to train, the training scenes and the validation scenes."""
+    base = resumed or (load_model(settings.init) if settings.init else None)
+    features, unit = _inputs([*files, *val], settings, base)
+    # A file that declares no unit is taken to be in metres, never silently in feet.
+    is_unit_assumed = base is None and unit != "metre" and not settings.convert_units
+    with progress_bar(enabled=progress) as bar:
+
+        def tracked(description: str) -> Iterator[Source]:
+            task = bar.add_task(description, total=len(files) + len(val), status="")
+            for source in (*files, *val):
+                yield source
+                bar.advance(task)
+
+        for source in tracked("Checking"):
+            sample, where = first_points(source), name_of(source)
+            settings.labels.require(sample, where)
+            check_input(sample, where, features, unit, convert_units=settings.convert_units)
+            if is_unit_assumed and sample.units is None:
+                raise ValueError(
+                    f"{name_of(files[0])} declares the length unit '{unit}', and {where} declares "
+                    "none; pass --convert-units to take that file as it is."
+                )
+        voxel_size = settings.voxel_size or (base.voxel_size if base else None)
+        voxel_size = voxel_size or choose_voxel_size(files, unit=unit)
+        options: dict[str, Any] = {"unit": unit, "convert_units": settings.convert_units}
+        scenes: list[Scene] = []
+        for source in tracked("Reading"):
+            # Validation sees what 'evaluate' would see.
+            options.update(keep_withheld=len(scenes) >= len(files), beside=next(iter(scenes), None))
+            scenes.append(Scene(source, voxel_size, features, settings.labels, **options))
+    train_scenes, val_scenes = scenes[: len(files)], scenes[len(files) :]
+    if val and not count_classes(val_scenes):
+        raise ValueError("No point of the validation files has a label.")
+    if resumed is not None:
+        return resumed, train_scenes, val_scenes
+
+    classes = _classes(train_scenes)
+    features = base.features if base else fit_features(train_scenes)
+    for scene in val_scenes:
+        scene.features = features
+    mx.random.seed(settings.seed)
+    known = base.names if base and base.classes == classes else {}
+    if base is None:
+        channels = sum(feature.width for feature in features)
+        network = build_network(settings.model_size, channels, len(classes))
+    else:
+        network = (
+            base.network if base.classes == classes else with_new_head(base.network, len(classes))
+        )
+    label_field = settings.labels.require(first_points(files[0]), name_of(files[0]))
+    names = {**standard_class_names(label_field), **known, **settings.class_names}
+    model = SegmentationModel(network, voxel_size, features, classes, None, unit, settings.labels)
+    if names.keys() & set(classes):
+        model = replace(model, class_names=tuple(names.get(value, "") for value in classes))
+    return model, train_scenes, val_scenes
+
+
+def _classes(scenes: Sequence[Scene]) -> tuple[int, ...]:
+    classes = tuple(count_classes(scenes))
+    if not 2 <= len(classes) <= _MAX_CLASSES:
+        found = f"only class {classes[0]}" if len(classes) == 1 else f"{len(classes)} classes"
+        raise ValueError(
+            f"The training files have {found}; training needs 2 to {_MAX_CLASSES} classes. "
+            "Check --label-field, --ignore-label and --class-map."
+        )
+    return classes

@@ -1,0 +1,169 @@
+"""The model folder, tiling, and the commands that run a model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import laspy
+import mlx.core as mx
+import numpy as np
+import pytest
+from laspy.vlrs.known import WktCoordinateSystemVlr
+
+from mlx_lattice import SparseTensor, io, segmentation as seg
+from mlx_lattice.cli import main
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/segmentation"
+PNG = b"\x89PNG"
+
+
+def test_segment_writes_and_scores_what_it_predicts(trained, towns, cli, tmp_path):
+    out = tmp_path / "out.laz"
+    report = cli("segment", trained, towns[2], "--out", out, "--plot", tmp_path / "a$_$.png")
+    before, after = laspy.read(towns[2]), laspy.read(out)
+    truth, predicted = np.array(before.classification), np.array(after.classification)
+    ious = [
+        ((truth == c) & (predicted == c)).sum() / ((truth == c) | (predicted == c)).sum()
+        for c in range(5)
+    ]
+    assert report["accuracy"] == pytest.approx((truth == predicted).mean())
+    assert report["miou"] == pytest.approx(np.mean(ious))
+    assert report["accuracy"] > np.bincount(truth).max() / len(truth) + 0.2
+    np.testing.assert_array_equal(after.xyz, before.xyz)
+    assert (tmp_path / "a$_$.png").read_bytes().startswith(PNG)
+    assert cli("evaluate", trained, towns[2])["confusion"] == report["confusion"]
+
+
+def test_folders_are_mirrored_and_unlabelled_files_get_no_score(trained, towns, cli, tmp_path):
+    cloud = io.read_points(towns[2]).select(slice(500))
+    for name in ("a/x.ply", "b/x.las"):
+        io.write_points(tmp_path / "in" / name, cloud.xyz, {"intensity": cloud.fields["intensity"]})
+    io.write_points(tmp_path / "in/empty.csv", np.empty((0, 3)), {"intensity": np.empty(0)})
+    report = cli("segment", trained, tmp_path / "in", "--out", tmp_path / "out")
+    assert "accuracy" not in report
+    assert [file["points"] for file in report["files"]] == [500, 500, 0]
+    assert io.read_points(tmp_path / "out/a/x.ply").label_field == "label"
+
+
+@pytest.mark.parametrize("size", ["tiny", "small"])
+def test_tiled_logits_decide_as_the_whole_cloud_does(size):
+    """Untrained weights and many classes, so that any change of context flips some label."""
+    mx.random.seed(0)
+    network = seg.build_network(size, 2, 64)
+    network.apply(lambda p: p * 2.5 if p.ndim > 1 else p)
+    model = seg.SegmentationModel(
+        network, 0.5, [seg.Feature("ones"), seg.Feature("height")], range(64)
+    )
+    xyz = np.random.default_rng(0).random((9000, 3)) * [200, 5, 1.2] - [93, 2, 7]
+    scene = model.scene(io.PointCloud(xyz))
+    whole = seg.predict_scene(model, scene)[0]
+    tiles = seg.Tiling(memory=1).plan(model, scene)
+    assert len(seg.Tiling().plan(model, scene)) == 1 and len(tiles) > 4
+    np.testing.assert_array_equal(seg.predict_scene(model, scene, tiles)[0], whole)
+    assert (seg.predict(model, io.PointCloud(xyz), tiling=seg.Tiling(1, halo=2)) != whole).any()
+
+
+@pytest.mark.parametrize("size", ["tiny", "small"])
+def test_receptive_field_bounds_the_gradient(size):
+    network = seg.build_network(size, 1, 2).apply(mx.abs).eval()
+    line = np.zeros((320, 4), np.int32)
+    line[:, 1] = np.arange(320)
+    gradient = mx.grad(lambda f: network(SparseTensor(mx.array(line), f)).feats[144:160].sum())
+    reached = np.flatnonzero(np.array(gradient(mx.ones((320, 1)))))
+    assert 10 < max(144 - reached[0], reached[-1] - 159) <= network.receptive_radius
+
+
+def test_tiles_fit_the_memory_and_cover_each_point_once(trained):
+    model = seg.load_model(trained)
+    scene = model.scene(seg.generate_scene(0, size=200, density=1))
+    tiling = seg.Tiling(memory=160_000_000)
+    tiles = tiling.plan(model, scene)
+    assert len(tiles) > 1
+    assert max(tile.memory for tile in tiles) <= tiling.tile_memory(model, scene)
+    rows = np.concatenate([scene.read(tile.low, tile.high).rows for tile in tiles])
+    np.testing.assert_array_equal(np.sort(rows), np.arange(scene.points))
+
+
+def test_mistakes_are_reported_before_any_work(trained, towns, refusal, tmp_path):
+    bare, out = tmp_path / "bare.ply", tmp_path / "out"
+    io.write_points(bare, np.zeros((3, 3)))
+    assert "no field 'intensity'" in refusal("segment", trained, towns[0], bare, "--out", out)
+    assert "overwrite" in refusal("segment", trained, towns[0], "--out", towns[0].parent)
+    assert "name a folder" in refusal("segment", trained, *towns, "--out", out / "one.laz")
+    assert "not a model folder" in refusal("segment", tmp_path, towns[0], "--out", out)
+    assert "picture" in refusal("segment", trained, towns[0], "--out", out, "--plot", "a.doc")
+    assert "no field of labels" in refusal("evaluate", trained, bare)
+    model = seg.load_model(trained)
+    wide = seg.SegmentationModel(model.network, 0.6, model.features, [0, 1, 2, 3, 300])
+    seg.save_model(wide, tmp_path / "wide")
+    assert "class 300" in refusal("segment", tmp_path / "wide", towns[0], "--out", out)
+    assert not out.exists()
+
+
+def test_feet_are_refused_or_converted(trained, towns, cli, refusal, tmp_path):
+    data, feet = laspy.read(towns[2]), tmp_path / "feet.laz"
+    data.header.vlrs.append(WktCoordinateSystemVlr('PROJCS["a",UNIT["foot",0.3048]]'))
+    data.points.scales = data.header.scales = data.header.scales / 0.3048
+    data.points.offsets = data.header.offsets = data.header.offsets / 0.3048
+    data.write(feet)
+    assert "'foot'" in refusal("evaluate", trained, feet)
+    converted = cli("evaluate", trained, feet, "--convert-units")["accuracy"]
+    assert converted == pytest.approx(cli("evaluate", trained, towns[2])["accuracy"], abs=2e-3)
+
+
+@pytest.mark.parametrize(("bits", "ratio", "loss"), [(8, 0.55, 0.005), (4, 0.35, 0.02)])
+def test_quantised_model_is_smaller_and_scores_alike(
+    trained, towns, cli, tmp_path, bits, ratio, loss
+):
+    report = cli("quantize", trained, "--bits", bits, "--out", tmp_path)
+    assert report["quantized_bytes"] == seg.load_model(tmp_path).nbytes
+    assert report["ratio"] < ratio
+    before, after = (cli("evaluate", model, towns[2])["accuracy"] for model in (trained, tmp_path))
+    assert after > before - loss
+
+
+def test_version_1_folder_still_gives_its_labels():
+    model = seg.load_model(FIXTURES / "model")
+    cloud = io.read_points(FIXTURES / "labelled.npz")
+    np.testing.assert_array_equal(seg.predict(model, cloud), cloud.fields["label"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2"),
+        ({"classes": [1]}, "distinct classes"),
+        ({"features": 3}, "config"),
+    ],
+)
+def test_bad_configuration_is_refused(tmp_path, change, message):
+    config = shutil.copytree(FIXTURES / "model", tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        seg.load_model(config.parent)
+
+
+def test_truncated_weights_are_refused(tmp_path):
+    weights = shutil.copytree(FIXTURES / "model", tmp_path / "model") / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-40])
+    with pytest.raises(ValueError, match=r"weights\.safetensors"):
+        seg.load_model(weights.parent)
+
+
+def test_info_counts_voxels_and_neighbours(cli, capsys, tmp_path):
+    path = tmp_path / "[bold]row.csv"
+    path.write_text("x,y,z,label\n0.1,0,0,4\n0.2,0,0,4\n1.5,0,0,7\n5,0,0,7\nnan,0,0,1\n")
+    report = cli("info", path, "--voxel-size", 1)
+    assert (report["points"], report["dropped"], report["classes"]) == (4, 1, {"4": 2, "7": 2})
+    assert report["bounds"] == {"min": [0.1, 0, 0], "max": [5, 0, 0]}
+    assert (report["voxels"][0]["voxels"], report["voxels"][0]["edges"]) == (3, 5)
+    assert main(["info", str(path)]) == 0
+    assert "neighbours" in capsys.readouterr().out
+
+
+def test_info_agrees_with_the_figures_of_a_real_tile(shared, cli):
+    counts = cli("info", shared / "data/labelled/test.laz", "--voxel-size", 0.5)["voxels"][0]
+    expected = json.loads((shared / "data/expected.json").read_text())["files"]["labelled/test.laz"]
+    assert {key: counts[key] for key in ("voxels", "edges")} == expected["voxelisation"][0][
+        "float64"
+    ]
