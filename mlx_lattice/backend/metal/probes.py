@@ -1,6 +1,6 @@
 """The tiny cases of the first-use checks. Each function gives arguments for the kernel of its name.
 
-Sizes are odd and cross a tile's edge, so that a case takes every branch of its variant.
+Sizes cross a tile's edge, so that a case takes both the whole and the partial loads.
 """
 
 import dataclasses

@@ -13,7 +13,7 @@ SLAB = 16
 """The rows that a SIMD group multiplies, or skips, together; `kSlab` in the shaders."""
 
 MAX_WORK_PER_LAUNCH = 1 << 39
-"""Multiply-adds, if every tap were present: half a second on an M1. macOS ends longer commands."""
+"""Multiply-adds with every tap present: 0.4 s at an M1's peak rate. macOS ends long commands."""
 
 _MASK_BITS = 32
 

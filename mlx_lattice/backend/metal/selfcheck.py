@@ -157,7 +157,8 @@ def _find_fault(
 
 
 def _leaves(result: Any) -> list[mx.array]:
-    arrays = [leaf for _, leaf in tree_flatten(result)]  # type: ignore[str-unpack]
+    named: Any = tree_flatten(result)
+    arrays = [leaf for _, leaf in named]
     mx.eval(arrays)
     return arrays
 

@@ -74,7 +74,9 @@ def _load(folder: Path, family: str, name: str) -> Any:
         return (folder / file).read_text(encoding="utf-8")
 
     text = read(f"{family}.metal")
-    kernel = {found["name"]: found for found in _KERNEL.finditer(text)}[name]
+    kernel = next((found for found in _KERNEL.finditer(text) if found["name"] == name), None)
+    if kernel is None:
+        raise ValueError(f"{folder / family}.metal has no well-formed KERNEL({name}, ...).")
     sizes = _names(kernel["sizes"])
     buffers = [f"sizes{index}" for index in range(ceil_div(len(sizes), _SIZES_PER_BUFFER))]
     places = itertools.product(buffers, range(_SIZES_PER_BUFFER))

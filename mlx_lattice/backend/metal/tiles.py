@@ -62,9 +62,10 @@ class Case(NamedTuple):
     candidates: tuple[Tile, ...]
 
 
+# The defaults come from benchmarks/metal_counts.py: few bytes per FLOP, within 64 sums a thread.
 _TABLE: dict[tuple[Operation, int], list[tuple[int, int, int]]] = {
-    ("gather_gemm", 16): [(64, 16, 32), (32, 16, 16), (64, 16, 16), (128, 16, 32)],
-    ("gather_gemm", 32): [(64, 32, 32), (32, 32, 32), (64, 32, 16), (128, 32, 32)],
+    ("gather_gemm", 16): [(32, 16, 32), (16, 16, 32), (32, 16, 16), (64, 16, 32)],
+    ("gather_gemm", 32): [(32, 32, 32), (16, 32, 16), (64, 32, 32), (128, 32, 32)],
     ("gather_gemm", 96): [(64, 48, 32), (32, 48, 32), (64, 32, 32), (64, 96, 32), (128, 48, 32)],
     ("gather_gemm", 256): [
         (64, 64, 32),
@@ -122,4 +123,5 @@ def tile_for(operation: Operation, columns: int, dtype: mx.Dtype) -> Tile:
         typical = 16 if columns <= 16 else 32
     else:
         typical = 96 if -columns % 48 < -columns % 64 else 256
-    return chosen(_case_name(operation, typical, dtype))
+    tile = chosen(_case_name(operation, typical, dtype))
+    return tile._replace(columns=min(tile.columns, columns + -columns % 16))
