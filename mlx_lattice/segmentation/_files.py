@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mlx_lattice._support.files import PathLike
-from mlx_lattice._support.progress import progress_bar
 from mlx_lattice.io import check_predictions, find_point_files, write_predictions
+from mlx_lattice.segmentation._bars import log_line, passing_bar
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size, shard
 from mlx_lattice.segmentation._inference import Tiling, expand, predict_scene
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
@@ -85,7 +85,7 @@ def _run(
     # With enough files each process takes whole ones; otherwise they share each file's tiles.
     file_group, tile_group = (group, None) if len(jobs) >= size else (None, group)
     own, reports = shard(list(enumerate(jobs)), file_group), []
-    with progress_bar(enabled=progress and rank == 0) as bar:
+    with passing_bar(enabled=progress and rank == 0) as bar:
         task = bar.add_task("Labelling", total=len(own), status="")
         for index, job in own:
             bar.update(task, status=f"reading {Path(name_of(job.source)).name}")
@@ -114,6 +114,8 @@ def _run(
             }
             reports.append((index, report | scores.summary()))
             bar.advance(task)
+            if progress:
+                log_line(bar, f"file {index + 1}/{len(jobs)}: {scene.name}")
     files = [
         report for _, report in sorted(r for part in gather(reports, file_group) for r in part)
     ]

@@ -8,9 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice._support.progress import progress_bar
 from mlx_lattice.io import PointCloud
 from mlx_lattice.segmentation._architecture import build_network, with_new_head
+from mlx_lattice.segmentation._bars import passing_bar
 from mlx_lattice.segmentation._data import count_classes, fit_features
 from mlx_lattice.segmentation._features import DERIVED, Feature, choose_features, field_values
 from mlx_lattice.segmentation._labels import standard_class_names
@@ -79,7 +79,7 @@ def prepare(
     features, unit = _inputs([*files, *val], settings, base)
     # A file that declares no unit is taken to be in metres, never silently in feet.
     is_unit_assumed = base is None and unit != "metre" and not settings.convert_units
-    with progress_bar(enabled=progress) as bar:
+    with passing_bar(enabled=progress) as bar:
 
         def tracked(description: str) -> Iterator[Source]:
             task = bar.add_task(description, total=len(files) + len(val), status="")

@@ -57,7 +57,9 @@ def loss_and_gradients(
 
     def scaled_loss() -> tuple[mx.array, mx.array, mx.array]:
         logits = network(x).feats.astype(mx.float32)
-        loss = (shares * (mx.logsumexp(logits, axis=1, keepdims=True) - logits)).sum()
+        # Written out, since mx.logsumexp refuses an empty batch.
+        shifted = logits - mx.stop_gradient(logits.max(axis=1, keepdims=True))
+        loss = (shares * (mx.exp(shifted).sum(axis=1, keepdims=True).log() - shifted)).sum()
         # Each process holds its part of a sum, and the gradients are averaged below.
         return loss * (loss_scale * size), loss, logits
 

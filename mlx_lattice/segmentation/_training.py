@@ -13,6 +13,7 @@ from typing import Any
 
 from mlx_lattice._support.files import PathLike, write_text
 from mlx_lattice._support.progress import progress_bar
+from mlx_lattice.segmentation._bars import log_line
 from mlx_lattice.segmentation._checkpoint import CHECKPOINT, Checkpoint
 from mlx_lattice.segmentation._data import prefetch
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size
@@ -143,10 +144,9 @@ def _steps(run: Run, progress: bool) -> Generator[dict[str, Any], None, None]:
             best = f", best mIoU {run.best['miou']:.3f}" if run.best else ""
             status = f"loss {smooth_loss:.3f}{best}"
             bar.update(task, advance=1, status=status)
-            if progress and not bar.console.is_terminal and run.step % -(-run.steps // 10) == 0:
-                # A log file shows the bar only when it ends.
+            if progress and run.step % -(-run.steps // 10) == 0:
                 left = bar.tasks[0].time_remaining or 0
-                bar.console.print(f"step {run.step}/{run.steps}: {status}, ETA {left:.0f} s")
+                log_line(bar, f"step {run.step}/{run.steps}: {status}, ETA {left:.0f} s")
             yield record
 
 
