@@ -5,8 +5,8 @@
 
 template <typename T>
 METAL_FUNC float4 centered_quad(
-    const device T* values, const device float* center, int centered,
-    int row, int channels, int channel) {
+    const device T* values, const device float* center, int centered, int row, int channels,
+    int channel) {
   const float4 quad = row_quad<float>(values, row, channels, channel);
   return centered ? quad - channel_quad(center, channels, channel) : quad;
 }
@@ -14,8 +14,8 @@ METAL_FUNC float4 centered_quad(
 // The gradient through a ReLU whose output was `gate`.
 template <typename T, typename Gate>
 METAL_FUNC float4 gated_quad(
-    const device T* cotangent, const device Gate* gate, int gated,
-    int row, int channels, int channel) {
+    const device T* cotangent, const device Gate* gate, int gated, int row, int channels,
+    int channel) {
   float4 quad = row_quad<float>(cotangent, row, channels, channel);
   if (gated) {
     const float4 output = row_quad<float>(gate, row, channels, channel);
@@ -25,42 +25,42 @@ METAL_FUNC float4 gated_quad(
 }
 
 // One thread per quad and row.
-KERNEL(channel_affine,
-       inputs(values, center, scale, shift, residual),
-       sizes(channels, centered, steps),
-       outputs(out)) {
+KERNEL(
+    channel_affine, inputs(values, center, scale, shift, residual),
+    sizes(channels, centered, steps), outputs(out)) {
   const int channel = 4 * thread_position_in_grid.x, row = thread_position_in_grid.y;
   const EpilogueOperands<T> epilogue = {scale, shift, residual, steps};
   const float4 quad = centered_quad(values, center, centered, row, channels, channel);
-  store_row_quad(out, row, channels, channel, apply_epilogue(quad, epilogue, row, channels, channel));
+  store_row_quad(
+      out, row, channels, channel, apply_epilogue(quad, epilogue, row, channels, channel));
 }
 
 // One thread per quad and row.
-KERNEL(channel_combine,
-       inputs(cotangent, gate, values, scale, center, slope, shift),
-       sizes(channels, gated, scaled, has_values, centered),
-       outputs(out)) {
+KERNEL(
+    channel_combine, inputs(cotangent, gate, values, scale, center, slope, shift),
+    sizes(channels, gated, scaled, has_values, centered), outputs(out)) {
   const int channel = 4 * thread_position_in_grid.x, row = thread_position_in_grid.y;
   float4 total = gated_quad(cotangent, gate, gated, row, channels, channel);
   if (scaled) total *= channel_quad(scale, channels, channel);
   if (has_values) {
-    total += centered_quad(values, center, centered, row, channels, channel) * channel_quad(slope, channels, channel);
+    total += centered_quad(values, center, centered, row, channels, channel) *
+             channel_quad(slope, channels, channel);
     total += channel_quad(shift, channels, channel);
   }
   store_row_quad(out, row, channels, channel, total);
 }
 
 // One thread per quad and split. A split's two sums are adjacent rows of `partials`.
-KERNEL(channel_sums,
-       inputs(cotangent, gate, values, center),
-       sizes(n_rows, channels, n_splits, gated, has_values, centered),
-       outputs(partials)) {
+KERNEL(
+    channel_sums, inputs(cotangent, gate, values, center),
+    sizes(n_rows, channels, n_splits, gated, has_values, centered), outputs(partials)) {
   const int channel = 4 * thread_position_in_grid.x, split = thread_position_in_grid.y;
   float4 total = float4(0.0f), spread = float4(0.0f);
   for (int row = split; row < n_rows; row += n_splits) {
     const float4 quad = gated_quad(cotangent, gate, gated, row, channels, channel);
     total += quad;
-    if (has_values) spread += quad * centered_quad(values, center, centered, row, channels, channel);
+    if (has_values)
+      spread += quad * centered_quad(values, center, centered, row, channels, channel);
   }
   store_row_quad(partials, 2 * split, channels, channel, total);
   store_row_quad(partials, 2 * split + 1, channels, channel, spread);
@@ -84,10 +84,9 @@ KERNEL(split_moments, inputs(values), sizes(n_rows, channels, n_splits), outputs
 }
 
 // One SIMD group per quad.
-KERNEL(merge_moments,
-       inputs(values, partials),
-       sizes(n_rows, channels, n_splits),
-       outputs(means, variances)) {
+KERNEL(
+    merge_moments, inputs(values, partials), sizes(n_rows, channels, n_splits),
+    outputs(means, variances)) {
   const int lane = thread_index_in_simdgroup;
   const int channel = 4 * (threadgroup_position_in_grid.x * 4 + simdgroup_index_in_threadgroup);
   const int rows_each = n_rows / n_splits, n_longer = n_rows % n_splits;
@@ -100,11 +99,13 @@ KERNEL(merge_moments,
   for (int split = lane; split < n_splits; split += 32) {
     const float count = float(rows_each + (split < n_longer));
     const float4 deviation = row_quad<float>(partials, 2 * split, channels, channel) - mean;
-    squares += row_quad<float>(partials, 2 * split + 1, channels, channel) + count * deviation * deviation;
+    squares +=
+        row_quad<float>(partials, 2 * split + 1, channels, channel) + count * deviation * deviation;
   }
   const float4 variance = simd_sum(squares) / float(n_rows);
   if (lane == 0) {
-    store_row_quad(means, 0, channels, channel, row_quad<float>(values, 0, channels, channel) + mean);
+    store_row_quad(
+        means, 0, channels, channel, row_quad<float>(values, 0, channels, channel) + mean);
     store_row_quad(variances, 0, channels, channel, variance);
   }
 }

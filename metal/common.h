@@ -17,10 +17,8 @@ METAL_FUNC vec<Result, 4> load_quad(const device T* from, int available) {
     return vec<Result, 4>(float4(vec<T, 4>(*(const device packed_vec<T, 4>*)from)));
   }
   return vec<Result, 4>(float4(
-      available > 0 ? float(from[0]) : 0.0f,
-      available > 1 ? float(from[1]) : 0.0f,
-      available > 2 ? float(from[2]) : 0.0f,
-      0.0f));
+      available > 0 ? float(from[0]) : 0.0f, available > 1 ? float(from[1]) : 0.0f,
+      available > 2 ? float(from[2]) : 0.0f, 0.0f));
 }
 
 template <typename T>

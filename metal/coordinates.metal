@@ -100,10 +100,9 @@ KERNEL(divide_rows, inputs(rows, stride), sizes(width), outputs(cells, taps)) {
 
 // One thread per tap and target row; `stride` and `offsets` have a batch column. A mirrored table
 // is searched as far as its middle tap, and each link found is also written from its other end.
-KERNEL(search_neighbors,
-       inputs(slots, sources, targets, mask, stride, offsets),
-       sizes(masked, last_slot, volume, mirrored),
-       atomic_outputs(table)) {
+KERNEL(
+    search_neighbors, inputs(slots, sources, targets, mask, stride, offsets),
+    sizes(masked, last_slot, volume, mirrored), atomic_outputs(table)) {
   const int tap = thread_position_in_grid.x, target = thread_position_in_grid.y;
   if (masked && !mask[target]) return;
   int key[WIDTH];
@@ -119,7 +118,8 @@ KERNEL(search_neighbors,
   atomic_store_explicit(&table[offset_of(target, volume, tap)], source, memory_order_relaxed);
   const int opposite = volume - 1 - tap;
   if (mirrored && opposite != tap) {
-    atomic_fetch_max_explicit(&table[offset_of(source, volume, opposite)], target, memory_order_relaxed);
+    atomic_fetch_max_explicit(
+        &table[offset_of(source, volume, opposite)], target, memory_order_relaxed);
   }
 }
 
@@ -137,7 +137,8 @@ KERNEL(invert_links, inputs(links, taps), sizes(width, has_taps, volume), atomic
 // which puts the negative ones last.
 KERNEL(group_sorted, inputs(keys, order), sizes(n_keys, n_groups), outputs(offsets, positions)) {
   const int index = thread_position_in_grid.x;
-  if (index < n_keys) positions[index] = keys[order[index]] < uint(n_groups) ? int(order[index]) : -1;
+  if (index < n_keys)
+    positions[index] = keys[order[index]] < uint(n_groups) ? int(order[index]) : -1;
   if (index > n_groups) return;
   int low = 0, high = n_keys;
   while (low < high) {

@@ -18,11 +18,12 @@ METAL_FUNC float silu_of(float value) {
 }
 
 template <typename T>
-METAL_FUNC float4 apply_epilogue(
-    float4 quad, EpilogueOperands<T> epilogue, int row, int channels, int channel) {
+METAL_FUNC float4
+apply_epilogue(float4 quad, EpilogueOperands<T> epilogue, int row, int channels, int channel) {
   if (epilogue.steps & kScale) quad *= channel_quad(epilogue.scale, channels, channel);
   if (epilogue.steps & kShift) quad += channel_quad(epilogue.shift, channels, channel);
-  if (epilogue.steps & kResidual) quad += row_quad<float>(epilogue.residual, row, channels, channel);
+  if (epilogue.steps & kResidual)
+    quad += row_quad<float>(epilogue.residual, row, channels, channel);
   if (epilogue.steps & kRelu) {
     // Unlike max, this keeps NaN.
     UNROLL for (int i = 0; i < 4; ++i) quad[i] = quad[i] <= 0.0f ? 0.0f : quad[i];

@@ -4,8 +4,9 @@
 #include "fragments.h"
 #include "weights.h"
 
-// Adds a slab's 16 rows times 16 lines of weights. A lane brings the quad at 4 * pair of each of its
-// two rows; the order of a sum's terms is free, so the lines are read in the order that matches.
+// Adds a slab's 16 rows times 16 lines of weights. A lane brings the quad at 4 * pair of each of
+// its two rows; the order of a sum's terms is free, so the lines are read in the order that
+// matches.
 template <typename O, int COLUMNS>
 METAL_FUNC void multiply_slab(
     thread simdgroup_float8x8* sums, const thread vec<O, 4>* feats,
@@ -36,11 +37,15 @@ METAL_FUNC int source_of(const device int* table, int linked, int row, int volum
 //
 // If FEW, there are at most four input channels, so four taps make one step, with no sort or masks.
 // If WHOLE, every part's width is a multiple of 4.
-KERNEL(gather_gemm,
-       inputs(part0, part1, part2, part3, values, biases, words, table, order, masks, scale, shift, residual),
-       sizes(first_row, n_rows, out_channels, volume, linked, flipped, steps,
-             end0, end1, end2, in_channels, bits, group_size, n_groups, transposed),
-       outputs(out)) {
+KERNEL(
+    gather_gemm,
+    inputs(
+        part0, part1, part2, part3, values, biases, words, table, order, masks, scale, shift,
+        residual),
+    sizes(
+        first_row, n_rows, out_channels, volume, linked, flipped, steps, end0, end1, end2,
+        in_channels, bits, group_size, n_groups, transposed),
+    outputs(out)) {
   typedef typename OperandOf<T>::type O;
   constexpr int kSlabs = ROWS / kSlab, kBlocks = DEPTH / 16, kBlockQuads = 16 * (COLUMNS / 4 + 1);
   threadgroup vec<O, 4> tile[kBlocks * kBlockQuads];
@@ -49,12 +54,13 @@ KERNEL(gather_gemm,
   const int first_column = threadgroup_position_in_grid.x * COLUMNS;
   const int first_slab = threadgroup_position_in_grid.y * kSlabs;
   const LanePlace place = place_of_lane(lane);
-  const WeightSource<W> weight = {values, biases, words, out_channels, volume, in_channels,
-                                  flipped, bits, group_size, n_groups, transposed};
+  const WeightSource<W> weight = {values,  biases, words,      out_channels, volume,    in_channels,
+                                  flipped, bits,   group_size, n_groups,     transposed};
   int rows[2];
   UNROLL for (int i = 0; i < 2; ++i) {
     const int position = (first_slab + simd) * kSlab + 8 * i + place.row;
-    rows[i] = position >= n_rows ? -1 : first_row + (linked && !FEW ? int(order[position]) : position);
+    rows[i] =
+        position >= n_rows ? -1 : first_row + (linked && !FEW ? int(order[position]) : position);
   }
   simdgroup_float8x8 sums[COLUMNS / 4];
   clear_sums<COLUMNS / 4>(sums);
@@ -138,10 +144,10 @@ KERNEL(gather_gemm,
 // A SIMD group sums 32 output by COLUMNS input channels of one tap, over every n_splits-th slab
 // that has the tap. It shares nothing, so there are no barriers, and its order of sums is fixed.
 // If WHOLE, both widths are multiples of 4.
-KERNEL(weight_gradient,
-       inputs(feats, cotangent, table, order, masks),
-       sizes(first_row, n_rows, out_channels, volume, linked, flipped, in_channels, n_splits),
-       outputs(partials)) {
+KERNEL(
+    weight_gradient, inputs(feats, cotangent, table, order, masks),
+    sizes(first_row, n_rows, out_channels, volume, linked, flipped, in_channels, n_splits),
+    outputs(partials)) {
   typedef typename OperandOf<T>::type O;
   constexpr int kBlocks = COLUMNS / 16;
   const int lane = thread_index_in_simdgroup;
@@ -160,21 +166,26 @@ KERNEL(weight_gradient,
   for (int first_slab = split; first_slab < n_slabs; first_slab += 32 * n_splits) {
     const int slab = first_slab + lane * n_splits;
     const bool has_tap =
-        slab < n_slabs && (!linked || ((masks[offset_of(slab, n_words, tap >> 5)] >> (tap & 31)) & 1u));
+        slab < n_slabs &&
+        (!linked || ((masks[offset_of(slab, n_words, tap >> 5)] >> (tap & 31)) & 1u));
     for (uint pending = simd_sum(has_tap ? 1u << lane : 0u); pending != 0; pending &= pending - 1) {
-      const int position = (first_slab + int(ctz(pending)) * n_splits) * kSlab + (lane & (kSlab - 1));
-      const int row = position >= n_rows ? -1 : first_row + (linked ? int(order[position]) : position);
+      const int position =
+          (first_slab + int(ctz(pending)) * n_splits) * kSlab + (lane & (kSlab - 1));
+      const int row =
+          position >= n_rows ? -1 : first_row + (linked ? int(order[position]) : position);
       const int source = source_of(table, linked, row, volume, tap);
       const int target = source < 0 ? -1 : row;
-      UNROLL for (int eighth = 0; eighth < kSlab; eighth += 8) {
-        const int even_row = simd_shuffle(target, ushort(eighth + 2 * place.pair));
-        const int odd_row = simd_shuffle(target, ushort(eighth + 2 * place.pair + 1));
-        const int source_row = simd_shuffle(source, ushort(eighth + place.row));
-        const vec<O, 4> even = gather_quad<O, WHOLE>(cotangent, even_row, out_channels, out_channel);
+      UNROLL for (int start = 0; start < kSlab; start += 8) {
+        const int even_row = simd_shuffle(target, ushort(start + 2 * place.pair));
+        const int odd_row = simd_shuffle(target, ushort(start + 2 * place.pair + 1));
+        const int source_row = simd_shuffle(source, ushort(start + place.row));
+        const vec<O, 4> even =
+            gather_quad<O, WHOLE>(cotangent, even_row, out_channels, out_channel);
         const vec<O, 4> odd = gather_quad<O, WHOLE>(cotangent, odd_row, out_channels, out_channel);
         vec<O, 4> gathered[kBlocks];
         UNROLL for (int block = 0; block < kBlocks; ++block) {
-          gathered[block] = gather_quad<O, WHOLE>(feats, source_row, in_channels, in_channel + 16 * block);
+          gathered[block] =
+              gather_quad<O, WHOLE>(feats, source_row, in_channels, in_channel + 16 * block);
         }
         UNROLL for (int i = 0; i < 4; ++i) {
           const simdgroup_matrix<O, 8, 8> left = fragment_of<O>(even[i], odd[i]);

@@ -14,7 +14,8 @@ KERNEL(rank_masks, inputs(table, bits), sizes(first_row, volume), outputs(ranks)
 }
 
 // One SIMD group per slab and word of 32 taps, with a lane for each tap.
-KERNEL(mask_slabs, inputs(table, order), sizes(first_row, n_rows, volume, n_words), outputs(masks)) {
+KERNEL(
+    mask_slabs, inputs(table, order), sizes(first_row, n_rows, volume, n_words), outputs(masks)) {
   const int lane = thread_index_in_simdgroup;
   const int item = threadgroup_position_in_grid.x * 4 + simdgroup_index_in_threadgroup;
   const int slab = item / n_words, tap = (item - slab * n_words) * 32 + lane;

@@ -64,8 +64,8 @@ METAL_FUNC size_t partial_at(int index, int channels, int channel) {
 }
 
 METAL_FUNC void merge_partials(
-    thread Partial& total, const device float* partials, int begin, int end,
-    int mode, int channels, int channel) {
+    thread Partial& total, const device float* partials, int begin, int end, int mode, int channels,
+    int channel) {
   for (int index = begin; index < end; ++index) {
     const device float* from = partials + partial_at(index, channels, channel);
     merge_into(total, load_quad<float>(from, 4), from[4], mode);
@@ -78,10 +78,9 @@ METAL_FUNC void store_partial(device float* to, Partial partial) {
 }
 
 // One thread per quad and chunk. A chunk that is not inside one segment is never used.
-KERNEL(reduce_chunks,
-       inputs(values, offsets, sources, weights, wanted, payload),
-       sizes(mode, weighted, channels, fan, n_segments),
-       outputs(chunks)) {
+KERNEL(
+    reduce_chunks, inputs(values, offsets, sources, weights, wanted, payload),
+    sizes(mode, weighted, channels, fan, n_segments), outputs(chunks)) {
   const int channel = 4 * thread_position_in_grid.x, chunk = thread_position_in_grid.y;
   const int begin = chunk * fan, end = begin + fan;
   int owner = 0, high = n_segments - 1;
@@ -95,8 +94,10 @@ KERNEL(reduce_chunks,
   }
   Partial total = empty_partial(mode);
   if (end <= offsets[owner + 1]) {
-    const float4 sought = row_quad<float>(wanted, mode >= kCountMatches ? owner : -1, channels, channel);
-    const Entries<T> entries = {values, sources, weights, payload, mode, weighted, channels, channel, sought};
+    const float4 sought =
+        row_quad<float>(wanted, mode >= kCountMatches ? owner : -1, channels, channel);
+    const Entries<T> entries = {values,   sources,  weights, payload, mode,
+                                weighted, channels, channel, sought};
     merge_entries(total, entries, begin, end);
   }
   store_partial(chunks + partial_at(chunk, channels, channel), total);
@@ -111,13 +112,14 @@ KERNEL(reduce_runs, inputs(chunks), sizes(mode, channels, fan), outputs(runs)) {
 }
 
 // One thread per quad and segment. `fan` is 0 if every segment is known to be short.
-KERNEL(reduce_segments,
-       inputs(values, offsets, sources, weights, wanted, payload, chunks, runs),
-       sizes(mode, weighted, channels, fan),
-       outputs(out)) {
+KERNEL(
+    reduce_segments, inputs(values, offsets, sources, weights, wanted, payload, chunks, runs),
+    sizes(mode, weighted, channels, fan), outputs(out)) {
   const int channel = 4 * thread_position_in_grid.x, segment = thread_position_in_grid.y;
-  const float4 sought = row_quad<float>(wanted, mode >= kCountMatches ? segment : -1, channels, channel);
-  const Entries<T> entries = {values, sources, weights, payload, mode, weighted, channels, channel, sought};
+  const float4 sought =
+      row_quad<float>(wanted, mode >= kCountMatches ? segment : -1, channels, channel);
+  const Entries<T> entries = {values,   sources,  weights, payload, mode,
+                              weighted, channels, channel, sought};
   Partial total = empty_partial(mode);
   int begin = offsets[segment];
   const int end = offsets[segment + 1];

@@ -1,7 +1,8 @@
 // Moves a tile of weights into threadgroup memory, from floats of any type or from packed codes.
 //
-// The tile has DEPTH lines of COLUMNS output channels, and moves in blocks of 4 x 4, one to a thread.
-// The lines are input channels of one tap or, if FEW, four channels of each of several taps.
+// The tile has DEPTH lines of COLUMNS output channels, and moves in blocks of 4 x 4, one to a
+// thread. The lines are input channels of one tap or, if FEW, four channels of each of several
+// taps.
 
 // A weight as it acts: (out_channels, volume, in_channels).
 template <typename W>
@@ -21,7 +22,8 @@ struct TileCorner {
 
 // Four codes of one stored output channel, from an input channel that is a multiple of 4.
 template <typename W>
-METAL_FUNC float4 unpack_quad(WeightSource<W> weight, int row, int tap, int channel, int available) {
+METAL_FUNC float4
+unpack_quad(WeightSource<W> weight, int row, int tap, int channel, int available) {
   const int n_rows = weight.transposed ? weight.in_channels : weight.out_channels;
   const int n_words = (weight.n_groups * weight.group_size * weight.bits) >> 5;
   const int word = (channel * weight.bits) >> 5, group = channel / weight.group_size;
@@ -53,7 +55,8 @@ METAL_FUNC vec<O, 4> stored_quad(
 }
 
 // Reads a block into four registers. One past the tile's last gives zeros.
-template <typename O, typename T, bool PACKED, bool WHOLE, bool FEW, int COLUMNS, int DEPTH, typename W>
+template <
+    typename O, typename T, bool PACKED, bool WHOLE, bool FEW, int COLUMNS, int DEPTH, typename W>
 METAL_FUNC void fetch_block(
     thread vec<O, 4>* held, WeightSource<W> weight, TileCorner corner, uint block) {
   const int line = 4 * int(block % uint(DEPTH / 4)), across = 4 * int(block / uint(DEPTH / 4));
@@ -66,7 +69,8 @@ METAL_FUNC void fetch_block(
   const int row = transposed ? channel : column, n_rows = transposed ? n_channels : n_columns;
   const int start = transposed ? column : channel, length = transposed ? n_columns : n_channels;
   UNROLL for (int i = 0; i < 4; ++i) {
-    held[i] = stored_quad<O, T, PACKED, WHOLE>(weight, row + i, tap, start, i < n_rows ? length : 0);
+    held[i] =
+        stored_quad<O, T, PACKED, WHOLE>(weight, row + i, tap, start, i < n_rows ? length : 0);
   }
 }
 
@@ -83,9 +87,11 @@ METAL_FUNC void store_block(
   }
 }
 
-// Replaces the tile. The reads are issued ahead of the barriers, so that they wait side by side with
-// those of the features.
-template <typename O, typename T, bool PACKED, bool WHOLE, bool FEW, int THREADS, int COLUMNS, int DEPTH, typename W>
+// Replaces the tile. The reads are issued ahead of the barriers, so that they wait side by side
+// with those of the features.
+template <
+    typename O, typename T, bool PACKED, bool WHOLE, bool FEW, int THREADS, int COLUMNS, int DEPTH,
+    typename W>
 METAL_FUNC void stage_weights(
     threadgroup vec<O, 4>* tile, WeightSource<W> weight, TileCorner corner, uint thread_number) {
   constexpr int kRounds = (DEPTH * COLUMNS / 16 + THREADS - 1) / THREADS;

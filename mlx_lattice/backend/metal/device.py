@@ -1,5 +1,6 @@
 """Which GPU runs the shaders, and where facts about it are remembered."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -12,7 +13,12 @@ __all__ = ["cache_folder", "device_name"]
 
 def device_name() -> str:
     """The GPU's name, such as "Apple M4 Pro", or "emulator"."""
-    return "emulator" if has_runner() else str(mx.device_info(mx.gpu)["device_name"])
+    return "emulator" if has_runner() else _gpu_name()
+
+
+@functools.cache
+def _gpu_name() -> str:
+    return str(mx.device_info(mx.gpu)["device_name"])
 
 
 def cache_folder() -> Path:

@@ -28,7 +28,7 @@ _SIZES_PER_BUFFER = _SMALLEST_DEVICE_INPUT - 1
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
 _KERNEL = re.compile(
-    r"^KERNEL\((?P<name>\w+),\s*inputs\((?P<inputs>[^)]*)\),\s*sizes\((?P<sizes>[^)]*)\),\s*"
+    r"^KERNEL\(\s*(?P<name>\w+),\s*inputs\((?P<inputs>[^)]*)\),\s*sizes\((?P<sizes>[^)]*)\),\s*"
     r"(?P<atomic>atomic_)?outputs\((?P<outputs>[^)]*)\)\) \{\n(?P<body>.*?)^\}$",
     re.MULTILINE | re.DOTALL,
 )
