@@ -10,18 +10,19 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.least_squares._arrays import stack, to_host, unstack
-from mlx_lattice.least_squares._functions import psjac
 from mlx_lattice.least_squares._lie import SO3
 from mlx_lattice.least_squares._lie_formulas import se3_act
 from mlx_lattice.least_squares._parameter import Parameter
 from mlx_lattice.least_squares._problem import Problem, absent, widest_plane
 from mlx_lattice.least_squares._text import FileError, Line, numbers
+from mlx_lattice.least_squares._tracked import combine
 
 _HEADER = "the numbers of cameras, points and observations"
+# Beyond this, float64 no longer tells one turn from the next.
+_LARGEST_ANGLE = 1e15
 
 
-@psjac
-def reprojection_error(camera: mx.array, point: mx.array, pixel: mx.array) -> mx.array:
+def _reprojection_error(camera: mx.array, point: mx.array, pixel: mx.array) -> mx.array:
     *pose, focal, k1, k2 = unstack(camera)
     x, y, z = se3_act(pose, unstack(point))
     # The camera looks along -z.
@@ -44,7 +45,7 @@ class BundleAdjustment(Problem):
     format = "bal"
 
     def __init__(self, path: Path, lines: Iterable[Line], dtype: mx.Dtype) -> None:
-        observations, cameras, points, factor_lines = _Reader(path).read(lines)
+        observations, cameras, points, factor_lines = _Reader(path, dtype).read(lines)
         self._links = observations[:, :2].astype(np.int64)
         self._exact_pixels = observations[:, 2:].copy()
         self._pixels = mx.array(self._exact_pixels, dtype)
@@ -66,7 +67,7 @@ class BundleAdjustment(Problem):
 
     def __call__(self) -> Any:
         cameras, points = self.cameras[self._links[:, 0]], self.points[self._links[:, 1]]
-        return reprojection_error(cameras, points, self._pixels)
+        return combine(_reprojection_error, "The reprojection", cameras, points, self._pixels)
 
     def _describe(self, factor: int) -> str:
         camera, point = self._links[factor]
@@ -102,8 +103,8 @@ class BundleAdjustment(Problem):
 class _Reader:
     """The file is a stream of numbers, so its lines matter only for pointing at a fault."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, dtype: mx.Dtype) -> None:
+        self._path, self._largest = path, mx.finfo(dtype).max
         self._values = array("d")
         self._line_numbers, self._line_ends = array("q"), array("q")
 
@@ -111,7 +112,7 @@ class _Reader:
         """The observations, cameras and points, and the line of each observation."""
         sizes = None
         for number, fields in lines:
-            self._values.extend(numbers(self._path, number, fields))
+            self._values.extend(numbers(self._path, number, fields, self._largest))
             self._line_numbers.append(number)
             self._line_ends.append(len(self._values))
             if sizes is None and len(self._values) >= 3:
@@ -136,9 +137,13 @@ class _Reader:
                 f"observation {row} refers to the missing {kind} {links[row, column]:.15g}; the "
                 f"file has {kind}s 0 to {count - 1}.",
             )
+        camera_rows = camera_rows.reshape(-1, 9)
+        for row, column in np.argwhere(np.abs(camera_rows[:, :3]) > _LARGEST_ANGLE):
+            fault = f"camera {row} turns by {camera_rows[row, column]:g}; give radians."
+            raise self._error(sum(sizes[:2]) + 9 * row + column, fault)
         starts = np.searchsorted(self._line_ends, 3 + 4 * np.arange(observations), side="right")
         factor_lines = np.array(self._line_numbers)[starts]
-        return table, camera_rows.reshape(-1, 9), point_rows.reshape(-1, 3), factor_lines
+        return table, camera_rows, point_rows.reshape(-1, 3), factor_lines
 
     def _header(self) -> list[int]:
         counts = self._values[:3]

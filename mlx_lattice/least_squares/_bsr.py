@@ -156,7 +156,7 @@ class BSR:
         x, length = to_floats(vector), self.shape[0 if transpose else 1]
         if x.ndim not in (1, 2) or len(x) != length:
             raise ValueError(
-                f"vector has shape {x.shape}; pass shape ({length},), or ({length}, k) for k vectors."
+                f"vector has shape {x.shape}; pass ({length},), or ({length}, k) for k vectors."
             )
         with stream_for(self.dtype, x.dtype):
             columns = x if x.ndim == 2 else x[:, None]

@@ -39,7 +39,7 @@ class PCG(LinearSolver):
     """
 
     tol: float = 1e-2
-    maxiter: int = 2000
+    maxiter: int = 1000
 
     def __post_init__(self) -> None:
         if not 0 <= self.tol < 1 or self.maxiter < 1:
@@ -58,12 +58,13 @@ class _Product:
     @cached_property
     def _scalar_rows(self) -> tuple[np.ndarray, mx.array, mx.array]:
         """The order of the blocks' rows in scalar CSR form, its offsets and its columns."""
-        flip = slice(None, None, -1 if self._transpose else 1)
-        rows, cols = (self._pattern.rows, self._pattern.cols)[flip]
-        height, width = self._blocksize[flip]
+        rows, cols, count = self._pattern.rows, self._pattern.cols, self._pattern.grid[0]
+        height, width = self._blocksize
+        if self._transpose:
+            rows, cols, count, height, width = cols, rows, self._pattern.grid[1], width, height
         keys = (rows[:, None] * height + np.arange(height)).ravel()
         order = np.argsort(keys, kind="stable")
-        offsets = offsets_of(keys, self._pattern.grid[flip][0] * height) * width
+        offsets = offsets_of(keys, count * height) * width
         sources = cols[order // height, None] * width + np.arange(width)
         return order, int32(offsets), int32(sources.ravel())
 
@@ -169,7 +170,7 @@ class _System:
         kept_damping = mx.concatenate([dampings[p] for p in kept])
 
         def split(x: mx.array) -> list[mx.array]:
-            return mx.split(x, cuts) if cuts else [x]
+            return list(mx.split(x, cuts)) if cuts else [x]
 
         def to_kept(ys: Sequence[mx.array]) -> mx.array:
             return mx.concatenate([self._to_parameter(p, ys) for p in kept])
@@ -200,7 +201,8 @@ def _conjugate_gradients(
     solution, residual = mx.zeros_like(right_side), right_side
     direction = precondition(residual)
     norm = (residual * direction).sum()
-    goal = max(options.tol, mx.finfo(norm.dtype).eps) ** 2 * float(norm)
+    exact = mx.finfo(norm.dtype).eps ** 2 * float(norm)
+    goal = max(options.tol**2 * float(norm), exact)
     for iteration in range(options.maxiter):
         if iteration % _ITERATIONS_PER_TEST == 0:
             mx.eval(solution, direction, norm)
@@ -209,7 +211,7 @@ def _conjugate_gradients(
         image = product(direction)
         curvature = (direction * image).sum()
         # Between tests the iteration may converge, or meet rounding: then it stands still.
-        moving = (norm > goal) & (curvature > 0)
+        moving = (norm > exact) & (curvature > 0)
         length = mx.where(moving, norm / curvature, 0)
         solution, residual = solution + length * direction, residual - length * image
         preconditioned = precondition(residual)

@@ -87,6 +87,8 @@ class _DirectPlan(Plan):
     def _blocksize(self, pair: _Pair) -> _Pair:
         return self._structure.widths[pair[0]], self._structure.widths[pair[1]]
 
+    # An overflow gives a step that is not finite, which is rejected like any other bad one.
+    @np.errstate(all="ignore")
     def prepare(self, linearization: Linearization) -> DampedSolve:
         blocks = [[to_host(each) for each in group] for group in linearization.blocks]
         hessian = {}
@@ -106,14 +108,14 @@ class _DirectPlan(Plan):
             for p in range(len(gradients))
         ]
 
+        @np.errstate(all="ignore")
         def solve(damping: float) -> Step | None:
             dampings = [damping * diagonal for diagonal in diagonals]
-            with np.errstate(all="ignore"):
-                changes = self._solve(hessian, gradients, dampings)
-                if changes is None:
-                    return None
-                terms = zip(changes, dampings, gradients, strict=True)
-                predicted = 0.5 * sum(float((x * (d * x - g)).sum()) for x, d, g in terms)
+            changes = self._solve(hessian, gradients, dampings)
+            if changes is None:
+                return None
+            terms = zip(changes, dampings, gradients, strict=True)
+            predicted = 0.5 * sum(float((x * (d * x - g)).sum()) for x, d, g in terms)
             return Step([mx.array(change, mx.float64) for change in changes], predicted)
 
         return solve

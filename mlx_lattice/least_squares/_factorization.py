@@ -1,5 +1,6 @@
 """Factorising a symmetric matrix of blocks whose pattern stays the same."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from mlx_lattice.least_squares._bsr import Pattern
 
 # With this share of its entries present, a matrix fills in anyway, and LAPACK is much faster.
 _DENSE_SHARE = 0.1
+# OpenBLAS's threads spin while they wait for each other: on a busy machine, a small factorisation
+# takes hundreds of times as long with them as without.
+_THREADED_SIZE = 3000
 
 
 class Tile(NamedTuple):
@@ -44,8 +48,10 @@ class Factorization:
 
     def _solve_dense(self, right_side: np.ndarray) -> np.ndarray | None:
         linalg = require("scipy.linalg", extra="solve")
+        dense = self._matrix.toarray()
         try:
-            factor = linalg.cho_factor(self._matrix.toarray(), overwrite_a=True, check_finite=False)
+            with _thread_pools().limit(limits=1 if len(dense) < _THREADED_SIZE else None):
+                factor = linalg.cho_factor(dense, overwrite_a=True, check_finite=False)
         except np.linalg.LinAlgError:
             return None
         return linalg.cho_solve(factor, right_side, check_finite=False)
@@ -61,6 +67,11 @@ class Factorization:
             self._factor = None
             return None
         return self._factor.solve(right_side)
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    return require("threadpoolctl", extra="solve").ThreadpoolController().select(user_api="blas")
 
 
 def _places(tile: Tile, axis: int) -> np.ndarray:

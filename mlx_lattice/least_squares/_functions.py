@@ -35,19 +35,27 @@ def psjac(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def tracking(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        tree_map(leaves.append, (args, kwargs))
+        _map_leaves(leaves.append, (args, kwargs))
         nodes = [leaf.tensor()._node for leaf in leaves if is_tracked(leaf)]
         if nodes:
             dtype = widest(*(node.value.dtype for node in nodes))
         else:
             dtype = widest(*(untyped(leaf).dtype for leaf in leaves if _is_array(leaf)))
-        arguments = tree_map(lambda leaf: _as_constant(leaf, dtype), (args, kwargs))
+        arguments = _map_leaves(lambda leaf: _as_constant(leaf, dtype), (args, kwargs))
         if not nodes:
             with stream_for(dtype):
                 return function(*arguments[0], **arguments[1])
         return _record(function, name, arguments, nodes)
 
     return tracking
+
+
+def _map_leaves(function: Callable[[Any], Any], arguments: Any) -> Any:
+    # An mlx.nn.Module is a dict too, and must arrive as itself.
+    def is_leaf(value: Any) -> bool:
+        return type(value) not in (list, tuple, dict) and not hasattr(type(value), "_fields")
+
+    return tree_map(function, arguments, is_leaf=is_leaf)
 
 
 def _record(
@@ -58,7 +66,7 @@ def _record(
     def output(position: int, *arrays: mx.array) -> mx.array:
         nonlocal latest
         given = iter(arrays)
-        args, kwargs = tree_map(
+        args, kwargs = _map_leaves(
             lambda leaf: _typed_like(leaf, next(given)) if is_tracked(leaf) else leaf, arguments
         )
         result = function(*args, **kwargs)

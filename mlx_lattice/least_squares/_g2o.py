@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,31 +11,35 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice._support.extras import require
-from mlx_lattice.least_squares._arrays import to_host
+from mlx_lattice.least_squares._arrays import Components, cast, stack, to_host, unstack
 from mlx_lattice.least_squares._damping import Nielsen
-from mlx_lattice.least_squares._functions import cat, psjac
-from mlx_lattice.least_squares._lie import SE2, SE3, LieGroup
+from mlx_lattice.least_squares._functions import cat
+from mlx_lattice.least_squares._lie import SE2, SE3
+from mlx_lattice.least_squares._lie_formulas import se2_between, se3_between
 from mlx_lattice.least_squares._parameter import Parameter
 from mlx_lattice.least_squares._problem import Problem, absent, widest_plane
 from mlx_lattice.least_squares._text import FileError, Line, integer, numbers, quoted
+from mlx_lattice.least_squares._tracked import combine
 
 
 class _Dialect(NamedTuple):
     vertex: str
     edge: str
-    group: type[LieGroup]
+    group: Any
+    between: Callable[[Components, Components], Components]
 
 
 _DIALECTS = (
-    _Dialect("VERTEX_SE2", "EDGE_SE2", SE2),
-    _Dialect("VERTEX_SE3:QUAT", "EDGE_SE3:QUAT", SE3),
+    _Dialect("VERTEX_SE2", "EDGE_SE2", SE2, se2_between),
+    _Dialect("VERTEX_SE3:QUAT", "EDGE_SE3:QUAT", SE3, se3_between),
 )
 _DIALECT_OF_TAG = {tag: dialect for dialect in _DIALECTS for tag in dialect[:2]}
 
 
-@psjac
-def between_error(a: LieGroup, b: LieGroup, inverse_measured: LieGroup) -> mx.array:
-    return (inverse_measured @ (a.Inv() @ b)).Log()
+def _edge_error(dialect: _Dialect, a: mx.array, b: mx.array, undo: mx.array) -> mx.array:
+    """``Log(Z⁻¹ a⁻¹ b)``, where ``undo`` is the inverse of the measurement ``Z``."""
+    relative = dialect.between(unstack(a), unstack(b))
+    return stack(dialect.group._log(dialect.group._compose(unstack(undo), relative)))
 
 
 class PoseGraph(Problem):
@@ -48,7 +53,7 @@ class PoseGraph(Problem):
     format = "g2o"
 
     def __init__(self, path: Path, lines: Iterable[Line], dtype: mx.Dtype) -> None:
-        records = _Records(path, lines)
+        records = _Records(path, lines, dtype)
         self._dialect = records.dialect
         group = self._dialect.group
         self.ids = list(records.vertex_lines)
@@ -65,7 +70,8 @@ class PoseGraph(Problem):
 
         self._edge_values = np.array(records.edge_values).reshape(len(self._edges), -1)
         measured, triangles = np.hsplit(self._edge_values, [group._width])
-        self._inverse_measured = group(mx.array(group(measured).Inv().numpy(), dtype))
+        self._undo = cast(group(measured).Inv().tensor(), dtype)
+        mx.eval(self._undo)
         width = group._tangent_width
         rows, cols = np.triu_indices(width)
         self.weight = np.zeros((len(measured), width, width))
@@ -83,11 +89,12 @@ class PoseGraph(Problem):
 
     def __call__(self) -> Any:
         table, rows = cat([self._held, self.free]), self._rows[self._edges]
-        return between_error(table[rows[:, 0]], table[rows[:, 1]], self._inverse_measured)
+        error = partial(_edge_error, self._dialect)
+        return combine(error, "The edge error", table[rows[:, 0]], table[rows[:, 1]], self._undo)
 
     def _solver_defaults(self) -> dict[str, Any]:
         # A long trajectory bends at almost no cost, and ordinary damping would stiffen it.
-        return {"strategy": Nielsen(damping=1e-12)}
+        return {"strategy": Nielsen(damping=1e-7, down=0.01)}
 
     def _describe(self, factor: int) -> str:
         start, end = (self.ids[row] for row in self._edges[factor])
@@ -116,8 +123,8 @@ class PoseGraph(Problem):
 class _Records:
     """The records of a file, which may come in any order."""
 
-    def __init__(self, path: Path, lines: Iterable[Line]) -> None:
-        self._path = path
+    def __init__(self, path: Path, lines: Iterable[Line], dtype: mx.Dtype) -> None:
+        self._path, self._largest = path, mx.finfo(dtype).max
         self._first: tuple[_Dialect, int] | None = None
         self._ends: list[int] = []
         self._fix_lines: dict[int, int] = {}
@@ -130,8 +137,8 @@ class _Records:
                 self._add(line, tag, fields)
         if self._first is None or not self.edge_lines:
             raise ValueError(f"{path} has no edges, so there is nothing to solve.")
-        self.dialect = self._first[0]
-        self._row_of = {vertex: row for row, vertex in enumerate(self.vertex_lines)}
+        self.dialect: _Dialect = self._first[0]
+        self._row_of: dict[int, int] = {vertex: row for row, vertex in enumerate(self.vertex_lines)}
 
     def edges(self) -> np.ndarray:
         """The rows, among the vertices, of both ends of each edge."""
@@ -170,7 +177,7 @@ class _Records:
                 f"{group._layout}{information}), but the line has {len(fields)}.",
             )
         ids = self._ids(line, fields[:id_count])
-        values = numbers(self._path, line, fields[id_count:])
+        values = numbers(self._path, line, fields[id_count:], self._largest)
         if group._quaternion is not None:
             norm = math.hypot(*values[group._quaternion])
             if not 1e-6 < norm < math.inf:

@@ -38,7 +38,7 @@ class Gram:
         diagonal = np.arange(grid[0] if symmetric else 0) * (grid[1] + 1)
         keys = np.sort(np.concatenate([diagonal, *(pairs.keys for pairs in sorted_pairs)]))
         keys = keys[_starts_of_runs(keys)]
-        self.pattern = Pattern(*np.divmod(keys, grid[1]), grid)
+        self.pattern = Pattern(keys // grid[1], keys % grid[1], grid)
         self.diagonal = np.searchsorted(keys, diagonal)
         self._batches = [
             list(_batches(pairs, np.searchsorted(keys, pairs.keys))) for pairs in sorted_pairs

@@ -52,18 +52,20 @@ def _matrices(weight: np.ndarray, rows: int, width: int) -> np.ndarray:
     )
 
 
+@np.errstate(all="ignore")
 def _square_roots(matrices: np.ndarray) -> np.ndarray:
     sizes = np.abs(matrices).max(axis=(1, 2), initial=0)
     _require(np.isfinite(sizes), "is not finite")
-    with np.errstate(over="ignore"):
-        skew = np.abs(matrices - matrices.transpose(0, 2, 1)).max(axis=(1, 2), initial=0)
+    skew = np.abs(matrices - matrices.transpose(0, 2, 1)).max(axis=(1, 2), initial=0)
     _require(skew <= _ROUNDING * sizes, "is not symmetric")
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
         # A singular matrix is legitimate: the factor says nothing about some direction.
         values, vectors = np.linalg.eigh(matrices)
-        _require(values[:, 0] >= -_ROUNDING * sizes, "is not positive semi-definite")
+        least_diagonal = np.diagonal(matrices, axis1=1, axis2=2).min(axis=1)
+        positive = (values[:, 0] >= -_ROUNDING * sizes) & (least_diagonal >= -1e-14 * sizes)
+        _require(positive, "is not positive semi-definite")
         return vectors * np.sqrt(values.clip(min=0))[:, None, :]
 
 

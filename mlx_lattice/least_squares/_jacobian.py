@@ -20,6 +20,8 @@ from mlx_lattice.least_squares._pullback import identity_seed, pull_back
 from mlx_lattice.least_squares._refusals import TracingError
 from mlx_lattice.least_squares._tracked import is_tracked
 
+_LONG_RUN = 128
+
 
 class _Blocks(NamedTuple):
     """Derivatives of the residual's rows by the rows of one node.
@@ -157,8 +159,17 @@ def _through_cat(node: Cat, blocks: _Blocks) -> Iterator[tuple[Node, _Blocks]]:
             yield part, _Blocks(blocks.rows[start:stop], None, blocks.values[:, :, start:stop])
             continue
         inside = np.flatnonzero((blocks.cols >= start) & (blocks.cols < stop))
-        values = take(blocks.values, inside, axis=2)
+        values = _select(blocks.values, inside)
         yield part, _Blocks(blocks.rows[inside], blocks.cols[inside] - start, values)
+
+
+def _select(values: mx.array, chosen: np.ndarray) -> mx.array:
+    """Ascending positions of the last axis. A few long runs copy much faster than they gather."""
+    gaps = np.flatnonzero(np.diff(chosen) > 1) + 1
+    if len(chosen) < _LONG_RUN * (len(gaps) + 1):
+        return take(values, chosen, axis=2)
+    runs = [values[:, :, int(run[0]) : int(run[-1]) + 1] for run in np.split(chosen, gaps)]
+    return mx.concatenate(runs, axis=2)
 
 
 def _through_map(

@@ -121,12 +121,6 @@ class LieGroup(Operand):
         """Compose with group elements, as PyPose does; else multiply the stored numbers."""
         return self @ other if isinstance(other, LieGroup) else super().__mul__(other)
 
-    def __truediv__(self, other: Any) -> Any:
-        return self.tensor() / other
-
-    def __pow__(self, other: Any) -> Any:
-        return self.tensor() ** other
-
     def tensor(self) -> Any:
         """The stored numbers without a Lie type, still tracked if this value is."""
         return self._stored
@@ -146,6 +140,8 @@ class LieGroup(Operand):
         return selected if reaches_last and not whole else self._group()(selected)
 
     def __iter__(self) -> Any:
+        if is_tracked(self):
+            return iter(self.tensor())
         return (self[row] for row in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:

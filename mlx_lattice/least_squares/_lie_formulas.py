@@ -107,6 +107,12 @@ def se3_compose(a: Components, b: Components) -> Components:
     return *se3_act(a, b[:3]), *so3_compose(a[3:], b[3:])
 
 
+def se3_between(a: Components, b: Components) -> Components:
+    """``a⁻¹ b``. Subtracting first saves a rotation, and keeps the digits of distant poses."""
+    q = so3_inverse(a[3:])
+    return *so3_act(q, [b[i] - a[i] for i in range(3)]), *so3_compose(q, b[3:])
+
+
 def se3_act(a: Components, point: Components) -> Components:
     return [x + t for x, t in zip(so3_act(a[3:], point), a[:3], strict=True)]
 
@@ -139,6 +145,10 @@ def se2_inverse(a: Components) -> Components:
 
 def se2_compose(a: Components, b: Components) -> Components:
     return *se2_act(a, b), wrap(a[2] + b[2])
+
+
+def se2_between(a: Components, b: Components) -> Components:
+    return *_turn(mx.cos(a[2]), -mx.sin(a[2]), (b[0] - a[0], b[1] - a[1])), wrap(b[2] - a[2])
 
 
 def se2_act(a: Components, point: Components) -> Components:

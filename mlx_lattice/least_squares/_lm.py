@@ -20,7 +20,7 @@ from mlx_lattice.least_squares._linear import (
     Structure,
 )
 from mlx_lattice.least_squares._losses import Loss
-from mlx_lattice.least_squares._model import held_parameters, is_model, used_parameters
+from mlx_lattice.least_squares._model import held_parameters, is_model
 from mlx_lattice.least_squares._objective import Evaluation, Objective, linearize, require_finite
 from mlx_lattice.least_squares._parameter import Parameter, block_width, leading_group, moved
 
@@ -97,12 +97,12 @@ class LM:
         self.model, self.weight, self.reject = model, weight, reject
         self._solver = _chosen_solver(solver)
         self._objective = Objective(model, kernel)
-        self._schedule = (strategy or Nielsen())._schedule()
+        self._strategy = strategy or Nielsen()
         self._diagonal_bounds = min, max
         self._allow_untouched = allow_untouched
         self._planned: tuple[Structure, Plan] | None = None
         self._linearizations = 0
-        self.damping = next(self._schedule)
+        self._restart_damping()
         self.loss = self.last = np.float64(math.nan)
         self.reject_count = 0
 
@@ -130,6 +130,10 @@ class LM:
         self._advance(evaluate(), evaluate, tolerance=0)
         return self.loss
 
+    def _restart_damping(self) -> None:
+        self._schedule = self._strategy._schedule()
+        self.damping = next(self._schedule)
+
     def _evaluator(self, input: Any, target: Any, weight: Any) -> Callable[[], Evaluation]:
         weight = self.weight if weight is None else weight
         dtypes = [parameter.dtype for parameter in held_parameters(self.model).values()]
@@ -146,8 +150,12 @@ class LM:
         require_finite(current)
         named = self._parameters(current)
         solve = self._linearize(current, named)
+        # Damping that piled up at a minimum says nothing about a problem that has changed since.
+        if self.loss == self.last != current.cost:
+            self._restart_damping()
         self.loss = self.last = np.float64(current.cost)
         self.reject_count = 0
+        parameters = list(named.values())
         rounding = max(mx.finfo(group.whitened.dtype).eps for group in current.groups)
         floor = max(tolerance, rounding) * current.cost
         negligible = False
@@ -155,23 +163,21 @@ class LM:
             step = solve(self.damping)
             if step is not None and 0 <= step.predicted < math.inf:
                 negligible = step.predicted <= floor
-                trial = _attempt(list(named.values()), step, evaluate, current.cost)
+                trial = _attempt(parameters, step, evaluate, current.cost)
                 if trial is not None:
                     quality = (current.cost - trial.cost) / max(step.predicted, math.ulp(0))
                     self.damping, self.loss = self._schedule.send(quality), np.float64(trial.cost)
                     return Advance(trial, accepted=True, negligible=negligible)
+                negligible = negligible or _lost_in_rounding(parameters, step)
             self.reject_count += 1
-            # At a minimum, more damping would only slow the steps on later input.
-            if not negligible:
-                self.damping = self._schedule.send(-1)
+            self.damping = self._schedule.send(-1)
         return Advance(current, accepted=False, negligible=negligible)
 
     def _parameters(self, current: Evaluation) -> dict[str, Parameter]:
         named = held_parameters(self.model)
-        for group in current.groups:
-            for parameter in used_parameters(group.node):
-                if not any(parameter is known for known in named.values()):
-                    named[f"#{len(named)} of shape {parameter.shape}"] = parameter
+        for parameter in current.parameters:
+            if not any(parameter is known for known in named.values()):
+                named[f"#{len(named)} of shape {parameter.shape}"] = parameter
         named = {name: each for name, each in named.items() if each.requires_grad and len(each)}
         if not named:
             raise ValueError("The model has no Parameter to solve for; make one with sjac=True.")
@@ -233,14 +239,22 @@ def _attempt(
     try:
         for parameter, change in zip(parameters, step.changes, strict=True):
             parameter._value = moved(parameter, change)
-        mx.eval([parameter._value for parameter in parameters])
-        trial = evaluate()
-        kept = trial if trial.cost < cost else None
+        if all(np.isfinite(np.asarray(parameter._value)).all() for parameter in parameters):
+            trial = evaluate()
+            kept = trial if trial.cost < cost else None
     finally:
         if kept is None:
             for parameter, value in zip(parameters, saved, strict=True):
                 parameter._value = value
     return kept
+
+
+def _lost_in_rounding(parameters: list[Parameter], step: Step) -> bool:
+    return all(
+        np.abs(to_host(change)).max()
+        <= 4 * mx.finfo(parameter.dtype).eps * np.abs(to_host(parameter)).max()
+        for parameter, change in zip(parameters, step.changes, strict=True)
+    )
 
 
 def _require_touched(name: str, structure: Structure, position: int) -> None:

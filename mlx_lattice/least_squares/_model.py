@@ -7,6 +7,8 @@ from typing import Any
 from mlx_lattice.least_squares._graph import Leaf, Node, outputs_first
 from mlx_lattice.least_squares._parameter import Parameter
 
+_PLAIN_DATA = frozenset({int, float, str})
+
 
 def is_model(value: Any) -> bool:
     return callable(value) or callable(getattr(value, "forward", None))
@@ -41,7 +43,8 @@ def _walk(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Paramete
     if (not path or is_model(value)) and not isinstance(value, type):
         children += getattr(value, "__dict__", {}).items()
     for key, child in children:
-        yield from _walk(child, f"{path}.{key}" if path else str(key), seen)
+        if type(child) not in _PLAIN_DATA:
+            yield from _walk(child, f"{path}.{key}" if path else str(key), seen)
 
 
 def used_parameters(residual: Node) -> Iterator[Parameter]:

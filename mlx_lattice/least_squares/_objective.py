@@ -1,5 +1,6 @@
 """The cost ``½ Σ ρ(rᵀ Ω r)`` of a model's residuals, and its linearisation."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from mlx_lattice.least_squares._graph import Node
 from mlx_lattice.least_squares._information import FactorError, Whitener
 from mlx_lattice.least_squares._jacobian import differentiate, root_of
 from mlx_lattice.least_squares._losses import Loss
-from mlx_lattice.least_squares._model import call
+from mlx_lattice.least_squares._model import call, used_parameters
 from mlx_lattice.least_squares._parameter import Parameter
 from mlx_lattice.least_squares._pullback import identity_seed
 
@@ -41,6 +42,7 @@ class Group(NamedTuple):
 class Evaluation(NamedTuple):
     groups: list[Group]
     cost: float
+    parameters: list[Parameter]
 
 
 class Objective:
@@ -85,7 +87,7 @@ class Objective:
                 cost += 0.5 * float((squares if loss is None else loss(squares)).sum())
             label = f" of residual {position}" if several else ""
             groups.append(Group(node, root, whitened, squares, loss, label))
-        return Evaluation(groups, cost)
+        return Evaluation(groups, cost, [each for node in nodes for each in used_parameters(node)])
 
 
 def _for_each(value: Any, count: int, name: str) -> Sequence[Any]:
@@ -97,13 +99,18 @@ def _for_each(value: Any, count: int, name: str) -> Sequence[Any]:
 
 
 def require_finite(evaluation: Evaluation) -> None:
+    if math.isfinite(evaluation.cost):
+        return
+    # If no square is infinite, their sum or a loss overflowed: then blame the largest.
+    largest = max(np.nanmax(group.squares, initial=0) for group in evaluation.groups)
+    overflow = all(np.isfinite(group.squares).all() for group in evaluation.groups)
     for group in evaluation.groups:
-        factors = np.flatnonzero(~np.isfinite(group.squares))
+        factors = np.flatnonzero(
+            group.squares == largest if overflow else ~np.isfinite(group.squares)
+        )
         if factors.size:
             advice = "Look for NaN, an overflow or a division by zero, such as a depth of 0."
             raise FactorError("Non-finite residual", factors, advice, group.label)
-    if not np.isfinite(evaluation.cost):
-        raise ValueError("The cost is non-finite, since its sum overflows. Scale the residuals.")
 
 
 def linearize(

@@ -39,7 +39,7 @@ class Parameter(Operand):
                 f"A Parameter lists its blocks along the first axis, but data has shape "
                 f"{self._value.shape}. For a single block, pass data[None]."
             )
-        if isinstance(data, Tangent):
+        if isinstance(self, Tracked) and isinstance(data, Tangent):
             self._algebra = type(data)
         self.requires_grad = bool(sjac)
         self.trim_SE3_grad = trim_SE3_grad

@@ -1,4 +1,4 @@
-"""Vectorised reverse-mode derivatives of one recorded function, and the proof that it is row-wise."""
+"""Vectorised reverse-mode derivatives of a recorded function, and a test that it is row-wise."""
 
 import mlx.core as mx
 import numpy as np

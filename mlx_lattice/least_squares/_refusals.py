@@ -22,8 +22,8 @@ def mixes_factors(name: str, evidence: str) -> TracingError:
     )
 
 
-def running_call(frame: FrameType) -> str:
-    """The name of the native function that ``frame`` is calling, which has no frame of its own."""
+def running_operation(frame: FrameType) -> str:
+    """The operator or native ``function()`` that ``frame`` is in, which has no frame of its own."""
     code = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     call = code[-1]
     if "CALL" not in call.opname:
@@ -37,7 +37,7 @@ def running_call(frame: FrameType) -> str:
         and _starts_with(call, each)
     ]
     if not names:
-        return "This MLX function"
+        return "This MLX function()"
     if len(names) == 1:
         callee = {**frame.f_globals, **frame.f_locals}.get(names[0])
         return f"{getattr(callee, '__name__', names[0])}()"

@@ -96,7 +96,7 @@ def solve(
                 bar.update(task, advance=1, status=f"cost {current.cost:.8g}")
             if current.cost <= target_cost:
                 reason = "target_cost"
-            elif negligible:
+            elif negligible and not (accepted and _gaining_speed(costs)):
                 reason = "converged"
             elif not accepted:
                 reason = "stalled"
@@ -104,3 +104,8 @@ def solve(
     solver = optimizer._planned[1].name if optimizer._planned else None
     seconds = time.perf_counter() - started
     return Summary(tuple(costs), reason or "max_steps", rejected, solver, seconds)
+
+
+def _gaining_speed(costs: list[float]) -> bool:
+    """A step may be small only because of the damping; then the next ones grow."""
+    return len(costs) < 3 or costs[-2] - costs[-1] > 2 * (costs[-3] - costs[-2])

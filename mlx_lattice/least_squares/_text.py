@@ -68,8 +68,8 @@ def quoted(field: str) -> str:
     return repr(field if len(field) <= 40 else f"{field[:40]}…")
 
 
-def numbers(path: Path, line: int, fields: Sequence[str]) -> list[float]:
-    """The fields as finite numbers."""
+def numbers(path: Path, line: int, fields: Sequence[str], largest: float) -> list[float]:
+    """The fields as numbers no larger than the problem's dtype can hold."""
     values = []
     for field in fields:
         try:
@@ -78,8 +78,9 @@ def numbers(path: Path, line: int, fields: Sequence[str]) -> list[float]:
         except ValueError:
             advice = "Separate numbers by spaces, and write decimals with a point."
             raise FileError(path, line, f"{quoted(field)} is not a number. {advice}") from None
-        if not math.isfinite(values[-1]):
-            raise FileError(path, line, f"{quoted(field)} is a non-finite number.")
+        if not abs(values[-1]) <= largest:
+            where = " in float32; use float64" if math.isfinite(values[-1]) else ""
+            raise FileError(path, line, f"{quoted(field)} is a non-finite number{where}.")
     return values
 
 

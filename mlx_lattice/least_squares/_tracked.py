@@ -11,11 +11,36 @@ import numpy as np
 
 from mlx_lattice.least_squares import _graph
 from mlx_lattice.least_squares._arrays import alias, cast, stream_for, to_mlx, widest
-from mlx_lattice.least_squares._refusals import running_call, unsupported
+from mlx_lattice.least_squares._refusals import running_operation, unsupported
 
 _UFUNCS = {"add": "+", "subtract": "-", "multiply": "*"}
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_NUMPY_READERS = {"shape", "ndim", "size", "allclose", "isclose", "array_equal", "array_equiv"}
+_NUMPY_READERS = {
+    "shape",
+    "ndim",
+    "size",
+    "allclose",
+    "isclose",
+    "array_equal",
+    "isfinite",
+    "isnan",
+}
+
+
+def _refuse(operation: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise unsupported(operation)
+
+    return refuse
+
+
+def _untracked_only(operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if any(is_tracked(operand) for operand in operands):
+            raise unsupported(operation)
+        return combine(function, operation, *operands)
+
+    return method
 
 
 class Operand:
@@ -56,6 +81,9 @@ class Operand:
         """float32 or float64."""
         return self.detach().dtype
 
+    def __getitem__(self, key: Any) -> Any:
+        raise NotImplementedError
+
     def __len__(self) -> int:
         return len(self.detach())
 
@@ -94,12 +122,24 @@ class Operand:
     def __neg__(self) -> Any:
         return _arithmetic("*", self, -1)
 
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, int | float | mx.array | np.ndarray):
+            return _untracked_only("Comparison (==)", operator.eq)(self, other)
+        return self is other
 
-def _refuse(operation: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise unsupported(operation)
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return not equal if isinstance(equal, bool) else ~equal
 
-    return refuse
+    __hash__ = object.__hash__
+    __truediv__ = _untracked_only("Division (/, truediv)", operator.truediv)
+    __pow__ = _untracked_only("Power (**, pow)", operator.pow)
+    __abs__ = _untracked_only("abs()", abs)
+    __lt__ = _untracked_only("Comparison (<)", operator.lt)
+    __le__ = _untracked_only("Comparison (<=)", operator.le)
+    __gt__ = _untracked_only("Comparison (>)", operator.gt)
+    __ge__ = _untracked_only("Comparison (>=)", operator.ge)
+    __setitem__ = _refuse("Item assignment (setitem)")
 
 
 class Tracked(Operand):
@@ -145,31 +185,22 @@ class Tracked(Operand):
 
     @property
     def __mlx_array__(self) -> Callable[[], NoReturn]:
-        # MLX looks for this attribute and then fetches it. Its binary functions never call it, so
-        # the fetch itself must raise. Out of step, MLX still refuses, only without the name.
-        self._asked_by_mlx = not self._asked_by_mlx
-        if self._asked_by_mlx:
-            return _refuse("This MLX function")
         caller = sys._getframe(1)
         while caller.f_code.co_name == "__mlx_array__" and caller.f_back is not None:
             caller = caller.f_back
-        raise unsupported(running_call(caller))
+        operation = running_operation(caller)
+        # MLX's operators call this attribute. Its binary functions look for it, fetch it and never
+        # call it, so the fetch must raise. Out of step, MLX still refuses, only without the name.
+        if operation.endswith("()"):
+            self._asked_by_mlx = not self._asked_by_mlx
+            if not self._asked_by_mlx:
+                raise unsupported(operation)
+        return _refuse(operation)
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | mx.array | np.ndarray):
-            raise unsupported("Comparison (==)")
-        return self is other
-
-    __hash__ = Operand.__hash__
-    __truediv__ = __rtruediv__ = _refuse("Division (/, truediv)")
-    __floordiv__ = __rfloordiv__ = _refuse("Floor division (//, floordiv)")
-    __mod__ = __rmod__ = _refuse("Remainder (%, mod)")
-    __pow__ = __rpow__ = _refuse("Power (**, pow)")
-    __matmul__ = __rmatmul__ = _refuse("Matrix multiplication (@, matmul)")
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse("Comparison (<, <=, >, >=)")
-    __abs__ = _refuse("abs()")
     __iter__ = _refuse("Iteration")
-    __setitem__ = _refuse("Item assignment (setitem)")
+    __rtruediv__ = _refuse("Division (/, truediv)")
+    __rpow__ = _refuse("Power (**, pow)")
+    __matmul__ = __rmatmul__ = _refuse("Matrix multiplication (@, matmul)")
 
 
 def is_tracked(value: Any) -> bool:
@@ -227,7 +258,7 @@ def _call_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: Any)
     def read(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(read(each) for each in value)
-        if is_tracked(value) and name not in _NUMPY_READERS | {"isfinite", "isnan"}:
+        if is_tracked(value) and name not in _NUMPY_READERS:
             raise unsupported(f"numpy.{name}()")
         return value.numpy() if isinstance(value, Operand) else value
 
