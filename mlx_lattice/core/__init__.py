@@ -3,12 +3,19 @@
 from mlx_lattice.core.coords import (
     CoordinateManager,
     CoordinateMapKey,
+    CoordinateOrdering,
+    CoordinateSet,
+    OccupancyExpansion,
     PointVoxelMap,
     SparseAlignment,
+    SparseOccupancy,
     SparseQuantization,
     build_point_voxel_map,
     build_sparse_alignment,
+    child_coords_from_indices,
     interpolate_point_features,
+    occupancy_downsample,
+    occupancy_expand,
 )
 from mlx_lattice.core.field import TensorField
 from mlx_lattice.core.quantized import (
@@ -24,11 +31,15 @@ from mlx_lattice.core.types import Triple, triple
 __all__ = [
     "CoordinateManager",
     "CoordinateMapKey",
+    "CoordinateOrdering",
+    "CoordinateSet",
     "KernelSpec",
+    "OccupancyExpansion",
     "PointVoxelMap",
     "QuantizedWeight",
     "QuantizedWeightLayout",
     "SparseAlignment",
+    "SparseOccupancy",
     "SparseQuantization",
     "SparseTensor",
     "SparseTensorComponents",
@@ -36,8 +47,11 @@ __all__ = [
     "Triple",
     "build_point_voxel_map",
     "build_sparse_alignment",
+    "child_coords_from_indices",
     "dequantize_weight",
     "interpolate_point_features",
+    "occupancy_downsample",
+    "occupancy_expand",
     "quantize_weight",
     "triple",
 ]

@@ -1,17 +1,29 @@
 """Functions on sparse tensors."""
 
-from mlx_lattice.core.coords import SparseAlignment, SparseQuantization
-from mlx_lattice.ops import broadcast, conv, entropy, feature, fusion, pool, quantization, tensor
+from mlx_lattice.ops import (
+    broadcast,
+    conv,
+    coords,
+    entropy,
+    feature,
+    fusion,
+    pool,
+    quantization,
+    subdivision,
+    tensor,
+)
 from mlx_lattice.ops.broadcast import *
 from mlx_lattice.ops.conv import *
+from mlx_lattice.ops.coords import *
 from mlx_lattice.ops.entropy import *
 from mlx_lattice.ops.feature import *
 from mlx_lattice.ops.fusion import *
 from mlx_lattice.ops.pool import *
 from mlx_lattice.ops.quantization import *
+from mlx_lattice.ops.subdivision import *
 from mlx_lattice.ops.tensor import *
 
-__all__ = ["SparseAlignment", "SparseQuantization"]
+__all__: list[str] = []
 __all__ += broadcast.__all__
 __all__ += conv.__all__
 __all__ += entropy.__all__
@@ -20,3 +32,5 @@ __all__ += fusion.__all__
 __all__ += pool.__all__
 __all__ += quantization.__all__
 __all__ += tensor.__all__
+__all__ += coords.__all__
+__all__ += subdivision.__all__

@@ -2,6 +2,19 @@
 
 from mlx_lattice.core.coords.alignment import SparseAlignment, build_sparse_alignment
 from mlx_lattice.core.coords.manager import CoordinateManager, CoordinateMapKey
+from mlx_lattice.core.coords.occupancy import (
+    OccupancyExpansion,
+    SparseOccupancy,
+    child_coords_from_indices,
+    occupancy_downsample,
+    occupancy_expand,
+)
+from mlx_lattice.core.coords.ordering import (
+    CoordinateOrdering,
+    morton_codes,
+    morton_order,
+    morton_sort_coords,
+)
 from mlx_lattice.core.coords.quantization import (
     PointVoxelMap,
     SparseQuantization,
@@ -9,17 +22,42 @@ from mlx_lattice.core.coords.quantization import (
     interpolate_point_features,
     sparse_quantize,
 )
+from mlx_lattice.core.coords.set_ops import (
+    CoordinateSet,
+    contains_coords,
+    downsample_coords,
+    intersection_coords,
+    inverse_map,
+    lookup_coords,
+    union_coords,
+)
 from mlx_lattice.core.coords.validation import validate_coords
 
 __all__ = [
     "CoordinateManager",
     "CoordinateMapKey",
+    "CoordinateOrdering",
+    "CoordinateSet",
+    "OccupancyExpansion",
     "PointVoxelMap",
     "SparseAlignment",
+    "SparseOccupancy",
     "SparseQuantization",
     "build_point_voxel_map",
     "build_sparse_alignment",
+    "child_coords_from_indices",
+    "contains_coords",
+    "downsample_coords",
     "interpolate_point_features",
+    "intersection_coords",
+    "inverse_map",
+    "lookup_coords",
+    "morton_codes",
+    "morton_order",
+    "morton_sort_coords",
+    "occupancy_downsample",
+    "occupancy_expand",
     "sparse_quantize",
+    "union_coords",
     "validate_coords",
 ]

@@ -1,0 +1,114 @@
+"""Octree levels: parents with a bit for each child, and back.
+
+Child ``(x & 1) + 2·(y & 1) + 4·(z & 1)`` has the bit of that number. An int32 holds the bits of up
+to five axes. Coordinates always come back as int32.
+"""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.core._checks import first_true
+from mlx_lattice.core._children import child_offsets, child_rows, chosen_children
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._records import CountedRows, check_vector
+
+__all__ = [
+    "OccupancyExpansion",
+    "SparseOccupancy",
+    "child_coords_from_indices",
+    "occupancy_downsample",
+    "occupancy_expand",
+]
+
+_MAX_AXES = 5
+
+
+@dataclass(frozen=True, eq=False)
+class SparseOccupancy(CountedRows):
+    """Parent cells, and for each an int32 with a bit set for each child that is present."""
+
+    occupancy: mx.array
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_vector(self.occupancy, self.capacity, "occupancy")
+
+
+@dataclass(frozen=True, eq=False)
+class OccupancyExpansion(CountedRows):
+    """Child cells, and for each its parent's row and its number in that parent."""
+
+    parent_rows: mx.array
+    child_indices: mx.array
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_vector(self.parent_rows, self.capacity, "parent_rows")
+        check_vector(self.child_indices, self.capacity, "child_indices")
+
+
+def _halves(geometry: Geometry) -> tuple[int, ...]:
+    if geometry.ndim > _MAX_AXES:
+        raise ValueError(
+            f"coords has {geometry.ndim} spatial axes, and an int32 holds the children of at most "
+            f"{_MAX_AXES}; use child_mask and subdivide, which take any number."
+        )
+    return (2,) * geometry.ndim
+
+
+def _bits(numbers: np.ndarray) -> mx.array:
+    return mx.array((1 << numbers).astype(np.uint32).view(np.int32))
+
+
+def _require_below(values: mx.array, bits: int, name: str) -> None:
+    row = first_true((values >> bits).astype(mx.bool_)) if bits < 32 else None
+    if row is not None:
+        raise ValueError(
+            f"{name} holds {values[row].item()} in row {row}, which is out of range; its values "
+            f"must be between 0 and {(1 << bits) - 1}."
+        )
+
+
+def occupancy_downsample(coords: mx.array, active_rows: mx.array | None = None) -> SparseOccupancy:
+    """The parents ``floor(coords / 2)`` in first-seen order, with their children's bits."""
+    geometry = Geometry.of_coords(coords, active_rows)
+    halves = _halves(geometry)
+    cells, (parents, taps), count = backend.coarsen(geometry.index, halves)
+    backend.settle(cells, parents, taps, count)
+    coarse = Geometry.of_distinct(cells, count)
+    if not coarse.capacity:
+        return SparseOccupancy(*coarse.exported(), mx.zeros((0,), mx.int32))
+    # Taps count with the last axis fastest, so a tap's child has its bits in reverse.
+    bit_of_tap = _bits(np.ravel_multi_index(child_offsets(halves).T, halves))
+    taps = geometry.cleared(taps)
+    # A child that repeats writes one place twice, and padding writes the spare last column.
+    present = mx.zeros((bit_of_tap.size, coarse.capacity + 1), mx.int32)
+    present[taps, parents] = bit_of_tap[taps]
+    return SparseOccupancy(*coarse.exported(), present[:, :-1].sum(axis=0))
+
+
+def occupancy_expand(
+    coords: mx.array, occupancy: mx.array, active_rows: mx.array | None = None
+) -> OccupancyExpansion:
+    """The children whose bits are set in the int32 ``occupancy``: by parent, lowest bit first."""
+    geometry = Geometry.of_coords(coords, active_rows)
+    halves, volume = _halves(geometry), 1 << geometry.ndim
+    check_vector(occupancy, geometry.capacity, "occupancy")
+    _require_below(geometry.cleared(occupancy), volume, "occupancy")
+    mask = (occupancy[:, None] & _bits(np.arange(volume))).astype(mx.bool_)
+    children = chosen_children(geometry, mask, halves)
+    backend.settle(children.parents, children.numbers)
+    return OccupancyExpansion(*children.geometry.exported(), children.parents, children.numbers)
+
+
+def child_coords_from_indices(parent_coords: mx.array, child_indices: mx.array) -> mx.array:
+    """Row by row, the coordinates of child number ``child_indices`` (int32) of each parent."""
+    geometry = Geometry.of_coords(parent_coords, name="parent_coords")
+    halves = _halves(geometry)
+    check_vector(child_indices, geometry.capacity, "child_indices")
+    _require_below(child_indices, geometry.ndim, "child_indices")
+    # Traced numbers cannot be refused, so they are kept from reading outside the table.
+    return child_rows(geometry.rows, child_indices & ((1 << geometry.ndim) - 1), halves)

@@ -1,0 +1,191 @@
+"""Splitting cells into their children, and packing children into channels.
+
+A cell has ``K = prod(factor)`` children, numbered with the first axis fastest, as occupancy bits
+are: child ``x % 2 + 2·(y % 2) + 4·(z % 2)`` for a factor of 2 in three dimensions.
+"""
+
+import functools
+from math import prod
+
+import mlx.core as mx
+
+from mlx_lattice import backend
+from mlx_lattice.backend import ParentLinks
+from mlx_lattice.core._checks import require_array
+from mlx_lattice.core._children import child_offsets, chosen_children
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._layout import Layout
+from mlx_lattice.core._limits import check_fits
+from mlx_lattice.core._linking import Family, Target, link, output_stride, target_support
+from mlx_lattice.core._window import window_of
+from mlx_lattice.core.coords.alignment import rows_in
+from mlx_lattice.core.coords.manager import CoordinateMapKey
+from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
+from mlx_lattice.core.types import PerAxis, per_axis
+from mlx_lattice.ops._intercept import interceptable
+
+__all__ = ["channel_to_space", "child_mask", "occupancy_mask", "space_to_channel", "subdivide"]
+
+
+@functools.lru_cache(maxsize=64)
+def _children_spec(factor: tuple[int, ...]) -> KernelSpec:
+    window_of(KernelSpec(factor, ndim=len(factor))).check_volume()
+    return KernelSpec(stride=factor, ndim=len(factor), region=child_offsets(factor).tolist())
+
+
+def _spec(layout: Layout, factor: PerAxis) -> KernelSpec:
+    """The kernel whose taps are a cell's children."""
+    spec = _children_spec(per_axis(factor, len(layout.stride), name="factor", minimum=1))
+    what = f"Splitting {layout.geometry.capacity:,} rows into {spec.volume:,} children each"
+    check_fits(what, layout.geometry.capacity * spec.volume, 1, "use a smaller factor")
+    return spec
+
+
+def _children(
+    layout: Layout,
+    spec: KernelSpec,
+    mask: mx.array | None,
+    coordinates: Target | None,
+    family: Family,
+) -> tuple[Layout, ParentLinks]:
+    """The layout of the chosen children, with each one's parent row and number."""
+    if mask is None:
+        result, kernel_map = link(layout, spec, family, coordinates)
+        if isinstance(kernel_map.links, ParentLinks):
+            return result, kernel_map.links
+        table = backend.neighbor_table(kernel_map)
+        return result, ParentLinks(table.max(axis=1), table.argmax(axis=1).astype(mx.int32))
+    if coordinates is not None:
+        raise ValueError("mask and coordinates both choose the children; pass only one of them.")
+    stride, shape = output_stride(layout, spec, family), (layout.geometry.capacity, spec.volume)
+    require_array(mask, "mask")
+    if mask.shape != shape or mask.dtype != mx.bool_:
+        raise ValueError(
+            f"mask must be boolean with shape {shape}, one value for each child of each row, such "
+            f"as logits > 0; got {mask.dtype} with shape {mask.shape}."
+        )
+    layout.geometry.require_distinct()
+    children = chosen_children(layout.geometry, mask, spec.stride)
+    return layout.derived(children.geometry, stride), ParentLinks(
+        children.parents, children.numbers
+    )
+
+
+@interceptable
+def subdivide(
+    x: SparseTensor,
+    mask: mx.array | None = None,
+    *,
+    factor: PerAxis = 2,
+    coordinates: Target | None = None,
+) -> SparseTensor:
+    """Split each cell into its children, which take its features: nearest-neighbour upsampling.
+
+    Args:
+        x: A tensor whose stride ``factor`` divides.
+        mask: ``(capacity, K)`` bool, the children to keep. The others are never made.
+        factor: Children per axis.
+        coordinates: Instead of a mask, the result's rows. One with no parent gets zeros.
+
+    Returns:
+        A tensor of stride ``x.stride / factor``, with children in the order of their parents.
+    """
+    layout = require_tensor(x)
+    result, links = _children(layout, _spec(layout, factor), mask, coordinates, "generative")
+    return wrap(result, backend.gather_rows(x.feats, links.parents))
+
+
+@interceptable
+def space_to_channel(x: SparseTensor, *, factor: PerAxis = 2) -> SparseTensor:
+    """Pack the features of each cell's children side by side, with zeros for absent children.
+
+    Returns:
+        A tensor of stride ``x.stride · factor`` with ``K · C`` channels, of which child ``k`` has
+        ``k·C`` to ``(k + 1)·C − 1``. Its rows are those of pooling with the same stride.
+    """
+    layout = require_tensor(x)
+    spec = _spec(layout, factor)
+    result, kernel_map = link(layout, spec, "forward")
+    packed = backend.gather_rows(x.feats, backend.neighbor_table(kernel_map).flatten())
+    return wrap(result, packed.reshape(kernel_map.n_out, spec.volume * x.channels))
+
+
+@interceptable
+def channel_to_space(
+    x: SparseTensor,
+    mask: mx.array | None = None,
+    *,
+    factor: PerAxis = 2,
+    coordinates: Target | None = None,
+    expand: bool = False,
+) -> SparseTensor:
+    """Give each child its own ``C / K`` of its parent's channels: undo `space_to_channel`.
+
+    Like a transposed convolution, it returns to the rows that ``x`` was downsampled from. If there
+    are none, it makes every child.
+
+    Args:
+        x: A tensor whose stride ``factor`` divides, and whose channels ``K`` divides.
+        mask: ``(capacity, K)`` bool, the children to make.
+        factor: Children per axis.
+        coordinates: Instead of a mask, the result's rows. One with no parent gets zeros.
+        expand: Make every child, even if ``x`` was downsampled.
+    """
+    layout = require_tensor(x)
+    spec = _spec(layout, factor)
+    if x.channels % spec.volume:
+        raise ValueError(
+            f"x has {x.channels} channels, which the {spec.volume} children of factor "
+            f"{spec.stride} cannot share equally; give it a multiple of {spec.volume}."
+        )
+    family: Family = "generative" if expand else "transposed"
+    result, (parents, numbers) = _children(layout, spec, mask, coordinates, family)
+    slots = mx.where(parents < 0, -1, parents * spec.volume + numbers)
+    by_child = x.feats.reshape(x.capacity * spec.volume, x.channels // spec.volume)
+    return wrap(result, backend.gather_rows(by_child, slots))
+
+
+def _occupied(layout: Layout, target: Target, stride: tuple[int, ...]) -> Geometry:
+    """The cells of size ``stride`` that hold a row of ``target``."""
+    is_strided = isinstance(target, SparseTensor | CoordinateMapKey)
+    finest = target.stride if is_strided else stride  # type: ignore[union-attr]
+    if len(finest) != len(stride) or any(a % b for a, b in zip(stride, finest, strict=True)):
+        raise ValueError(
+            f"target has stride {finest}, which must divide the stride {stride} of the cells "
+            f"asked about (x has stride {layout.stride}); pass a target at least that fine."
+        )
+    geometry = target_support(layout, target, finest, "target").geometry
+    ratio = tuple(a // b for a, b in zip(stride, finest, strict=True))
+    return geometry if prod(ratio) == 1 else geometry.coarsened(ratio)
+
+
+def occupancy_mask(x: SparseTensor, target: Target) -> mx.array:
+    """Which cells of ``x`` hold a row of ``target``: the labels and mask of teacher-forced pruning.
+
+    Args:
+        x: A decoder's tensor.
+        target: A tensor or key of the same stride or a finer one, or coordinates in ``x``'s cells.
+
+    Returns:
+        ``(capacity,)`` bool, false in padding, as `prune_mask` takes it.
+    """
+    layout = require_tensor(x)
+    return rows_in(_occupied(layout, target, layout.stride), layout.geometry) >= 0
+
+
+def child_mask(x: SparseTensor, target: Target, *, factor: PerAxis = 2) -> mx.array:
+    """Which children of the cells of ``x`` hold a row of ``target``.
+
+    Args:
+        x: A tensor whose stride ``factor`` divides.
+        target: A tensor or key at least as fine as the children, or coordinates in their cells.
+        factor: Children per axis.
+
+    Returns:
+        ``(capacity, K)`` bool, false in padding, as `subdivide` and `channel_to_space` take it.
+    """
+    layout = require_tensor(x)
+    spec = _spec(layout, factor)
+    occupied = _occupied(layout, target, output_stride(layout, spec, "generative"))
+    return backend.neighbor_table(occupied.map_to(layout.geometry, window_of(spec))) >= 0
