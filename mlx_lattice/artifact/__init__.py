@@ -1,7 +1,14 @@
 """Portable model artifacts: MLIR IR version 2 with safetensors weights."""
 
+from mlx_lattice.artifact.export import export_lattice_artifact
 from mlx_lattice.artifact.io import LatticeArtifact, load_lattice_artifact, save_lattice_artifact
 from mlx_lattice.artifact.plan import PlanArgument, PlanOperation, PlanOutput, RuntimePlan
+from mlx_lattice.artifact.runtime import (
+    LatticeProgram,
+    compile_lattice_artifact,
+    load_lattice_program,
+    native_artifact_execution_available,
+)
 from mlx_lattice.artifact.validation import (
     LatticeMLIRStatus,
     lattice_artifact_status,
@@ -14,14 +21,19 @@ from mlx_lattice.artifact.validation import (
 __all__ = [
     "LatticeArtifact",
     "LatticeMLIRStatus",
+    "LatticeProgram",
     "PlanArgument",
     "PlanOperation",
     "PlanOutput",
     "RuntimePlan",
+    "compile_lattice_artifact",
+    "export_lattice_artifact",
     "lattice_artifact_status",
     "lattice_graph_operation_names",
     "lattice_graph_status",
     "load_lattice_artifact",
+    "load_lattice_program",
+    "native_artifact_execution_available",
     "save_lattice_artifact",
     "validate_lattice_artifact",
     "validate_lattice_graph",

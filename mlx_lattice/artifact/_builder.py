@@ -29,6 +29,10 @@ def element_of(dtype: mx.Dtype) -> str:
     return _ELEMENTS[dtype]
 
 
+def same_values(one: mx.array, other: mx.array) -> bool:
+    return one.dtype == other.dtype and np.array_equal(one, other, equal_nan=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """An SSA value. ``hint`` becomes its name in the text."""
@@ -108,6 +112,11 @@ class GraphBuilder:
         self._statements: list[_Statement] = []
         self._input_names = _Names()
         self._keys = _Names()
+        self._weights: dict[tuple[str, str], list[_Statement]] = {}
+        self._results: dict[tuple[Any, ...], list[Value]] = {}
+
+    def is_argument(self, value: Value) -> bool:
+        return any(value is argument for argument, _ in self._arguments)
 
     def argument(self, name: str, type_: Type, role: str = "tensor") -> Value:
         """Append an input. The value's ``hint`` is its name, made unique."""
@@ -115,16 +124,11 @@ class GraphBuilder:
         self._arguments.append((value, role))
         return value
 
-    def weight(self, key: str, family: str, weight: mx.array | QuantizedWeight) -> Value:
-        """Store a weight, which must be in its family's layout."""
-        key = self._keys.fresh(key)
-        packing: dict[str, Any] = {"kind": "dense"}
+    def weight(self, name: str, family: str, weight: mx.array | QuantizedWeight) -> Value:
+        """Store a weight, which must be in its family's layout, once under about that name."""
         if isinstance(weight, QuantizedWeight):
             element = element_of(weight.scales.dtype)
-            tensors = {
-                self._keys.fresh(f"{key}.{part}"): getattr(weight, part)
-                for part in _dialect.PACKED_PARTS
-            }
+            parts = {f".{part}": getattr(weight, part) for part in _dialect.PACKED_PARTS}
             packing = {
                 "kind": f"int{weight.bits}",
                 "group_size": weight.group_size,
@@ -132,23 +136,35 @@ class GraphBuilder:
                 "mode": "affine",
             }
         else:
-            element, tensors = element_of(weight.dtype), {key: weight}
+            element, parts, packing = element_of(weight.dtype), {"": weight}, {"kind": "dense"}
+        namesakes = self._weights.setdefault((name, family), [])
+        for earlier in namesakes:
+            if all(map(same_values, earlier.tensors.values(), parts.values())):
+                return earlier.results[0]
+
+        key = self._keys.fresh(name)
         value = Value(key, WeightType(family, element))
         attributes = {"storage_key": key, "layout": _dialect.LAYOUTS[family], "packing": packing}
-        text = self._attributes("weight", attributes)
-        self._statements.append(_Statement("weight", [], [value], text, tensors))
+        tensors = {key + suffix: array for suffix, array in parts.items()}
+        statement = _Statement(
+            "weight", [], [value], self._attributes("weight", attributes), tensors
+        )
+        namesakes.append(statement)
+        self._statements.append(statement)
         return value
 
     def add(
         self, name: str, operands: Sequence[Value], *types: Type, **attributes: Any
     ) -> list[Value]:
-        """Append an operation. Attributes that it does not have are ignored."""
-        hints = _dialect.SPARSE_PARTS if len(types) > 1 else [name.rpartition(".")[2]]
-        results = [Value(hint, type_) for hint, type_ in zip(hints, types, strict=True)]
-        self._statements.append(
-            _Statement(name, operands, results, self._attributes(name, attributes))
-        )
-        return results
+        """Append an operation, unless it repeats one. Attributes that it lacks are ignored."""
+        text = self._attributes(name, attributes)
+        signature = (name, *operands, text, *types)
+        if signature not in self._results:
+            hints = _dialect.SPARSE_PARTS if len(types) > 1 else [name.rpartition(".")[2]]
+            results = [Value(hint, type_) for hint, type_ in zip(hints, types, strict=True)]
+            self._results[signature] = results
+            self._statements.append(_Statement(name, operands, results, text))
+        return self._results[signature]
 
     @staticmethod
     def _attributes(name: str, values: Mapping[str, Any]) -> str:
