@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from metal.emulator import _lint
@@ -31,6 +32,8 @@ _SHADER += [f"-fsanitize={_SANITIZERS}", "-mllvm", "-tsan-instrument-func-entry-
 _SHADER += ["-mllvm", "-tsan-instrument-read-before-write", "-Wno-everything"]
 _SHADER += ["-Werror=return-type", "-Werror=c++11-narrowing", "-disable-llvm-verifier"]
 _SHADER += ["-disable-free", "-fno-validate-pch"]
+# Shaders run once or twice, so quick code generation pays better than quick code.
+_SHADER += ["-mllvm", "-fast-isel", "-mllvm", "-optimize-regalloc=0", "-mllvm", "-disable-lsr"]
 _SOURCE_NAME = "shader.clcpp"
 _DIAGNOSTIC_LINE = re.compile(rf"^{_SOURCE_NAME}:(\d+):", re.MULTILINE)
 
@@ -67,10 +70,12 @@ def shader_library(translation: Translation) -> Path:
     """The compiled variant, which has passed the lint."""
 
     def build(folder: Path) -> None:
-        dump = _compile_shader(folder, translation, "-ast-dump")
-        for line, rule in _lint.check_tree(dump):
-            raise CompileError(rule, line)
-        _compile_shader(folder, translation, "-emit-obj", "-o", "out.o")
+        clang = _shader_compiler(folder, translation)
+        with ThreadPoolExecutor(1) as other_core:
+            compiled = other_core.submit(clang, "-emit-obj", "-o", "out.o")
+            for line, rule in _lint.check_tree(clang("-ast-dump")):
+                raise CompileError(rule, line)
+            compiled.result()
         _link(folder)
 
     return _cached(f"{_digest(translation.text.encode())}.so", build)
@@ -83,20 +88,22 @@ def line_of(translation: Translation, offset: int) -> int | None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         debug = ["-debug-info-kind=line-tables-only", "-dwarf-version=4"]
-        _compile_shader(folder, translation, *debug, "-emit-obj", "-o", "out.o")
+        _shader_compiler(folder, translation)(*debug, "-emit-obj", "-o", "out.o")
         _link(folder)
         frames = _run(folder, "addr2line", "--inlines", "--exe=out", hex(offset))
     lines = re.findall(rf"{_SOURCE_NAME}:([1-9]\d*)", frames)
     return int(lines[0]) if lines else None
 
 
-def _compile_shader(folder: Path, translation: Translation, *action: str) -> str:
+def _shader_compiler(folder: Path, translation: Translation) -> Callable[..., str]:
+    """Writes the text into `folder`, and returns a function that runs clang on it."""
+
     def precompile(scratch: Path) -> None:
         _clang(scratch, *_SHADER, "-emit-pch", str(_HERE / "shim" / "metal.h"), "-o", "out")
 
     (folder / _SOURCE_NAME).write_text(translation.text, encoding="utf-8")
     shim = str(_cached("shim.pch", precompile))
-    return _clang(folder, *_SHADER, "-include-pch", shim, *action, _SOURCE_NAME)
+    return functools.partial(_clang, folder, *_SHADER, "-include-pch", shim, _SOURCE_NAME)
 
 
 def _clang(folder: Path, *arguments: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from metal.emulator._translate import strip_comments
 
@@ -23,6 +24,21 @@ _TYPED = {"VarDecl", "ParmVarDecl", "FieldDecl", "TypedefDecl", "TypeAliasDecl"}
     f"{cast}CastExpr" for cast in ("CStyle", "CXXStatic", "CXXReinterpret", "CXXConst")
 }
 _FILE_SCOPES = {"TranslationUnitDecl", "NamespaceDecl"}
+_NOT_IN_METAL = {
+    "LambdaExpr": "Metal 3.1 has no lambdas",
+    "DecompositionDecl": "Metal 3.1 is based on C++14, which has no structured bindings",
+    "CXXFoldExpr": "Metal 3.1 is based on C++14, which has no fold expressions",
+}
+_COMPARISON = re.compile(r"'(?:[<>]=?|[=!]=|&&|\|\||!)'(?: cannot overflow)?$")
+
+
+@dataclass
+class _Node:
+    depth: int
+    kind: str
+    text: str
+    generated: bool
+    callee: str = ""
 
 
 def check_words(source: str) -> Iterator[Violation]:
@@ -35,7 +51,7 @@ def check_words(source: str) -> Iterator[Violation]:
 
 def check_tree(dump: str) -> Iterator[Violation]:
     """The violations in clang's dump of a shader's syntax tree."""
-    ancestors: list[tuple[int, str, str, bool]] = []
+    ancestors = [_Node(-1, "", "", False)]
     line = 0
     for text in dump.splitlines():
         # A location repeats its line number only when that has changed.
@@ -46,37 +62,48 @@ def check_tree(dump: str) -> Iterator[Violation]:
         if node is None:
             continue
         depth, kind = len(node["indent"]), node["kind"]
-        while ancestors and ancestors[-1][0] >= depth:
+        while ancestors[-1].depth >= depth:
             ancestors.pop()
-        parent = ancestors[-1][1] if ancestors else ""
-        generated = (kind.endswith("Decl") and " implicit " in text) or (
-            bool(ancestors) and ancestors[-1][3]
-        )
-        ancestors.append((depth, kind, node["id"], generated))
-        if generated:
-            continue
-        if rule := _broken_rule(kind, parent, text):
+        generated = ancestors[-1].generated or (kind.endswith("Decl") and " implicit " in text)
+        if not generated and (rule := _broken_rule(kind, text, ancestors)):
             yield first_line, rule
-        callee = _CALLEE.search(text) if kind == "DeclRefExpr" else None
-        if callee and any(callee[1] == ancestor[2] for ancestor in ancestors):
-            yield first_line, "Metal does not allow recursion"
+        if kind == "DeclRefExpr" and "<FunctionToPointerDecay>" in ancestors[-1].text:
+            ancestors[-2].callee = text
+        ancestors.append(_Node(depth, kind, text, generated))
 
 
-def _broken_rule(kind: str, parent: str, text: str) -> str | None:
-    if kind == "LambdaExpr":
-        return "Metal 3.1 has no lambdas"
-    if kind not in _TYPED and kind != "ImplicitCastExpr":
-        return None
+def _type_of(text: str) -> str:
     found = _FIRST_TYPE.search(text)
-    type_name = found[0] if found else ""
-    if kind == "ImplicitCastExpr":
-        if "__bf16" in type_name and text.endswith("<FloatingCast>"):
-            return "Metal does not convert to bfloat implicitly; write T(value)"
-        return None
-    if "__generic" in type_name:
-        return (
-            "a pointer or reference needs an address space: device, constant, threadgroup or thread"
-        )
-    if kind == "VarDecl" and parent in _FILE_SCOPES and "__constant" not in type_name:
+    return found[0] if found else ""
+
+
+def _broken_rule(kind: str, text: str, ancestors: list[_Node]) -> str | None:
+    parent = ancestors[-1]
+    if kind in _NOT_IN_METAL:
+        return _NOT_IN_METAL[kind]
+    if (
+        kind == "ImplicitCastExpr"
+        and text.endswith("<FloatingCast>")
+        and "__bf16" in _type_of(text)
+    ):
+        return "Metal does not convert to bfloat implicitly; write T(value)"
+    if kind in ("BinaryOperator", "UnaryOperator") and "ext_vector_type" in _type_of(text):
+        return _misused_mask(text, ancestors)
+    if kind == "DeclRefExpr" and (callee := _CALLEE.search(text)):
+        is_recursive = any(f"Decl {callee[1]}" in ancestor.text for ancestor in ancestors)
+        return "Metal does not allow recursion" if is_recursive else None
+    if kind in _TYPED and "__generic" in _type_of(text):
+        return "a pointer or reference needs an address space, such as device or thread"
+    if kind == "VarDecl" and parent.kind in _FILE_SCOPES and "__constant" not in _type_of(text):
         return "a variable at file scope must be declared constant"
     return None
+
+
+def _misused_mask(text: str, ancestors: list[_Node]) -> str | None:
+    """Comparing vectors gives -1 for true here, and a boolN in Metal."""
+    user = next(node for node in reversed(ancestors) if node.kind != "ParenExpr")
+    if not _COMPARISON.search(text) or _COMPARISON.search(user.text):
+        return None
+    if user.kind.startswith("CXX") or (user.kind == "CallExpr" and "'build'" not in user.callee):
+        return None
+    return "use a comparison of vectors only in select, any, all or a boolN"

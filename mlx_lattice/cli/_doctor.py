@@ -21,27 +21,29 @@ _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 # types, and for float32 what another order of summation may change. Integers must be equal.
 _TOLERANCES = {mx.float32: 1e-4, mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
 
+PLAN = [
+    *((name, "int32", case) for name, case in INTEGER_CASES.items()),
+    *((name, dtype, case) for name, case in FLOAT_CASES.items() for dtype in _FLOAT_DTYPES),
+    ("U-Net, forward and backward", "float32", small_unet),
+]
+
 Record = dict[str, Any]
 
 
 def diagnose() -> Record:
     """The machine, one record per kernel and dtype, and whether all is well."""
     machine = describe_machine()
-    plan = [(name, "int32", case) for name, case in INTEGER_CASES.items()]
-    plan += [(name, dtype, case) for name, case in FLOAT_CASES.items() for dtype in _FLOAT_DTYPES]
-    plan.append(("U-Net, forward and backward", "float32", small_unet))
     checks = []
     with progress_bar(enabled=sys.stderr.isatty()) as bar:
-        task = bar.add_task("checking", total=len(plan), status="")
-        for name, dtype, case in plan:
+        task = bar.add_task("checking", total=len(PLAN), status="")
+        for name, dtype, case in PLAN:
             bar.update(task, status=f"{name}, {dtype}")
             checks.append({"kernel": name, "dtype": dtype, **_check(case, getattr(mx, dtype))})
             bar.advance(task)
 
     problems = []
-    on_cpu_by_default = machine["device"] == "cpu" and not os.environ.get(ROUTE_VARIABLE)
-    asked_for_cpu = os.environ.get(ROUTE_VARIABLE, "").strip().lower() == "cpu"
-    if machine["route"] == "reference" and (on_cpu_by_default or asked_for_cpu):
+    wanted = os.environ.get(ROUTE_VARIABLE, "").strip().lower() or machine["device"]
+    if (wanted, machine["route"]) == ("cpu", "reference"):
         problems.append("The C++ extension did not load, so the reference route took its place.")
     ok = not problems and all(check["status"] == "ok" for check in checks)
     return {"ok": ok, "machine": machine, "checks": checks, "problems": problems}

@@ -152,7 +152,7 @@ def _weight_gradient(route: Route, sample: Sample) -> Results:
     for (c_in, c_out), kernel_map in zip(_PRODUCTS, maps, strict=True):
         feats, cotangent = sample.reals(_ROWS, c_in), sample.reals(kernel_map.n_out, c_out)
         yield route.weight_gradient(feats, cotangent, kernel_map)
-    yield route.weight_gradient(sample.reals(1500, 19), sample.reals(1500, 35), None)
+    yield route.weight_gradient(sample.reals(1500, 40), sample.reals(1500, 35), None)
 
 
 def _depthwise(route: Route, sample: Sample) -> Results:

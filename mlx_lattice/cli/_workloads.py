@@ -133,7 +133,7 @@ def product(operation: str, channels: int, dtype: mx.Dtype, shell: Shell) -> Wor
 def _convolution_row(channels: int, dtype_name: str, backward: bool = False) -> Workload:
     dtype = getattr(mx, dtype_name)
     return Workload(
-        "convolution 3³ + backward" if backward else "convolution 3³",
+        "conv 3³ + backward" if backward else "convolution 3³",
         channels,
         dtype_name,
         partial(_convolution, channels, dtype, backward),

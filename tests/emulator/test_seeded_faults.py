@@ -64,6 +64,19 @@ FAULTS = {
     "implicit bfloat": build_fault(
         "bfloat implicitly", "y[i] = bfloat(x[i]);", ("bfloat(", "("), dtype=mx.bfloat16
     ),
+    "implicit half from bfloat": build_fault(
+        "cannot initialize", "half h = float(bfloat(x[i])); y[i] = h;", ("= float(", "= (")
+    ),
+    "vector comparison as numbers": build_fault(
+        "comparison of vectors",
+        "y[i] = x[i] * int2(bool2(int2(i) >= 0)).x;",
+        ("bool2(", "("),
+    ),
+    "structured binding": build_fault(
+        "C..14",
+        "float v[1] = {x[i]}; float w = v[0]; y[i] = w;",
+        ("float w = v[0]", "auto [w] = v"),
+    ),
     "bfloat mathematics": build_fault(
         "compute in float", "y[i] = max(float(x[i]), float(0));", ("float(", "bfloat(")
     ),
@@ -99,6 +112,13 @@ FAULTS = {
     ),
     "write out of bounds": Seeded(
         errors.BoundsFault, r"writes .*'y'\[-1\]", COPY, ("y[i]", "y[int(i) - 1]"), X
+    ),
+    "three components out of bounds": Seeded(
+        errors.BoundsFault,
+        "'x'",
+        "float3 v = ((const device float3*)x)[i % 16]; y[i] = i + (dot(v, v) < 0);",
+        ("% 16", "% 17"),
+        X,
     ),
     "wild pointer": Seeded(errors.BoundsFault, "far outside", COPY, ("x[i]", "x[1l << 50]"), X),
     "write to an input": Seeded(

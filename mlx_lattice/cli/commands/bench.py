@@ -91,10 +91,11 @@ def _timings(result: dict[str, Any]) -> _Report:
         for row in result["results"]
     ]
     notes = [
-        "In brackets: the voxels of a smaller shell, where the whole would take too long.",
         "Published for {channels} channels in {dtype} on {voxels:,} voxels: {ms} ms on an "
         "{hardware} ({source}).".format(**published),
     ]
+    if any("(" in text for row in rows for text in row):
+        notes.insert(0, "In brackets: the voxels of a smaller shell, used to save time.")
     if result["fell_back"]:
         notes.append("Some shaders fell back to the reference; run 'mlx-lattice doctor'.")
     headers = ["workload, channels", "dtype", "ms", "GFLOP/s", "matmul\nGFLOP/s", "reference\nms"]
