@@ -31,4 +31,5 @@ def with_new_head(network: MinkUNet, num_classes: int) -> MinkUNet:
 def bytes_per_voxel(network: MinkUNet) -> int:
     """The peak memory of inference, for each input voxel."""
     widest = max(network.stem_channels, network.decoder[-1][-1].out_channels)
-    return 4 * (network.stem_kernel_size**3 + 100 + 8 * widest + 2 * network.num_classes)
+    # Words for the neighbour tables, and for the activations that are alive at once.
+    return 4 * (network.stem_kernel_size**3 + 60 + 6 * widest + 2 * network.num_classes)

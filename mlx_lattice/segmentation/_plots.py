@@ -8,11 +8,12 @@ import numpy as np
 from mlx_lattice._support.extras import require
 from mlx_lattice._support.files import PathLike, atomic_path
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
+from mlx_lattice.segmentation._render import VIEWS, render
 
 MAX_DRAWN_POINTS = 300_000
 
 _COLOURS = (
-    "#c9b48a", "#d1495b", "#3a9d5d", "#2b7bba", "#f2a007", "#8e5ea2", "#00b3b0", "#e377c2",
+    "#d3c4a2", "#d1495b", "#3a9d5d", "#2b7bba", "#f2a007", "#8e5ea2", "#00b3b0", "#e377c2",
     "#7a4b2a", "#a6c939", "#1b2f6b", "#ff9d8a", "#0b5d3b", "#9cc9f0", "#ffe14d", "#5b1a4a",
     "#8de0c0", "#b35900", "#c5b0d5", "#404040",
 )  # fmt: skip
@@ -68,6 +69,7 @@ def plot_segmentation(
     *,
     names: Mapping[int, str] | None = None,
     title: str = "",
+    views: Sequence[str] = ("top", "side"),
 ) -> None:
     """Draw the top and side views of a cloud's classes, beside the truth where it is given.
 
@@ -78,7 +80,12 @@ def plot_segmentation(
         truth: Each point's true class, negative where unknown.
         names: Names of classes, for the legend.
         title: Text above the picture.
+        views: A row for each: ``top``, ``side`` or ``oblique``.
     """
+    if not views or not set(views) <= VIEWS.keys():
+        raise ValueError(f"views is {views!r}; list one or more of {', '.join(VIEWS)}.")
+    if any(len(labels) != len(xyz) for labels in (predicted, truth) if labels is not None):
+        raise ValueError(f"predicted and truth need one class for each of the {len(xyz)} points.")
     thin = slice(None, None, len(xyz) // MAX_DRAWN_POINTS + 1)
     panels = {"Predicted": np.asarray(predicted)[thin]}
     if truth is not None:
@@ -86,27 +93,21 @@ def plot_segmentation(
     xyz = xyz[thin] - (xyz.min(axis=0) if len(xyz) else 0)
     classes = [c for c in np.unique(np.concatenate(list(panels.values()))).tolist() if c >= 0]
     palette = _palette(classes, names or {})
-    span = np.maximum(xyz.max(axis=0, initial=0), 1e-9)
-    top, side = np.clip(span[1] / span[0], 0.3, 1.4), np.clip(span[2] / span[0], 0.15, 0.8)
-    figure = _figure(5.4 * len(panels), 4.9 * (top + side) + 1.5)
-    axes = figure.subplots(2, len(panels), squeeze=False, height_ratios=[top, side])
-    size = float(np.clip(150_000 / max(len(xyz), 1), 0.6, 20))
-    # Nearer points are drawn last and brighter.
-    views = (("top", 1, xyz[:, 2] / span[2], 0.8), ("side", 2, 1 - xyz[:, 1] / span[1], 0.7))
+    images = [render(xyz, view) for view in views]
+    heights = [min(shown.shape[0] / shown.shape[1], 1.4) for shown, _, _ in images]
+    figure = _figure(6 * len(panels), 5.6 * sum(heights) + 0.6 * len(views) + 0.8)
+    axes = figure.subplots(len(views), len(panels), squeeze=False, height_ratios=heights)
     for column, (heading, labels) in enumerate(panels.items()):
-        colours = palette[np.where(labels < 0, -1, np.searchsorted(classes, labels))]
-        for row, (view, up, nearness, dimmest) in enumerate(views):
-            order = np.argsort(nearness)
-            shaded = colours * (dimmest + (1.12 - dimmest) * nearness[:, None])
-            ax = axes[row, column]
-            ax.scatter(
-                xyz[order, 0], xyz[order, up], size, shaded[order].clip(0, 1), lw=0, rasterized=True
-            )
-            ax.set_aspect("equal")
-            ax.set_title(f"{heading}, {view} view", loc="left", fontsize=11)
-            ax.margins(0.01)
+        # The entry past the last point is for the pixels that show none.
+        slots = np.append(np.where(labels < 0, -1, np.searchsorted(classes, labels)), -1)
+        for ax, view, (shown, light, extent) in zip(axes[:, column], views, images, strict=True):
+            shaded = (palette[slots[shown]] * light[..., None]).clip(0, 1)
+            ax.imshow(np.where(shown[..., None] < 0, 1, shaded), origin="lower", extent=extent)
+            ax.set_title(heading if len(views) == 1 else f"{heading}, {view} view", fontsize=11)
             ax.tick_params(labelsize=8, colors="#777777", length=0)
             ax.spines[:].set_visible(False)
+            if view == "oblique":
+                ax.set_axis_off()
     patch = require("matplotlib.patches", extra="plot").Patch
     handles = [patch(color=palette[i], label=_class_title(c, names)) for i, c in enumerate(classes)]
     if handles:

@@ -11,7 +11,7 @@ from mlx_lattice.segmentation._scene import Scene, within
 from mlx_lattice.segmentation._voxels import bounds, unique_rows
 
 # The peak while a tile's points are read, scaled and voxelised.
-_POINT_BYTES = 260
+_POINT_BYTES = 150
 
 
 @dataclass(frozen=True)

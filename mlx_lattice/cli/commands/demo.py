@@ -6,7 +6,6 @@ Needs no data. Prints the accuracy and draws the result beside the truth.
 import argparse
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -41,17 +40,21 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         seed=args.seed,
         learning_rate=0.012,
     )
-    unseen, *towns = (segmentation.generate_scene(args.seed + i) for i in range(_TOWNS + 1))
+    unseen, *towns = (
+        segmentation.generate_scene(args.seed + i, density=14) for i in range(_TOWNS + 1)
+    )
     with tempfile.TemporaryDirectory() as folder:
         model = segmentation.train(towns, folder, settings, plots=False, progress=True).model
     predicted, truth = segmentation.predict(model, unseen), unseen.fields["label"]
     scores = segmentation.ConfusionMatrix().update(truth, predicted)
     title = f"A town that the network has not seen: accuracy {scores.accuracy:.3f}"
-    segmentation.plot_segmentation(args.out, unseen.xyz, predicted, truth, names=names, title=title)
+    segmentation.plot_segmentation(
+        args.out, unseen.xyz, predicted, truth, names=names, title=title, views=["oblique"]
+    )
     return {
         **scores.summary(),
         "class_names": {str(value): name for value, name in names.items()},
-        "plot": str(Path(args.out)),
+        "plot": args.out,
         "seconds": time.perf_counter() - started,
     }
 
