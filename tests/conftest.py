@@ -2,6 +2,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from mlx_lattice.backend import current_route
@@ -34,3 +35,9 @@ def route(request, monkeypatch):
             stack.enter_context(mx.stream(mx.cpu))
         assert current_route().name == request.param
         yield request.param
+
+
+@pytest.fixture
+def rng():
+    mx.random.seed(0)
+    return np.random.default_rng(0)

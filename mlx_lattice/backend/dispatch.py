@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlx_lattice._support.version import __version__
 from mlx_lattice.backend import reference
+from mlx_lattice.backend.forking import require_unforked
 from mlx_lattice.backend.metal.launch import metal_available
 from mlx_lattice.backend.route import Route
 
@@ -40,6 +41,7 @@ def _metal_route() -> Route:
 
 def current_route(dtype: mx.Dtype = mx.int32) -> Route:
     """The route that computes on values of ``dtype`` at this moment."""
+    require_unforked()
     if dtype == mx.float64:
         return reference.ROUTE
     name = os.environ.get(ROUTE_VARIABLE, "").strip().lower()

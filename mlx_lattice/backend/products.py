@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import mlx.core as mx
 
+from mlx_lattice.backend import recall
 from mlx_lattice.backend.autodiff import Operands, bilinear_jvp, differentiable
 from mlx_lattice.backend.channels import (
     channel_affine,
@@ -24,8 +25,7 @@ from mlx_lattice.backend.structures import (
     accumulator,
 )
 
-_NO_ARRAY = mx.zeros((0,))
-mx.eval(_NO_ARRAY)
+_NO_ARRAY = mx.array([])
 
 
 def _input_gradients(
@@ -58,6 +58,10 @@ def gather_gemm(
     else:
         stored, packing = (weight, None, None), None
 
+    recipes = [recall.recipe_of(part) for part in parts]
+    is_large = packing is None and recall.is_worth_dropping(parts[0])
+    learns_first = is_large and recall.is_being_learned(stored[0])
+
     def weight_of(o: Operands) -> Weight:
         if packing is None:
             return o[count]
@@ -77,16 +81,18 @@ def gather_gemm(
     def vjp(
         over: KernelMap | None, o: Operands, cotangents: Operands, outputs: Operands
     ) -> Operands:
-        inputs, matrix = o[:count], weight_of(o)
+        inputs, matrix = list(map(recall.recalled, o[:count], recipes)), weight_of(o)
         cotangent, others = epilogue_vjp(
             cotangents[0], outputs[0], epilogue_of(o), lambda: gather_gemm(inputs, matrix, over)
         )
-        learned = None
+        learned, of_inputs = None, cotangent
         if packing is None:
             volume = matrix.shape[1]
             pieces = [weight_gradient(part, cotangent, over, volume) for part in inputs]
             learned = pieces[0] if count == 1 else mx.concatenate(pieces, axis=2)
-        return [*_input_gradients(cotangent, matrix, over, widths), learned, None, None, *others]
+            if learns_first:
+                of_inputs = recall.after(cotangent, learned)
+        return [*_input_gradients(of_inputs, matrix, over, widths), learned, None, None, *others]
 
     def jvp(over: KernelMap | None, o: Operands, tangents: Operands) -> Sequence[mx.array]:
         inputs, matrix = o[:count], weight_of(o)

@@ -1,12 +1,31 @@
 """Telling concrete arrays from those that ``mx.compile`` or ``mx.vmap`` is tracing, and caching."""
 
+import functools
+import importlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.backend.forking import require_unforked
+
 _Value = TypeVar("_Value")
+
+
+@functools.cache
+def graph_probe() -> Any:
+    """The C++ extension, which sees more of MLX's graph than Python does; None if it is missing."""
+    try:
+        return importlib.import_module("mlx_lattice.backend.cpu.extension").native
+    except ImportError:
+        return None
+
+
+def in_transform() -> bool:
+    """Whether one of MLX's transforms may be tracing the caller."""
+    probe = graph_probe()
+    return probe is None or probe.in_transform()
 
 
 def settle(*trees: Any) -> bool:
@@ -15,6 +34,7 @@ def settle(*trees: Any) -> bool:
     Whatever is cached must be settled: a lazy array cannot be evaluated by another thread, and it
     keeps its whole graph alive.
     """
+    require_unforked()
     try:
         try:
             mx.async_eval(trees)

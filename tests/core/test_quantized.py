@@ -1,0 +1,35 @@
+import dataclasses
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_lattice import dequantize_weight, quantize_weight
+from tests.oracle import assert_close, normal
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "words", "groups"),
+    [
+        ((5, 3, 3, 3, 40), "dense_5d", (27, 8, 5), (27, 2, 5)),
+        ((8, 70, 5), "kernel_major", (8, 16, 5), (8, 2, 5)),
+        ((5, 3), "linear", (1, 5, 4), (1, 5, 1)),
+    ],
+)
+def test_layouts(rng, shape, layout, words, groups):
+    weight = normal(rng, *shape, dtype=mx.float16)
+    packed = quantize_weight(weight)
+    assert (packed.layout, packed.weight.shape, packed.scales.shape) == (layout, words, groups)
+    assert packed.nbytes == 4 * np.prod(words) + 4 * np.prod(groups)
+    restored = dequantize_weight(packed)
+    assert restored.dtype == mx.float16 and restored.shape == shape
+    assert mx.abs(restored - weight).max() <= mx.abs(packed.scales).max()
+    with pytest.raises(ValueError, match="need shape"):
+        dataclasses.replace(packed, bits=8)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_values_are_those_of_mlx(rng, bits):
+    weight = normal(rng, 5, 2, 1, 3, 128)
+    want = mx.dequantize(*mx.quantize(weight, 64, bits), 64, bits)
+    assert_close(dequantize_weight(quantize_weight(weight, bits=bits)), want)

@@ -1,0 +1,132 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_lattice import SparseTensor, ops
+from mlx_lattice.core import CoordinateManager, CoordinateMapKey
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._linking import link
+from mlx_lattice.core.relations import KernelSpec
+from tests.oracle import as_line, assert_close, line, normal, padded, rows_of, tensor
+
+
+def test_it_holds_the_objects_that_it_was_given():
+    coords, feats = mx.array([[1, 5, 0], [0, 0, 1], [1, 3, 2], [7, 0, 0]]), mx.arange(4.0)[:, None]
+    count = mx.array([3])
+    x = SparseTensor(coords, feats, (2, 3), active_rows=count)
+    assert x.coords is coords and x.feats is feats and x.active_rows is count is x.active_count
+    assert (x.shape, x.ndim, x.batch_size, x.batch_counts) == ((4, 1), 2, 2, None)
+    assert [rows.tolist() for rows in x.batch_rows] == [[1], [0, 2]]
+    assert [c.tolist() for c in x.decomposed_coordinates] == [[[0, 1]], [[5, 0], [3, 2]]]
+    assert x.decomposed_features[1].tolist() == x.features_at(1).tolist() == [[0], [2]]
+    assert x.coordinates_at(1).tolist() == [[5, 0], [3, 2]]
+    assert x.physical_coords[:3].tolist() == [[1, 10, 0], [0, 0, 3], [1, 6, 6]]
+    again = SparseTensor.from_components(x.export_components())
+    assert again.coords is coords and again.stride == (2, 3) and not again.same_coords(x)
+
+
+def test_identity():
+    x, manager = line({0: 1, 1: 2}), CoordinateManager()
+    assert not x.same_coords(SparseTensor(x.coords, x.feats))
+    key = manager.insert_coords(x.coords)
+    assert (
+        key
+        == manager.insert_coords(x.coords)
+        == CoordinateMapKey(key.id, key.stride, key.manager_id)
+    )
+    assert key != manager.insert_coords(x.coords, 2) and key != manager.insert_coords(x.coords + 0)
+    assert manager.owns(key) and not manager.owns(x.coord_key) and manager.coords(key) is x.coords
+    keyed = SparseTensor(x.coords, x.feats, coord_key=key, coord_manager=manager)
+    assert keyed.same_coords(SparseTensor(x.coords, x.feats, coord_manager=manager))
+    assert manager.inverse_map(key, manager.insert_coords(line({1: 0, 4: 0}).coords)).tolist() == [
+        1,
+        -1,
+    ]
+
+
+def test_replace(rng):
+    x = padded(tensor(rng))
+    assert x.replace(coords=x.coords, stride=1).same_coords(x)
+    assert x.astype(mx.float16).batch_counts == x.batch_counts
+    relabelled = x.replace(stride=2)
+    assert relabelled.active_rows is x.active_rows and relabelled.batch_counts is None
+    assert relabelled.coord_manager is x.coord_manager and not relabelled.same_coords(x)
+    assert x.replace(coords=x.coords + 1).active_rows.item() == x.capacity
+
+
+def test_writes_reach_new_calls_and_not_old_tensors(route):
+    x, weight = line({0: 1, 1: 10}), mx.ones((27, 1, 1))
+    x.coords[1, 1] = 5
+    fresh = SparseTensor(x.coords, x.feats, coord_manager=x.coord_manager)
+    assert ops.subm_conv3d(x, weight).feats.tolist() == [[11], [11]]
+    assert fresh.coord_key != x.coord_key and as_line(ops.subm_conv3d(fresh, weight)) == {
+        0: 1,
+        5: 10,
+    }
+    weight *= 2
+    assert ops.subm_conv3d(x, weight).feats.tolist() == [[22], [22]]
+
+
+def test_a_transposed_layer_reuses_the_forward_relation(rng):
+    x = tensor(rng)
+    for forward, backward in [
+        (KernelSpec(2, 2), KernelSpec(2, 2)),
+        (KernelSpec(3, 2), KernelSpec(3, 2, 1)),
+    ]:
+        coarse, down = link(x._layout, forward, "forward")
+        assert link(x._layout, forward, "forward")[1] is down
+        assert link(coarse, backward, "transposed")[1].links is down.links
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_copies_keep_values_shared_identity_and_ancestors(rng, clone):
+    x, weight = padded(tensor(rng, dtype=mx.bfloat16)), normal(rng, 8, 3, 3, dtype=mx.bfloat16)
+    down = ops.sum_pool3d(x)
+    new_x, new_down, key = clone((x, down, x.coord_key))
+    assert rows_of(new_x) == rows_of(x) and new_down.batch_counts == down.batch_counts
+    assert key == new_x.coord_key and not new_x.same_coords(x)
+    up = ops.conv_transpose3d(new_down, weight)
+    assert up.same_coords(new_x)
+    assert_close(up.feats, ops.conv_transpose3d(down, weight).feats)
+
+
+@pytest.fixture
+def live_sets():
+    """Counts the coordinate sets that are alive, with the cycle collector off."""
+    gc.collect()
+    gc.disable()
+    yield lambda: sum(type(value) is Geometry for value in gc.get_objects())
+    gc.enable()
+
+
+def test_everything_is_freed_with_the_last_tensor(route, rng, live_sets):
+    before = live_sets()
+    x, weight = tensor(rng), normal(rng, 27, 3, 3)
+
+    def run(feats, x):
+        y = ops.conv3d(ops.subm_conv3d(x.replace(feats=feats), weight), weight, stride=2)
+        y = ops.conv_transpose3d(y, weight, kernel_size=3) + ops.pool_transpose3d(y)
+        return ops.global_avg_pool(y).sum()
+
+    mx.eval(mx.grad(run)(x.feats, x))
+    coords, manager = weakref.ref(x.coords), x.coord_manager
+    assert live_sets() > before
+    del x
+    assert live_sets() == before and coords() is None and not manager._supports
+
+
+def test_loops_keep_a_bounded_number_of_sets(rng, live_sets):
+    a, b, weight = tensor(rng), tensor(rng), normal(rng, 8, 3, 3) / 5
+    y, counts = a, []
+    for step in range(200):
+        y = ops.conv3d(y + b if step > 100 else y, weight, kernel_size=2, stride=2)
+        y = ops.generative_conv_transpose3d(y, weight)
+        mx.eval(y, a * b)
+        if step % 40 == 39:
+            counts.append(live_sets())
+    assert np.ptp(counts) <= 8
