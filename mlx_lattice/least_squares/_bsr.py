@@ -1,5 +1,6 @@
 """Block sparse row matrices."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -62,18 +63,6 @@ def sum_blocks(blocks: mx.array, segments: backend.Segments) -> mx.array:
     count, height, width = blocks.shape
     sums = backend.segment_reduce(blocks.reshape(count, height * width), segments)
     return sums.reshape(segments.n_out, height, width)
-
-
-def multiply(pattern: Pattern, values: mx.array, x: mx.array, *, transpose: bool) -> mx.array:
-    """``A x`` or ``Aᵀ x`` for ``x`` of shape (entries, vectors)."""
-    if transpose:
-        values, reads, segments = values.transpose(0, 2, 1), pattern.rows, pattern.by_column
-    else:
-        reads, segments = pattern.cols, pattern.by_row
-    width, vectors = values.shape[2], x.shape[1]
-    picked = take(x.reshape(len(x) // width, width, vectors), reads)
-    sums = sum_blocks(values @ picked, segments)
-    return sums.reshape(segments.n_out * values.shape[1], vectors)
 
 
 class BSR:
@@ -158,10 +147,16 @@ class BSR:
             raise ValueError(
                 f"vector has shape {x.shape}; pass ({length},), or ({length}, k) for k vectors."
             )
+        pattern, values = self._pattern, self._values
         with stream_for(self.dtype, x.dtype):
-            columns = x if x.ndim == 2 else x[:, None]
-            product = multiply(self._pattern, self._values, columns, transpose=transpose)
-            return product if x.ndim == 2 else product[:, 0]
+            if transpose:
+                values, reads, segments = values.transpose(0, 2, 1), pattern.rows, pattern.by_column
+            else:
+                reads, segments = pattern.cols, pattern.by_row
+            (_, height, width), vectors = values.shape, math.prod(x.shape[1:])
+            picked = take(x.reshape(length // width, width, vectors), reads)
+            sums = sum_blocks(values @ picked, segments)
+            return sums.reshape(segments.n_out * height, *x.shape[1:])
 
 
 def from_blocks(rows: np.ndarray, cols: np.ndarray, values: mx.array, grid: tuple[int, int]) -> BSR:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.least_squares._arrays import stream_for, take
-from mlx_lattice.least_squares._bsr import Pattern, int32, multiply, offsets_of, sum_blocks
+from mlx_lattice.least_squares._bsr import Pattern, int32, offsets_of, sum_blocks
 from mlx_lattice.least_squares._linear import (
     DampedSolve,
     Linearization,
@@ -31,7 +31,8 @@ class PCG(LinearSolver):
     """Conjugate gradients with a block-Jacobi preconditioner, which is the solver for a GPU.
 
     It needs only products with the Jacobian, so its memory is linear in the factors on any graph.
-    In a bundle adjustment it iterates on the cameras alone, with the points eliminated.
+    In a bundle adjustment it iterates on the cameras alone, with the points eliminated. In float64
+    it needs the ``solve`` extra.
 
     Args:
         tol: Stop when the preconditioned residual has shrunk by this factor.
@@ -71,7 +72,10 @@ class _Product:
     def bind(self, values: mx.array) -> _Operator:
         """The product of these blocks with a column vector."""
         if values.dtype == mx.float64:
-            return lambda x: multiply(self._pattern, values, x, transpose=self._transpose)
+            # Our kernels are float32, and SciPy is ten times as fast as MLX's own operations.
+            matrix = self._pattern.to_scipy(np.asarray(values))
+            matrix = matrix.T if self._transpose else matrix
+            return lambda x: mx.array(matrix @ np.asarray(x), mx.float64)
         # With the entries as its float32 weights, one segment sum is the whole product.
         order, offsets, sources = self._scalar_rows
         oriented = values.transpose(0, 2, 1) if self._transpose else values

@@ -9,7 +9,7 @@ import numpy as np
 from mlx_lattice.least_squares._arrays import to_host
 from mlx_lattice.least_squares._bsr import Pattern
 from mlx_lattice.least_squares._factorization import Factorization, Tile
-from mlx_lattice.least_squares._gram import Gram
+from mlx_lattice.least_squares._gram import Gram, Transpose
 from mlx_lattice.least_squares._linear import (
     DampedSolve,
     Linearization,
@@ -68,6 +68,10 @@ class _DirectPlan(Plan):
             fill = [] if eliminated is None else [(self._coupling(a), self._coupling(b))]
             self._add_gram((a, b), fill)
 
+        self._transposes = [[Transpose(each) for each in group] for group in structure.patterns]
+        if eliminated is not None:
+            self._coupling_transposes = {p: Transpose(self._coupling(p)) for p in self._kept}
+
         self._bounds = np.cumsum([0, *(structure.sizes[p] for p in self._kept)])
         corner = dict(zip(self._kept, self._bounds.tolist(), strict=False))
         tiles = [
@@ -97,10 +101,10 @@ class _DirectPlan(Plan):
             for term, group in enumerate(blocks):
                 gram.add(hessian[pair], term, group[pair[0]], group[pair[1]])
         gradients = [np.zeros(size) for size in self._structure.sizes]
-        groups = zip(self._structure.patterns, blocks, linearization.residuals, strict=True)
-        for patterns, group, residual in groups:
-            for gradient, pattern, values in zip(gradients, patterns, group, strict=True):
-                gradient += _transposed_product(pattern, values, to_host(residual))
+        groups = zip(self._transposes, blocks, linearization.residuals, strict=True)
+        for transposes, group, residual in groups:
+            for gradient, transpose, values in zip(gradients, transposes, group, strict=True):
+                gradient += transpose.times(values, to_host(residual))
         diagonals = [
             np.diagonal(hessian[p, p], axis1=1, axis2=2)[self._grams[p, p].diagonal]
             .clip(*linearization.diagonal_bounds)
@@ -136,12 +140,14 @@ class _DirectPlan(Plan):
         )
         negated = np.ascontiguousarray(-inverse)
         # How the step of e follows from that of each kept parameter: -V⁻¹ W.
-        response = {p: negated[self._coupling(p).rows] @ hessian[e, p] for p in self._kept}
+        response = {
+            p: negated.take(self._coupling(p).rows, axis=0) @ hessian[e, p] for p in self._kept
+        }
         reduced = {pair: hessian[pair].copy() for pair in self._reduced}
         for (a, b), total in reduced.items():
             self._grams[a, b].add(total, -1, hessian[e, a], response[b])
         right_sides = [
-            -gradients[p] - _transposed_product(self._coupling(p), response[p], gradients[e])
+            -gradients[p] - self._coupling_transposes[p].times(response[p], gradients[e])
             for p in self._kept
         ]
         changes = self._solve_kept(reduced, dampings, right_sides)
@@ -164,10 +170,3 @@ class _DirectPlan(Plan):
             np.concatenate(right_sides),
         )
         return None if solution is None else np.split(solution, self._bounds[1:-1])
-
-
-def _transposed_product(pattern: Pattern, values: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    _, height, width = values.shape
-    shares = np.einsum("bij,bi->jb", values, vector.reshape(-1, height).take(pattern.rows, axis=0))
-    sums = [np.bincount(pattern.cols, shares[j], pattern.grid[1]) for j in range(width)]
-    return np.stack(sums, axis=1).ravel()

@@ -94,7 +94,7 @@ class PoseGraph(Problem):
 
     def _solver_defaults(self) -> dict[str, Any]:
         # A long trajectory bends at almost no cost, and ordinary damping would stiffen it.
-        return {"strategy": Nielsen(damping=1e-7, down=0.01)}
+        return {"strategy": Nielsen(damping=1e-6, down=0.01)}
 
     def _describe(self, factor: int) -> str:
         start, end = (self.ids[row] for row in self._edges[factor])

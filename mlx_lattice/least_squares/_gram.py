@@ -1,23 +1,25 @@
-"""Block products ``Σ AᵀB`` on the host, with all index work done once for a sparsity pattern."""
+"""Block products ``AᵀB`` and ``Aᵀv`` on the host, with the index work done once for a pattern."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlx_lattice._support.extras import require
 from mlx_lattice.least_squares._bsr import Pattern
 
 # Pairs of blocks gathered at a time, so that they stay in cache.
-_PAIRS_PER_BATCH = 2048
+_PAIRS_PER_BATCH = 1024
 _LENGTHS_PER_OCTAVE = 4
 
 
 class _Batch(NamedTuple):
     """Result blocks that each sum equally many products, so one ``matmul`` gives them all."""
 
-    slots: np.ndarray
+    length: int
+    slots: np.ndarray | slice
     left: np.ndarray
-    right: np.ndarray
+    right: np.ndarray | slice
     padding: np.ndarray
 
 
@@ -47,10 +49,42 @@ class Gram:
     def add(self, total: np.ndarray, term: int, left: np.ndarray, right: np.ndarray) -> None:
         """Add one term, given its blocks, to the blocks ``total``."""
         for batch in self._batches[term]:
-            a, b = left.take(batch.left, axis=0), right.take(batch.right, axis=0)
+            a, b = _gather(left, batch.left), _gather(right, batch.right)
             a[batch.padding] = 0
-            a, b = (x.reshape(len(batch.slots), -1, x.shape[2]) for x in (a, b))
-            total[batch.slots] += a.transpose(0, 2, 1) @ b
+            a, b = (x.reshape(-1, batch.length * x.shape[1], x.shape[2]) for x in (a, b))
+            sums = a.transpose(0, 2, 1) @ b
+            sums += _gather(total, batch.slots)
+            total[batch.slots] = sums
+
+
+def _gather(blocks: np.ndarray, chosen: np.ndarray | slice) -> np.ndarray:
+    return blocks[chosen] if isinstance(chosen, slice) else blocks.take(chosen, axis=0)
+
+
+def _as_slice(indices: np.ndarray) -> np.ndarray | slice:
+    """Consecutive indices as a slice, which needs no copy."""
+    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
+
+
+class Transpose:
+    """Products ``Aᵀ v`` for matrices with one pattern, without transposing their blocks."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+        self._columns: Any = None
+
+    def times(self, values: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        count, height, width = values.shape
+        # As stored, the rows of the blocks are the columns of a CSC matrix.
+        if self._columns is None:
+            sparse = require("scipy.sparse", extra="solve")
+            places = np.repeat(self._pattern.cols * width, height)[:, None] + np.arange(width)
+            arrays = values.ravel(), places.ravel(), np.arange(count * height + 1) * width
+            self._columns = sparse.csc_matrix(
+                arrays, (self._pattern.grid[1] * width, count * height)
+            )
+        self._columns.data = values.ravel()
+        return self._columns @ vector.reshape(-1, height).take(self._pattern.rows, axis=0).ravel()
 
 
 class _Pairs(NamedTuple):
@@ -91,6 +125,6 @@ def _batches(pairs: _Pairs, slots: np.ndarray) -> Iterator[_Batch]:
             chosen = runs[begin : begin + stride]
             padding = steps >= counts[chosen, None]
             places = (pairs.starts[chosen, None] + np.where(padding, 0, steps)).ravel()
-            yield _Batch(
-                slots[chosen], pairs.left[places], pairs.right[places], np.flatnonzero(padding)
-            )
+            # The left blocks are always copied, since their padding is overwritten.
+            left, right = pairs.left[places], _as_slice(pairs.right[places])
+            yield _Batch(len(steps), _as_slice(slots[chosen]), left, right, np.flatnonzero(padding))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares._arrays import cast, stream_for, take
+from mlx_lattice.least_squares._arrays import cast, stream_for, take, unstack
 from mlx_lattice.least_squares._bsr import BSR, from_blocks
 from mlx_lattice.least_squares._graph import Cat, Index, Leaf, Map, Node, outputs_first
 from mlx_lattice.least_squares._parameter import (
@@ -197,8 +197,8 @@ def _at_leaf(leaf: Leaf, blocks: _Blocks, centred: bool) -> _Blocks:
     height, count, _ = values.shape
     group = leading_group(leaf.parameter)
     if group is not None:
-        states = take(leaf.value, blocks.columns)
-        gradient = values.reshape(height, *states.shape)
+        states = [take(component, blocks.columns) for component in unstack(leaf.value)]
+        gradient = values.reshape(height, count, *leaf.value.shape[1:])
         values = pull_to_tangent(group, states, gradient, centred).reshape(height, count, -1)
     return _Blocks(blocks.rows, blocks.columns, values.transpose(1, 0, 2))
 

@@ -5,7 +5,14 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_lattice.least_squares._arrays import cast, stack, stream_for, to_floats, unstack
+from mlx_lattice.least_squares._arrays import (
+    Components,
+    cast,
+    stack,
+    stream_for,
+    to_floats,
+    unstack,
+)
 from mlx_lattice.least_squares._graph import Leaf, Node
 from mlx_lattice.least_squares._lie import SE2, SE3, SO3, LieGroup, Tangent
 from mlx_lattice.least_squares._tracked import Operand, Tracked
@@ -39,8 +46,6 @@ class Parameter(Operand):
                 f"A Parameter lists its blocks along the first axis, but data has shape "
                 f"{self._value.shape}. For a single block, pass data[None]."
             )
-        if isinstance(self, Tracked) and isinstance(data, Tangent):
-            self._algebra = type(data)
         self.requires_grad = bool(sjac)
         self.trim_SE3_grad = trim_SE3_grad
 
@@ -85,7 +90,9 @@ class Parameter(Operand):
 
 
 class _ArrayParameter(Parameter, Tracked):
-    pass
+    def __init__(self, data: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(data, *args, **kwargs)
+        self._algebra = type(data) if isinstance(data, Tangent) else None
 
 
 class _SO3Parameter(Parameter, SO3):
@@ -143,10 +150,10 @@ def block_width(parameter: Parameter) -> int:
     return math.prod(parameter_update_shape(parameter)[1:])
 
 
-def pull_to_tangent(group: Any, states: mx.array, gradient: mx.array, centred: bool) -> mx.array:
+def pull_to_tangent(group: Any, states: Components, gradient: mx.array, centred: bool) -> mx.array:
     """Derivatives by a step, from those by the stored numbers, both along the last axis."""
     parts = unstack(gradient)
-    pulled = group._pull(unstack(states), parts[: group._width], centred)
+    pulled = group._pull(states, parts[: group._width], centred)
     return stack([*pulled, *parts[group._width :]])
 
 

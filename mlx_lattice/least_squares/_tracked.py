@@ -88,7 +88,7 @@ class Operand:
         return len(self.detach())
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.numpy()!r})"
+        return f"{type(self).__name__.lstrip('_')}({self.numpy()!r})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype=dtype)

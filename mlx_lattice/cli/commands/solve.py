@@ -78,7 +78,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         kernel=kernel,
         max_steps=args.max_steps,
         tolerance=args.tolerance,
-        progress=sys.stderr.isatty(),
     )
     if args.out:
         problem.save(args.out)
