@@ -108,7 +108,7 @@ def segment_reduce(values: mx.array, segments: Segments, mode: Reduction = "sum"
         winners = _lowest_winners(
             values, over, mx.stop_gradient(segment_reduce(values, over, mode))
         )
-        return [mx.take_along_axis(mx.pad(tangents[0], ((0, 1), (0, 0))), winners, axis=0)]
+        return [mx.take_along_axis(mx.pad(tangents[0], [(0, 1), (0, 0)]), winners, axis=0)]
 
     return differentiable(
         lambda over, o: [_reduce(o[0], over, mode)], (values,), segments, vjp=vjp, jvp=jvp

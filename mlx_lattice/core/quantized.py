@@ -153,7 +153,7 @@ def quantize_weight(
     if group_size is None:
         group_size = 64 if in_channels >= 64 else 32
     _check_packing(group_size, bits)
-    vectors = mx.pad(vectors, ((0, 0), (0, 0), (0, -in_channels % group_size)))
+    vectors = mx.pad(vectors, [(0, 0), (0, 0), (0, -in_channels % group_size)])
     words, scales, biases = (
         part if volume == 1 else mx.contiguous(part.transpose(0, 2, 1))
         for part in mx.quantize(vectors, group_size=group_size, bits=bits, mode="affine")

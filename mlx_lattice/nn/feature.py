@@ -42,7 +42,7 @@ class Linear(mlx.nn.Linear):
         linear = ops.linear_features if isinstance(x, mx.array) else ops.linear
         return linear(x, self.weight, self.get("bias"))
 
-    def to_quantized(  # type: ignore[override]
+    def to_quantized(
         self,
         group_size: int | None = None,
         bits: int | None = None,
@@ -79,7 +79,7 @@ class BatchNorm(mlx.nn.BatchNorm):
 
     def _of_array(self, x: mx.array) -> mx.array:
         if self.track_running_stats and not self.training:
-            affine = (self.get("weight"), self.get("bias"))
+            affine: Any = (self.get("weight"), self.get("bias"))
             return ops.batch_norm_features(
                 x, *affine, self.running_mean, self.running_var, eps=self.eps
             )

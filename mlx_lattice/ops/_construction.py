@@ -87,7 +87,7 @@ def batched_coordinates(coords: Sequence[mx.array]) -> mx.array:
     if arrays[0].ndim != 2:
         raise ValueError(f"coords[0] must have shape (n, D), got {arrays[0].shape}.")
     rows = [
-        mx.pad(array, ((0, 0), (1, 0)), constant_values=item) for item, array in enumerate(arrays)
+        mx.pad(array, [(0, 0), (1, 0)], constant_values=item) for item, array in enumerate(arrays)
     ]
     return mx.concatenate(rows)
 
@@ -177,7 +177,7 @@ def to_dense(
         if known is None:
             raise ValueError("shape is needed while mx.compile traces the coordinates; pass it.")
         shape = (known[: geometry.size, 1:].max(axis=0, initial=-1) + 1).tolist()
-    grid = (layout.batch_size, *per_axis(shape, x.ndim, name="shape", minimum=0))  # type: ignore[arg-type]
+    grid = (layout.batch_size, *per_axis(shape, x.ndim, name="shape", minimum=0))
     row_bytes = x.channels * x.dtype.size + 8
     check_fits(f"A dense array of {grid} cells", prod(grid), row_bytes, "crop it or set min_coord")
     inside = ((cells >= 0) & (cells < mx.array(grid))).all(axis=1)

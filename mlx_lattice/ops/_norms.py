@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue
 from mlx_lattice.backend.autodiff import Operands, differentiable
+from mlx_lattice.backend.channels import widened
 from mlx_lattice.core._checks import require_array, require_float
 from mlx_lattice.core._geometry import Geometry
 from mlx_lattice.core.tensor import SparseTensor, require_tensor
@@ -22,7 +23,7 @@ class Statistics(NamedTuple):
 
     mean: mx.array
     variance: mx.array
-    count: int | mx.array
+    count: int | mx.array  # type: ignore[assignment]
 
 
 def require_matrix(x: Any) -> None:
@@ -156,10 +157,16 @@ def _normalize_rows(x: mx.array, eps: float, *, centered: bool, **vectors: Any) 
     require_eps(eps)
     given = [channel_vector(vector, x.shape[1], name, x.dtype) for name, vector in vectors.items()]
     scale, bias = (*given, None)[:2]
+
+    def by_mlx(values: mx.array, *wide: mx.array | None) -> mx.array:
+        gain, shift = (None if v is None else v.astype(values.dtype) for v in wide)
+        if centered:
+            return mx.fast.layer_norm(values, gain, shift, eps)
+        return mx.fast.rms_norm(values, gain, eps)
+
     if x.dtype != mx.float64 and x.size:
-        return (
-            mx.fast.layer_norm(x, scale, bias, eps) if centered else mx.fast.rms_norm(x, scale, eps)
-        )
+        operands = (x, widened(scale, x.dtype), widened(bias, x.dtype))
+        return backend.by_shortcut("row_norm", by_mlx, operands, eps, centered)
     # MLX's fused norms work in float32.
     moved = x - x.mean(axis=1, keepdims=True) if centered else x
     unit = moved * mx.rsqrt(mx.square(moved).mean(axis=1, keepdims=True) + eps)
@@ -220,13 +227,23 @@ def group_norm(
         means = backend.segment_reduce(values, items, "mean").reshape(grouped)
         return mx.broadcast_to(means.mean(axis=2, keepdims=True), grouped).flatten(1)
 
-    def normalize(feats: mx.array) -> mx.array:
+    def normalize(feats: mx.array, scale: mx.array | None, shift: mx.array | None) -> mx.array:
         values, of_rows = feats.astype(backend.accumulator(feats.dtype)), backend.transposed(items)
         centered = values - backend.gather_rows(group_means(values), of_rows)
         scales = backend.gather_rows(mx.rsqrt(group_means(mx.square(centered)) + eps), of_rows)
-        return backend.channel_affine(centered * scales, Epilogue(weight, bias)).astype(feats.dtype)
+        return backend.channel_affine(centered * scales, Epilogue(scale, shift)).astype(feats.dtype)
 
-    return map_feats(x, normalize)
+    if not items.cached(_holds_every_row):
+        return map_feats(x, lambda feats: normalize(feats, weight, bias))
+    options = (eps, num_groups, items.offsets, items.sources)
+    return map_feats(
+        x, lambda v: backend.by_shortcut("group_norm", normalize, (v, weight, bias), *options)
+    )
+
+
+def _holds_every_row(items: backend.Segments) -> bool:
+    offsets = backend.read_back(items.offsets)
+    return offsets is not None and bool(offsets[-1] == items.n_in)
 
 
 def instance_norm(

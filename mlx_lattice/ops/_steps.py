@@ -36,7 +36,7 @@ class Step:
         self.shape = shape
         self.dtype = dtype
         self.depth: int = 1 + max((step.depth for step in inputs), default=0)
-        self.readers = 0
+        self.readers: int = 0
         self.holder: Callable[[], object] = _nobody
         self.array: mx.array | None = None
 
@@ -86,7 +86,7 @@ class Concatenation(Step):
         return [part for step in self.inputs for part in step.parts()] or [self.value()]
 
     def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
-        return mx.concatenate(self.parts(), axis=1)
+        return backend.concatenate(self.parts())
 
 
 class Product(Step):
@@ -120,7 +120,7 @@ class Scaling(Step):
         super().__init__((source,), source.shape, source.dtype)
         self.center, self.scale, self.shift = center, scale, shift
 
-    _accepts = staticmethod(_only_follows_scaling)  # type: ignore[assignment]
+    _accepts = staticmethod(_only_follows_scaling)
 
     def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
         whole = epilogue._replace(scale=self.scale, shift=self.shift)
@@ -136,7 +136,7 @@ class Normalization(Step):
         super().__init__((), values.shape, values.dtype)
         self.values, self.moments, self.eps, self.affine = values, moments, eps, affine
 
-    _accepts = staticmethod(_only_follows_scaling)  # type: ignore[assignment]
+    _accepts = staticmethod(_only_follows_scaling)
 
     def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
         whole = epilogue._replace(scale=self.affine.scale, shift=self.affine.shift)

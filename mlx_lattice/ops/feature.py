@@ -59,6 +59,7 @@ __all__ = [
 
 def _linear(source: Step, weight: Any, bias: mx.array | None) -> Step:
     require_float(source)
+    taps: Any
     if isinstance(weight, QuantizedWeight):
         taps = packed(weight)
         found = f"{weight.in_channels} input channels and kernel_size {weight.kernel_size}"

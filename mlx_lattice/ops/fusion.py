@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
@@ -35,7 +35,7 @@ class _Pending(SparseTensor):
 
     __slots__ = ()
 
-    def __new__(cls, *_: Any) -> NoReturn:
+    def __new__(cls, *_: Any) -> "_Pending":
         # MLX rebuilds what it is given; it would take the pending features for a constant.
         raise ValueError(
             "A result inside a fused function was passed to an MLX transform, such as "

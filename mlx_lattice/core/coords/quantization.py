@@ -193,7 +193,7 @@ def point_map(located: Located, voxels: Geometry, interpolation: Interpolation) 
     if interpolation == "linear":
         return PointVoxelMap(*corner_rows(located, voxels))
     own = containing_rows(located, voxels)[:, None]
-    rows = mx.pad(own, ((0, 0), (0, _CORNERS - 1)), constant_values=-1)
+    rows = mx.pad(own, [(0, 0), (0, _CORNERS - 1)], constant_values=-1)
     result = PointVoxelMap(rows, (rows >= 0).astype(mx.float32))
     result._built_for["interpolation"] = interpolation
     return result
