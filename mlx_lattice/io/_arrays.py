@@ -114,7 +114,7 @@ def read_bin(path: Path) -> Table:
     return Table(dict(zip(names, values.reshape(-1, len(names)).T, strict=True)), Layout("bin"))
 
 
-def check_sweep(path: Path, columns: Columns) -> tuple[str, ...]:
+def _sweep_columns(path: Path, columns: Columns) -> tuple[str, ...]:
     """The columns of the sweep at ``path``, if it can hold these without loss."""
     names = _NUSCENES if "ring" in columns or path.name.lower().endswith(".pcd.bin") else _KITTI
     if extra := [name for name in columns if name not in (*names, "label", "instance")]:
@@ -129,7 +129,7 @@ def check_sweep(path: Path, columns: Columns) -> tuple[str, ...]:
 
 
 def write_bin(path: Path, table: Table) -> None:
-    names = check_sweep(path, table.columns)
+    names = _sweep_columns(path, table.columns)
     values = [table.columns.get(name, np.zeros(len(table))) for name in names]
     np.stack(values, axis=1).astype("<f4").tofile(path)
 

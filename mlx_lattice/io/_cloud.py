@@ -53,6 +53,12 @@ class Table:
         return records
 
 
+def find_label_field(columns: Columns) -> str | None:
+    """The column that holds classes, going by its name."""
+    by_lower_case = {name.lower(): name for name in reversed(columns)}
+    return next((by_lower_case[name] for name in _LABEL_FIELDS if name in by_lower_case), None)
+
+
 def columns_of(records: np.ndarray) -> Columns:
     """Views of a structured array's fields."""
     return {name: records[name] for name in records.dtype.names or ()}
@@ -102,8 +108,7 @@ class PointCloud:
     @property
     def label_field(self) -> str | None:
         """The field that holds classes, going by its name."""
-        by_lower_case = {name.lower(): name for name in reversed(self.fields)}
-        return next((by_lower_case[name] for name in _LABEL_FIELDS if name in by_lower_case), None)
+        return find_label_field(self.fields)
 
     def select(self, rows: np.ndarray | slice) -> "PointCloud":
         """The points at ``rows`` (indices, a mask or a slice), in the same coordinate system."""

@@ -16,7 +16,7 @@ _STANDARD = (
     "intensity", "ring", "label", "instance", "classification", "return_number",
     "number_of_returns", "scan_direction_flag", "edge_of_flight_line", "synthetic", "key_point",
     "withheld", "overlap", "scan_angle", "scan_angle_rank", "user_data", "point_source_id",
-    "gps_time",
+    "gps_time", "class",
 )  # fmt: skip
 _KNOWN = {name.replace("_", ""): name for name in _STANDARD}
 # Each of these is taken as a set, and only where the standard names are absent.
@@ -60,6 +60,8 @@ def positional_names(values: list[np.ndarray], *, pts: bool = False) -> list[str
 
     def colour(start: int) -> bool:
         block = values[start : start + 3]
+        if count == 6 and all(((v >= 0) & (v <= 1)).all() for v in block):
+            return True
         return all(((v >= 0) & (v <= 65535) & (v == np.round(v))).all() for v in block)
 
     def normal(start: int) -> bool:

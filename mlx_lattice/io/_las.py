@@ -1,6 +1,7 @@
 """LAS and LAZ, through laspy, a chunk at a time."""
 
 import copy
+import functools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,8 +84,9 @@ def _open(path: Path) -> Iterator[Any]:
         yield reader
 
 
-def _colour_peak(path: Path) -> float:
-    """Many writers put 8-bit colour in the 16-bit fields; only the values tell."""
+@functools.lru_cache(maxsize=16)
+def _colour_peak(path: Path, *_identity: int) -> float:
+    """Many writers put 8-bit colour in the 16-bit fields; only a pass over the values tells."""
     with _open(path) as reader:
         if "red" in reader.header.point_format.dimension_names:
             for points in reader.chunk_iterator(_CHUNK):
@@ -95,7 +97,8 @@ def _colour_peak(path: Path) -> float:
 
 def read_chunks(path: Path, size: int) -> Iterator[Table]:
     """Tables of at most ``size`` rows; an empty file gives one with none."""
-    peak = _colour_peak(path)
+    status = path.stat()
+    peak = _colour_peak(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
     with _open(path) as reader:
         header = reader.header
         layout = Layout("las", header, colour_peak=peak, units=declared_units(header))

@@ -1,5 +1,6 @@
 """Writing a copy of a cloud with new classes."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,11 +9,12 @@ import numpy as np
 
 from mlx_lattice._support.files import PathLike, atomic_path
 from mlx_lattice.io import _arrays, _fields, _files, _las
-from mlx_lattice.io._cloud import Table
+from mlx_lattice.io._cloud import Table, find_label_field
 
 
-def _is_label_file(path: Path) -> bool:
-    return path.suffix.lower() == ".label"
+def _target_format(path: Path) -> _files.Format | None:
+    """``None`` stands for a file of labels alone."""
+    return None if path.suffix.lower() == ".label" else _files.format_of(path)
 
 
 def _refuse_overwrite(source: Path, path: Path) -> None:
@@ -22,9 +24,25 @@ def _refuse_overwrite(source: Path, path: Path) -> None:
             raise ValueError(f"Writing {path} would overwrite the input {kept}; name another file.")
 
 
+def _checked_field(source: Path, path: Path, classes: np.ndarray, field: str | None) -> str | None:
+    """The field for the classes, unless the source's own fields are to decide."""
+    _refuse_overwrite(source, path)
+    target, is_las = _target_format(path), _files.format_of(source) is _files.LAS
+    with _files.naming("write", path):
+        if field in (*_fields.AXES, *_fields.CHANNELS, "X", "Y", "Z", "rgb", ""):
+            raise ValueError(f"classes cannot go into the field '{field}'")
+        if target in (None, _files.SWEEP):
+            _arrays.pack_labels({"label": classes})
+            return "label"
+        if target is _files.LAS:
+            field = field or "classification"
+            _las.check_classes(source if is_las else None, field, classes)
+    return field
+
+
 def check_predictions(
     source: PathLike, path: PathLike, classes: Sequence[int], *, field: str | None = None
-) -> str:
+) -> None:
     """Raise now what :func:`write_predictions` would raise after the work is done.
 
     Args:
@@ -32,28 +50,17 @@ def check_predictions(
         path: Where its labelled copy will go.
         classes: Every class that may be predicted.
         field: As in :func:`write_predictions`.
-
-    Returns:
-        The field that the classes will go into.
     """
-    source, path, values = Path(source), Path(path), np.asarray(classes)
-    _refuse_overwrite(source, path)
-    sample = next(_files.iter_points(source, 1000))
-    target = None if _is_label_file(path) else _files.format_of(path)
-    with _files.naming("write", path):
-        if field in (*_fields.AXES, *_fields.CHANNELS, "X", "Y", "Z", "rgb", ""):
-            raise ValueError(f"classes cannot go into the field '{field}'")
-        if target is None or target is _files.SWEEP:
-            _arrays.pack_labels({"label": values})
-            if target is not None:
-                _arrays.check_sweep(path, _fields.table_from_cloud(sample).columns)
-            return "label"
-        if target is _files.LAS:
-            field = field or "classification"
-            _las.check_classes(
-                source if _files.format_of(source) is target else None, field, values
-            )
-    return field or sample.label_field or "label"
+    source, path = Path(source), Path(path)
+    field = _checked_field(source, path, np.asarray(classes), field)
+    target = _target_format(path)
+    if target is not None and target is not _files.format_of(source):
+        # A trial on the first points shows whether the other fields fit.
+        sample = next(_files.iter_points(source, 1000))
+        with tempfile.TemporaryDirectory() as folder, _files.naming("write", path):
+            table = _fields.table_from_cloud(sample)
+            trial = _with_field(table, field or "label", np.zeros(len(sample), int), fill=0)
+            target.write(Path(folder, path.name), trial)
 
 
 def _with_field(table: Table, field: str, labels: np.ndarray, *, fill: int) -> Table:
@@ -67,16 +74,15 @@ def _with_field(table: Table, field: str, labels: np.ndarray, *, fill: int) -> T
     if old is not None and old.ndim == 1 and _fields.holds(old.dtype, labels):
         values = np.array(old)
     else:
-        values = np.full(
-            len(table), fill, np.int32 if _fields.holds(np.int32, labels) else np.int64
-        )
+        dtype = np.int32 if _fields.holds(np.int32, labels) else np.int64
+        values = np.full(len(table), fill, dtype)
     values[finite] = labels
     return replace(table, columns={**table.columns, name: values})
 
 
 def write_predictions(
     source: PathLike, path: PathLike, labels: np.ndarray, *, field: str | None = None
-) -> None:
+) -> str:
     """Write a copy of ``source`` in which each point has a new class.
 
     The copy keeps the order, precision and other fields of the points. In the same format it
@@ -89,27 +95,30 @@ def write_predictions(
         labels: One integer for each point that :func:`read_points` gives.
         field: Where the classes go. By default ``classification`` in LAS, and elsewhere the
             source's field of classes, or ``label``.
+
+    Returns:
+        The field that they went into.
     """
     source, path, labels = Path(source), Path(path), np.asarray(labels)
     if labels.ndim != 1 or labels.dtype.kind not in "iu":
         raise ValueError(f"labels is {labels.dtype} {labels.shape}; pass one integer a point.")
-    extremes = [labels.min(), labels.max()] if len(labels) else [0]
-    field = check_predictions(source, path, extremes, field=field)
-    source_format = _files.format_of(source)
-    target_format = None if _is_label_file(path) else _files.format_of(path)
-    if source_format is target_format is _files.LAS:
+    extremes = np.array([labels.min(), labels.max()] if len(labels) else [0])
+    field = _checked_field(source, path, extremes, field)
+    source_format, target = _files.format_of(source), _target_format(path)
+    if field and source_format is target is _files.LAS:
         with _files.naming("write", path), atomic_path(path) as scratch:
             _las.copy_with_field(source, scratch, field, labels)
-        return
-    if target_format in (source_format, None):
+        return field
+    if target in (source_format, None):
         table = _files.read_table(source)
     else:
         table = _fields.table_from_cloud(_files.read_points(source))
-    is_unsigned = target_format in (None, _files.SWEEP)
+    field = field or find_label_field(_fields.standard_columns(table)) or "label"
     with _files.naming("write", path):
-        table = _with_field(table, field, labels, fill=0 if is_unsigned else -1)
-    if target_format is None:
+        table = _with_field(table, field, labels, fill=0 if target in (None, _files.SWEEP) else -1)
+    if target is None:
         with atomic_path(path) as scratch:
             _arrays.pack_labels({"label": _fields.standard_columns(table)[field]}).tofile(scratch)
     else:
         _files.write_table(path, table)
+    return field

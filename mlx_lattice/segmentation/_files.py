@@ -53,24 +53,40 @@ def _destinations(files: list[Path], target: PathLike, added_suffix: str = "") -
     return [Path(target, f"{path.relative_to(root)}{added_suffix}") for path in paths]
 
 
-def _draw(model: SegmentationModel, job: _Job, predicted: np.ndarray, scores: dict) -> None:
+def _draw(
+    model: SegmentationModel, source: Source, path: Path, predicted: np.ndarray, scores: dict
+) -> None:
     every, first_row, xyz, truth = len(predicted) // MAX_DRAWN_POINTS + 1, 0, [], []
-    for chunk in chunks_of(job.source):
+    for chunk in chunks_of(source):
         thin = slice(-first_row % every, None, every)
         xyz.append(chunk.xyz[thin].copy())
         truth.append(model.labels.read(chunk)[thin].copy())
         first_row += len(chunk)
-    title = Path(name_of(job.source)).name
+    title = Path(name_of(source)).name
     if scores:
         title += f": accuracy {scores['accuracy']:.3f}, mIoU {scores['miou']:.3f}"
     plot_segmentation(
-        job.plot or "",
+        path,
         np.concatenate(xyz),
         predicted[::every],
         np.concatenate(truth) if scores else None,
         names=model.names,
         title=title,
     )
+
+
+def _write(
+    model: SegmentationModel, job: _Job, predicted: np.ndarray, scores: dict[str, Any]
+) -> dict[str, str]:
+    """Write what a job asks for, and say where it went."""
+    written = {}
+    if job.out:
+        field = write_predictions(str(job.source), job.out, predicted, field=job.field)
+        written.update(output=str(job.out), field=field)
+    if job.plot:
+        _draw(model, job.source, job.plot, predicted, scores)
+        written.update(plot=str(job.plot))
+    return written
 
 
 def _run(
@@ -84,41 +100,37 @@ def _run(
     rank, size = rank_and_size(group)
     # With enough files each process takes whole ones; otherwise they share each file's tiles.
     file_group, tile_group = (group, None) if len(jobs) >= size else (None, group)
+    tile_rank, tile_processes = rank_and_size(tile_group)
     own, reports = shard(list(enumerate(jobs)), file_group), []
     with passing_bar(enabled=progress and rank == 0) as bar:
         task = bar.add_task("Labelling", total=len(own), status="")
         for index, job in own:
-            bar.update(task, status=f"reading {Path(name_of(job.source)).name}")
+            bar.update(task, status=Path(name_of(job.source)).name)
             scene = model.scene(job.source, convert_units=convert_units)
-            tiles = tiling.plan(model, scene, at_least=rank_and_size(tile_group)[1])
+            tiles = tiling.plan(model, scene, at_least=tile_processes)
+            if progress and tile_rank == 0:
+                amount = f"{scene.points:,} points" + f" in {len(tiles)} tiles" * (len(tiles) > 1)
+                log_line(bar, f"file {index + 1}/{len(jobs)}: {scene.name}, {amount}")
             tile_task = bar.add_task("Tiles", total=len(shard(tiles, tile_group)), status="")
-            bar.update(task, status=Path(scene.name).name)
             advance = functools.partial(bar.advance, tile_task)
             predicted, scores = predict_scene(
                 model, scene, tiles, group=tile_group, on_tile=advance
             )
             bar.remove_task(tile_task)
-            if rank_and_size(tile_group)[0] == 0:
-                if job.out:
-                    write_predictions(str(job.source), job.out, predicted, field=job.field)
-                if job.plot:
-                    _draw(model, job, predicted, scores.summary())
-            report = {
-                "input": scene.name,
-                **({"output": str(job.out), "field": job.field} if job.out else {}),
-                **({"plot": str(job.plot)} if job.plot else {}),
-                "points": scene.points,
-                "dropped": scene.dropped,
-                "tiles": len(tiles),
-                "within_memory": all(t.memory <= tiling.tile_memory(model, scene) for t in tiles),
-            }
-            reports.append((index, report | scores.summary()))
+            if tile_rank == 0:
+                report = {
+                    "input": scene.name,
+                    **_write(model, job, predicted, scores.summary()),
+                    "points": scene.points,
+                    "dropped": scene.dropped,
+                    "tiles": len(tiles),
+                    "within_memory": all(
+                        t.memory <= tiling.tile_memory(model, scene) for t in tiles
+                    ),
+                }
+                reports.append((index, report | scores.summary()))
             bar.advance(task)
-            if progress:
-                log_line(bar, f"file {index + 1}/{len(jobs)}: {scene.name}")
-    files = [
-        report for _, report in sorted(r for part in gather(reports, file_group) for r in part)
-    ]
+    files = [report for _, report in sorted(r for part in gather(reports, group) for r in part)]
     total = ConfusionMatrix()
     for report in files:
         total.add_summary(report)
@@ -160,6 +172,8 @@ def segment_files(
         raise ValueError("inputs is empty; name at least one file.")
     outs = _destinations(files, out)
     plots = [path.with_suffix(".png") if plot else None for path in outs]
+    if plot and len(set(plots)) < len(plots):
+        plots = [Path(f"{path}.png") for path in outs]
     if not isinstance(plot, bool):
         plots = [*_destinations(files, plot, ".png")]
     sources, jobs = {file.resolve() for file in files}, []
@@ -174,8 +188,8 @@ def segment_files(
             check_writable(picture)
         becomes_las = path.suffix.lower() in _LAS and file.suffix.lower() not in _LAS
         trained_on = model.labels.find(sample) if model.labels.field and not becomes_las else None
-        chosen = check_predictions(file, path, model.classes, field=field or trained_on)
-        jobs.append(_Job(file, path, chosen, picture))
+        check_predictions(file, path, model.classes, field=field or trained_on)
+        jobs.append(_Job(file, path, field or trained_on, picture))
     return _run(model, jobs, tiling or Tiling(), convert_units, group, progress)
 
 

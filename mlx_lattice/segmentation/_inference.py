@@ -104,8 +104,9 @@ def predict_tile(model: SegmentationModel, scene: Scene, tile: Tile) -> TileResu
 
 
 def _scored_labels(model: SegmentationModel, scene: Scene, labels: np.ndarray) -> np.ndarray:
-    """Class 0 is what files hold before anyone labels them, unless the model says otherwise."""
-    if set(scene.class_counts) == {0} or 0 not in model.classes:
+    """Class 0 is what files hold before anyone labels them; it counts if the model knows it."""
+    is_blank_las = scene.label_field == "classification" and set(scene.class_counts) == {0}
+    if is_blank_las or 0 not in model.classes:
         return np.where(labels == 0, -1, labels)
     return labels
 

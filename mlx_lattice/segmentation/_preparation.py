@@ -1,7 +1,8 @@
 """From a user's files to scenes and an untrained model, with every check made first."""
 
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,14 +48,17 @@ def check_writable(path: Path) -> None:
 
 
 def _inputs(
-    sources: Sequence[Source], settings: TrainSettings, base: SegmentationModel | None
+    sources: Sequence[Source],
+    settings: TrainSettings,
+    base: SegmentationModel | None,
+    peek: Callable[[Source], PointCloud],
 ) -> tuple[tuple[Feature, ...], str]:
     """The features, unscaled unless they come from ``base``, and the length unit."""
-    first = first_points(sources[0])
+    first = peek(sources[0])
     label_field = settings.labels.require(first, name_of(sources[0]))
     if base is None:
         spread = sources[:: -(-len(sources) // _SAMPLED_FILES)]
-        features = choose_features(list(map(first_points, spread)), settings.features, label_field)
+        features = choose_features(list(map(peek, spread)), settings.features, label_field)
         return features, first.units[0] if first.units else "metre"
     names = [feature.name for feature in base.features]
     if settings.features and settings.init:
@@ -76,7 +80,9 @@ def prepare(
 ) -> tuple[SegmentationModel, list[Scene], list[Scene]]:
     """The model to train, the training scenes and the validation scenes."""
     base = resumed or (load_model(settings.init) if settings.init else None)
-    features, unit = _inputs([*files, *val], settings, base)
+    # Most formats are read whole for each look at them.
+    peek = functools.lru_cache(_SAMPLED_FILES)(first_points)
+    features, unit = _inputs([*files, *val], settings, base, peek)
     # A file that declares no unit is taken to be in metres, never silently in feet.
     is_unit_assumed = base is None and unit != "metre" and not settings.convert_units
     with passing_bar(enabled=progress) as bar:
@@ -88,7 +94,7 @@ def prepare(
                 bar.advance(task)
 
         for source in tracked("Checking"):
-            sample, where = first_points(source), name_of(source)
+            sample, where = peek(source), name_of(source)
             settings.labels.require(sample, where)
             check_input(sample, where, features, unit, convert_units=settings.convert_units)
             if is_unit_assumed and sample.units is None:
@@ -123,7 +129,7 @@ def prepare(
         network = (
             base.network if base.classes == classes else with_new_head(base.network, len(classes))
         )
-    label_field = settings.labels.require(first_points(files[0]), name_of(files[0]))
+    label_field = settings.labels.require(peek(files[0]), name_of(files[0]))
     names = {**standard_class_names(label_field), **known, **settings.class_names}
     model = SegmentationModel(network, voxel_size, features, classes, None, unit, settings.labels)
     if names.keys() & set(classes):

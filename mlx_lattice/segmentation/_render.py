@@ -45,7 +45,7 @@ def render(xyz: np.ndarray, view: str) -> tuple[np.ndarray, np.ndarray, tuple[fl
     # Eye-dome lighting: a pixel is darker the more its neighbours stand in front of it.
     nearness = np.where(shown < 0, -np.inf, projected[shown, 2] / pixel)
     shadow = np.zeros(shape)
-    for shift in ((0, 3), (3, 0), (0, -3), (-3, 0)):
+    for shift in np.array([[0, 3], [3, 0], [0, -3], [-3, 0]]):
         step = np.roll(nearness, shift, (0, 1)) - np.where(shown < 0, 0, nearness)
         shadow += np.log1p(step.clip(0, 60) / 4)
     left, bottom = low[:2] - _MARGIN * pixel

@@ -112,6 +112,7 @@ class Scene:
         points: The number of those that are kept.
         voxels: An upper bound on the number of voxels, exact for small files.
         dropped: The number of points with a non-finite coordinate.
+        label_field: The field that the classes came from, if any.
         class_counts: The number of points of each class.
         checksum: Of the points, fields and labels, to tell whether two runs saw the same data.
     """
@@ -145,6 +146,7 @@ class Scene:
             records["label"] = labels.read(chunk, self.name) if labels else UNLABELLED
             for feature in stored:
                 records[f"field {feature.name}"] = field_values(chunk, feature, self.name)
+            self.label_field = labels.find(chunk) if labels else None
             first_row += len(chunk)
             self.dropped += chunk.dropped
             records = records if keep_withheld else records[~withheld(chunk)]
@@ -233,7 +235,7 @@ class Scene:
         centre = runs["column"][rng.choice(len(runs), p=weights / weights.sum())] + rng.random(2)
         distances = np.hypot(*(runs["column"] + 0.5 - centre).T)
         order = np.argsort(distances, kind="stable")
-        enough = min(np.searchsorted(np.cumsum(runs["voxels"][order]), voxels), len(runs) - 1)
+        enough = np.searchsorted(np.cumsum(runs["voxels"][order])[:-1], voxels)
         radius = distances[order[enough]]
         while True:
             # A column's corners are within 0.71 of its centre.

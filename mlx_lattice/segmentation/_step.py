@@ -67,10 +67,11 @@ def loss_and_gradients(
     # Finish the norms' exchanges before starting others, so that all processes keep one order.
     mx.eval(loss, logits, gradients, network.state)
     if size > 1:
-        gradients = nn.average_gradients(gradients, group, communication_stream=mx.cpu)
+        stream = mx.default_stream(mx.Device(mx.cpu))
+        gradients = nn.average_gradients(gradients, group, communication_stream=stream)
     if loss_scale != 1:
         gradients = tree_map(lambda gradient: gradient / loss_scale, gradients)
-    squares = [mx.square(gradient).sum() for _, gradient in tree_flatten(gradients)]
+    squares = [mx.square(gradient).sum() for gradient in dict(tree_flatten(gradients)).values()]
     norm = mx.sqrt(mx.stack(squares).sum())
     mx.eval(gradients, norm)
     predicted = np.asarray(logits).argmax(axis=1)

@@ -67,7 +67,7 @@ def _training_scores(model: SegmentationModel, scenes: Sequence[Scene]) -> Confu
 def stored_settings(out: PathLike, group: Group = None) -> TrainSettings | None:
     """The settings of the run whose checkpoint is in ``out``, if there is one."""
     checkpoint = Checkpoint.load(Path(out, CHECKPOINT), group)
-    return checkpoint and TrainSettings.from_dict(checkpoint.state["settings"])
+    return TrainSettings.from_dict(checkpoint.state["settings"]) if checkpoint else None
 
 
 def _check_same_run(checkpoint: Checkpoint, settings: TrainSettings, out: Path) -> None:
@@ -136,6 +136,16 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 def _steps(run: Run, progress: bool) -> Generator[dict[str, Any], None, None]:
     """Take the remaining steps under a progress bar."""
     with progress_bar(enabled=progress) as bar:
+        if progress:
+            model = run.model
+            bar.console.print(
+                f"Voxel size {model.voxel_size:g} (unit: {model.unit}); features "
+                f"{', '.join(feature.name for feature in model.features)}; "
+                f"classes {', '.join(map(str, model.classes))}.",
+                markup=False,
+                emoji=False,
+                highlight=False,
+            )
         task = bar.add_task("Training", total=run.steps, completed=run.step, status="")
         smooth_loss = None
         for batch in prefetch(run.sampler, range(run.step, run.steps)):
@@ -214,7 +224,7 @@ def train(
         settings = settings or TrainSettings.from_dict(stored.state["settings"])
         _check_same_run(stored, settings, out)
     settings, progress = settings or TrainSettings(), progress and is_writer
-    resumed = stored and model_from_config(stored.state["model"])
+    resumed = model_from_config(stored.state["model"]) if stored else None
     model, scenes, val_scenes = prepare(sources, val, settings, resumed=resumed, progress=progress)
     run = Run(model, scenes, val_scenes, settings, group)
     _check_same_data(run, stored, out)

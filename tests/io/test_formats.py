@@ -141,7 +141,9 @@ def test_class_that_the_format_cannot_hold_is_refused(tmp_path):
         io.check_predictions(source, tmp_path / "b.las", [1, 40])
     with pytest.raises(ValueError, match="not class -1"):
         io.check_predictions(source, tmp_path / "b.label", [-1, 4])
-    assert io.check_predictions(source, tmp_path / "b.ply", [1, 400]) == "classification"
+    with pytest.raises(ValueError, match="cannot hold return_number"):
+        io.check_predictions(source, tmp_path / "b.bin", [1, 4])
+    assert io.write_predictions(source, tmp_path / "b.ply", np.full(60, 400)) == "classification"
 
 
 def test_predictions_never_replace_the_input(tmp_path):

@@ -133,6 +133,8 @@ def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
+    if args.init and args.model_size:
+        raise ValueError("--init keeps its model's architecture; drop --model-size.")
     group = mx.distributed.init()
     stored = segmentation.stored_settings(args.out, group) if args.resume else None
     result = segmentation.train(
