@@ -2,7 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include "binding/primitive.h"
+#include "binding/rows.h"
 #include "kernels/plan.h"
 
 namespace lattice::binding {
@@ -11,22 +11,6 @@ namespace {
 using Integers = std::vector<int32_t>;
 
 const Output kCount{{1}, mx::int32};
-
-Output integers(int length) { return {{length}, mx::int32}; }
-
-Rows all_rows(Call& call, int index) {
-  const mx::Shape& shape = call.inputs[index].shape;
-  return {call.input<int32_t>(index), shape[0], shape[1], shape[0]};
-}
-
-// The rows at `index`, whose count of active rows, if they have one, is the next input.
-Rows counted_rows(Call& call, int index) {
-  Rows rows = all_rows(call, index);
-  if (const int32_t* count = call.input<int32_t>(index + 1)) {
-    rows.active = std::clamp<int64_t>(*count, 0, rows.count);
-  }
-  return rows;
-}
 
 std::span<const int32_t> vector_at(Call& call, int index) {
   return {call.input<int32_t>(index), static_cast<size_t>(call.inputs[index].shape[0])};

@@ -113,6 +113,8 @@ auto bound_segment_reduce(const mx::array& values, const mx::array& offsets, con
   })[0];
 }
 
+RowSet every_row(const Call& call, int index) { return {call.inputs[index].shape[0]}; }
+
 auto bound_channel_affine(const mx::array& values, const Operand& center,
                           const EpilogueOperands& epilogue) {
   enum { kValues = 3, kCenter };
@@ -120,7 +122,7 @@ auto bound_channel_affine(const mx::array& values, const Operand& center,
   return launch("ChannelAffine", {scale, shift, residual, values, center},
                 {{values.shape(), values.dtype(), {kValues, kResidual}}},
                 [activation = activation_of(epilogue)](Call& call) {
-    channel_affine(call.machine, call.matrix(kValues), call.input<float>(kCenter),
+    channel_affine(call.machine, every_row(call, kValues), call.matrix(kValues), call.input<float>(kCenter),
                    destination_of(call, activation));
   })[0];
 }
@@ -128,7 +130,7 @@ auto bound_channel_affine(const mx::array& values, const Operand& center,
 auto bound_channel_moments(const mx::array& values) {
   const Output each{{values.shape(1)}, mx::float32};
   return launch("ChannelMoments", {values}, {each, each}, [](Call& call) {
-    channel_moments(call.machine, call.matrix(0), call.output<float>(0), call.output<float>(1));
+    channel_moments(call.machine, every_row(call, 0), call.matrix(0), call.output<float>(0), call.output<float>(1));
   });
 }
 
@@ -142,14 +144,14 @@ ChannelTerms terms_of(Call& call) {
 auto bound_channel_sums(const TermOperands& terms) {
   const Output each{{terms[0]->shape(1)}, mx::float32};
   return launch("ChannelSums", {terms.begin(), terms.end()}, {each, each}, [](Call& call) {
-    channel_sums(call.machine, terms_of(call), call.output<float>(0), call.output<float>(1));
+    channel_sums(call.machine, every_row(call, 0), terms_of(call), call.output<float>(0), call.output<float>(1));
   });
 }
 
 auto bound_channel_combine(const TermOperands& terms) {
   return launch("ChannelCombine", {terms.begin(), terms.end()},
                 {{terms[0]->shape(), terms[0]->dtype(), {0, 2, 1}}}, [](Call& call) {
-    channel_combine(call.machine, terms_of(call), call.output_matrix(0));
+    channel_combine(call.machine, every_row(call, 0), terms_of(call), call.output_matrix(0));
   })[0];
 }
 

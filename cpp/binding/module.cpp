@@ -4,9 +4,23 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding/primitive.h"
+#include "mlx/primitives.h"
 
 using namespace lattice;
 using namespace lattice::binding;
+
+// Whether this is, or is a view or a cast of, an argument that mx.grad is differentiating. MLX marks
+// those with a traced copy, whereas the arguments of mx.compile and mx.vmap have no data.
+static bool is_differentiated(const mx::array& array) {
+  const mx::array* node = &array;
+  for (int depth = 0; depth < 8 && node->is_tracer(); ++depth) {
+    if (!node->has_primitive()) return node->data_shared_ptr() != nullptr;
+    if (std::string_view(node->primitive().name()) == "Copy") return true;
+    if (node->inputs().size() != 1) break;
+    node = &node->inputs()[0];
+  }
+  return false;
+}
 
 NB_MODULE(_native, module) {
   module.attr("mlx_version") = LATTICE_MLX_VERSION;
@@ -26,6 +40,7 @@ NB_MODULE(_native, module) {
     }();
     return marked->is_tracer();
   });
-  module.def("is_traced", [](const mx::array& array) { return array.is_tracer(); });
+  module.def("identity_of", [](const mx::array& array) { return array.id(); });
+  module.def("is_differentiated", is_differentiated);
   for (Registration::Define define : Registration::all()) define(module);
 }

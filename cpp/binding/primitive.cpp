@@ -1,5 +1,6 @@
 #include "binding/primitive.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -40,7 +41,10 @@ void allocate_aligned(mx::array& out) {
   if (!start) throw std::bad_alloc();
   prefer_huge_pages(start, out.nbytes());
   const int64_t offset = -reinterpret_cast<uintptr_t>(start) % kCacheLine;
-  out.set_data(std::move(data), out.size(), out.strides(), out.flags(), offset);
+  // An array without data claims every layout, and a transpose would inherit the false claim.
+  const int long_axes = std::count_if(out.shape().begin(), out.shape().end(), [](int n) { return n > 1; });
+  const mx::array::Flags flags{/*contiguous=*/true, /*row_contiguous=*/true, long_axes <= 1};
+  out.set_data(std::move(data), out.size(), out.strides(), flags, offset);
 }
 
 struct Definition {

@@ -5,7 +5,7 @@ add_library(lattice_kernel_options INTERFACE)
 target_compile_features(lattice_kernel_options INTERFACE cxx_std_20)
 target_include_directories(lattice_kernel_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/..)
 # Multiplies and adds fuse only where the source says so, whatever the compiler.
-target_compile_options(lattice_kernel_options INTERFACE -ffp-contract=off -Wall -Wno-psabi)
+target_compile_options(lattice_kernel_options INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(lattice_kernels STATIC ${sources})

@@ -1,3 +1,6 @@
+// Passes over whole rows, and their sums by channel.
+#include <cstring>
+
 #include "kernels/memory.h"
 #include "kernels/reductions.h"
 
@@ -7,27 +10,33 @@ namespace {
 // Each task writes a whole huge page, so that no thread waits while another faults it in.
 constexpr int64_t kTaskBytes = 2 << 20;
 constexpr int64_t kLeastTaskBytes = 128 << 10;
-constexpr int64_t kRowsSummedInFloat = 128;
+constexpr int64_t kRowsSummedInFloat = 256;
 constexpr int64_t kSampledRows = 64;
 
 // This depends on the shape alone, as sums are grouped by it.
-int64_t rows_per_task(const Matrix& shape) {
-  const int64_t bytes = std::clamp(shape.rows * shape.row_bytes() / 16, kLeastTaskBytes, kTaskBytes);
+int64_t rows_per_task(RowSet rows, const Matrix& shape) {
+  const int64_t bytes = std::clamp(rows.count * shape.row_bytes() / 16, kLeastTaskBytes, kTaskBytes);
   return ceil_div(bytes, shape.row_bytes());
 }
 
-// The two sums of ChannelTerms, one after the other.
-std::vector<double> sum_terms(const Machine& machine, const ChannelTerms& terms, const Matrix& shape) {
+template <typename Pass>
+void share_rows(const Machine& machine, RowSet rows, const Matrix& shape, const Pass& pass) {
+  machine.for_ranges(rows.count, rows_per_task(rows, shape),
+                     [&](int64_t first, int64_t last) { pass(rows.range(first, last)); });
+}
+
+// Two sums for each channel, one row after the other, to which add(rows, first, second) adds.
+template <typename Add>
+std::vector<double> sum_rows(const Machine& machine, RowSet rows, const Matrix& shape, const Add& add) {
   const int64_t columns = shape.columns, width = round_up(columns, kWidthStep);
-  const int64_t grain = std::max(kRowsSummedInFloat, rows_per_task(shape));
-  std::vector<double> totals(ceil_div(shape.rows, grain) * 2 * columns);
-  machine.for_ranges(shape.rows, grain, [&](int64_t first, int64_t last) {
+  const int64_t grain = std::max(kRowsSummedInFloat, rows_per_task(rows, shape));
+  std::vector<double> totals(ceil_div(rows.count, grain) * 2 * columns);
+  machine.for_ranges(rows.count, grain, [&](int64_t first, int64_t last) {
     std::vector<double> own(2 * columns);
     const Buffer<float> sums(2 * width);
-    for (int64_t row = first; row < last; row += kRowsSummedInFloat) {
+    for (int64_t at = first; at < last; at += kRowsSummedInFloat) {
       std::fill_n(sums.data(), 2 * width, 0.0f);
-      machine.simd->sum_channels(terms.row_range(row, std::min(kRowsSummedInFloat, last - row)),
-                                 sums.data(), sums.data() + width);
+      add(rows.range(at, std::min(last, at + kRowsSummedInFloat)), sums.data(), sums.data() + width);
       for (int64_t column = 0; column < columns; ++column) {
         own[column] += sums[column];
         own[columns + column] += sums[width + column];
@@ -42,56 +51,86 @@ std::vector<double> sum_terms(const Machine& machine, const ChannelTerms& terms,
   return totals;
 }
 
-// The sums of values - center and of its square.
-std::vector<double> sum_deviations(const Machine& machine, const Matrix& values, const float* center) {
-  return sum_terms(machine, {.cotangent = {}, .gate = {}, .values = values, .center = center}, values);
+std::vector<double> sum_terms(const Machine& machine, RowSet rows, const ChannelTerms& terms) {
+  return sum_rows(machine, rows, terms.cotangent ? terms.cotangent : terms.values,
+                  [&](RowSet part, float* first, float* second) {
+                    machine.simd->sum_channels(part, terms, first, second);
+                  });
+}
+
+void split_sums(const std::vector<double>& sums, float* first, float* second) {
+  const auto middle = sums.begin() + sums.size() / 2;
+  std::copy(sums.begin(), middle, first);
+  std::copy(middle, sums.end(), second);
 }
 
 }  // namespace
 
-void channel_affine(const Machine& machine, const Matrix& values, const float* center,
+void channel_affine(const Machine& machine, RowSet rows, const Matrix& values, const float* center,
                     const Destination& to) {
-  machine.for_ranges(values.rows, rows_per_task(values), [&](int64_t first, int64_t last) {
-    Destination part{to.out.row_range(first, last - first), to.epilogue};
-    part.epilogue.residual = to.epilogue.residual.row_range(first, last - first);
-    machine.simd->affine(values.row_range(first, last - first), center, part);
-  });
+  share_rows(machine, rows, values, [&](RowSet part) { machine.simd->affine(part, values, center, to); });
 }
 
-void channel_combine(const Machine& machine, const ChannelTerms& terms, const Matrix& out) {
-  machine.for_ranges(out.rows, rows_per_task(out), [&](int64_t first, int64_t last) {
-    machine.simd->combine(terms.row_range(first, last - first), out.row_range(first, last - first));
-  });
+void channel_combine(const Machine& machine, RowSet rows, const ChannelTerms& terms, const Matrix& out) {
+  share_rows(machine, rows, out, [&](RowSet part) { machine.simd->combine(part, terms, out); });
 }
 
-void channel_sums(const Machine& machine, const ChannelTerms& terms, float* total,
+void channel_sums(const Machine& machine, RowSet rows, const ChannelTerms& terms, float* total,
                   float* weighted_total) {
-  const int columns = terms.cotangent.columns;
-  const std::vector<double> sums = sum_terms(machine, terms, terms.cotangent);
-  std::copy_n(sums.begin(), columns, total);
-  std::copy_n(sums.begin() + columns, columns, weighted_total);
+  split_sums(sum_terms(machine, rows, terms), total, weighted_total);
 }
 
-void channel_moments(const Machine& machine, const Matrix& values, float* mean, float* variance) {
+void channel_moments(const Machine& machine, RowSet rows, const Matrix& values, float* mean,
+                     float* variance) {
   // One pass is accurate if it measures from near the mean, which a sample of the rows gives.
   // Measuring that from the first row keeps a constant channel exact.
   const int columns = values.columns;
   const Buffer<float> center(round_up(columns, kWidthStep));
-  const char* first_row = values.row(0);
+  const ChannelTerms deviations{{}, {}, values, center.data()};
+  const char* first_row = values.row(rows[0]);
   machine.simd->gather(&first_row, columns, values.dtype, dense_matrix(center.data(), 1, columns));
-  Matrix sample = values;
-  sample.rows = std::min(values.rows, kSampledRows);
-  sample.stride *= values.rows / sample.rows;
-  const std::vector<double> sampled = sum_deviations(machine, sample, center.data());
-  for (int column = 0; column < columns; ++column) center[column] += sampled[column] / sample.rows;
+  int32_t picked[kSampledRows];
+  const RowSet sample{std::min(rows.count, kSampledRows), 0, picked};
+  for (int64_t at = 0; at < sample.count; ++at) picked[at] = rows[rows.count * at / sample.count];
+  const std::vector<double> sampled = sum_terms(machine, sample, deviations);
+  for (int column = 0; column < columns; ++column) center[column] += sampled[column] / sample.count;
 
-  const std::vector<double> sums = sum_deviations(machine, values, center.data());
+  const std::vector<double> sums = sum_terms(machine, rows, deviations);
   for (int column = 0; column < columns; ++column) {
-    const double drift = sums[column] / values.rows;
-    const double spread = sums[columns + column] / values.rows - drift * drift;
+    const double drift = sums[column] / rows.count;
+    const double spread = sums[columns + column] / rows.count - drift * drift;
     mean[column] = static_cast<float>(center[column] + drift);
     variance[column] = static_cast<float>(spread < 0 ? 0 : spread);
   }
+}
+
+void apply_curve(const Machine& machine, const CurveTerms& terms) {
+  share_rows(machine, {terms.out.rows}, terms.out,
+             [&](RowSet part) { machine.simd->apply_curve(part, terms); });
+}
+
+void concatenate(const Machine& machine, std::span<const Matrix> parts, const Matrix& out) {
+  share_rows(machine, {out.rows}, out, [&](RowSet rows) {
+    char* to = out.row(rows.first);
+    for (int64_t at = 0; at < rows.count; ++at) {
+      for (const Matrix& part : parts) {
+        std::memcpy(to, part.row(rows[at]), part.row_bytes());
+        to += part.row_bytes();
+      }
+    }
+  });
+}
+
+void normalize_rows(const Machine& machine, const RowNorm& norm, const Matrix& out) {
+  share_rows(machine, {out.rows}, out, [&](RowSet part) { machine.simd->normalize_rows(part, norm, out); });
+}
+
+void normalize_rows_gradient(const Machine& machine, const RowNorm& norm, const Matrix& cotangent,
+                             const NormGradients& out) {
+  const auto add = [&](RowSet part, float* of_shift, float* of_scale) {
+    machine.simd->normalize_rows_gradient(part, norm, cotangent, out.values, of_shift, of_scale);
+  };
+  split_sums(sum_rows(machine, {cotangent.rows}, cotangent, add), out.shift, out.scale);
 }
 
 }  // namespace lattice

@@ -91,10 +91,15 @@ struct MicroKernels {
   void (*gather)(const char* const* addresses, int columns, Dtype dtype, const Matrix& out);
 
   void (*reduce)(const SegmentReduction&);
-  void (*affine)(const Matrix& values, const float* center, const Destination&);
-  void (*combine)(const ChannelTerms&, const Matrix& out);
-  // These add to two padded rows. Without a cotangent, g is `values - center` too.
-  void (*sum_channels)(const ChannelTerms&, float* first, float* second);
+  void (*affine)(RowSet, const Matrix& values, const float* center, const Destination&);
+  void (*combine)(RowSet, const ChannelTerms&, const Matrix& out);
+  // Add the two sums to two padded rows. Without a cotangent, g is `values - center` too.
+  void (*sum_channels)(RowSet, const ChannelTerms&, float* first, float* second);
+  void (*normalize_rows)(RowSet, const RowNorm&, const Matrix& out);
+  // Write the values' gradient, and add those of the shift and the scale to two padded rows.
+  void (*normalize_rows_gradient)(RowSet, const RowNorm&, const Matrix& cotangent,
+                                  const Matrix& out, float* of_shift, float* of_scale);
+  void (*apply_curve)(RowSet, const CurveTerms&);
 };
 
 }  // namespace lattice

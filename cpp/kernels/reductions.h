@@ -1,6 +1,8 @@
 // Reductions over segments and over whole channels, and the row-wise passes that go with them.
 #pragma once
 
+#include <span>
+
 #include "kernels/machine.h"
 
 namespace lattice {
@@ -8,14 +10,45 @@ namespace lattice {
 // Any segments: of any length, with skipped entries. An empty one gives 0.
 void segment_reduce(const Machine&, const SegmentReduction&);
 
-// out = epilogue(values - center). The output may share its memory with an operand.
-void channel_affine(const Machine&, const Matrix& values, const float* center, const Destination&);
+// In these, the output may share its memory with an operand of its shape.
 
-// See ChannelTerms. The output may share its memory with an operand.
-void channel_combine(const Machine&, const ChannelTerms&, const Matrix& out);
-void channel_sums(const Machine&, const ChannelTerms&, float* total, float* weighted_total);
+// out = epilogue(values - center).
+void channel_affine(const Machine&, RowSet, const Matrix& values, const float* center,
+                    const Destination&);
+
+// See ChannelTerms.
+void channel_combine(const Machine&, RowSet, const ChannelTerms&, const Matrix& out);
+void channel_sums(const Machine&, RowSet, const ChannelTerms&, float* total, float* weighted_total);
 
 // The mean and biased variance of each channel.
-void channel_moments(const Machine&, const Matrix& values, float* mean, float* variance);
+void channel_moments(const Machine&, RowSet, const Matrix& values, float* mean, float* variance);
+
+void apply_curve(const Machine&, const CurveTerms&);
+void concatenate(const Machine&, std::span<const Matrix> parts, const Matrix& out);
+
+struct NormGradients {
+  Matrix values;
+  float* scale;
+  float* shift;
+};
+
+void normalize_rows(const Machine&, const RowNorm&, const Matrix& out);
+void normalize_rows_gradient(const Machine&, const RowNorm&, const Matrix& cotangent,
+                             const NormGradients&);
+
+// Normalise over the rows of each item, and each group of consecutive channels. Every row is in
+// exactly one item, and no entry is skipped.
+struct GroupNorm {
+  Matrix values;
+  const float* scale;
+  const float* shift;
+  float eps;
+  int groups;
+  Segments items;
+};
+
+void normalize_groups(const Machine&, const GroupNorm&, const Matrix& out);
+void normalize_groups_gradient(const Machine&, const GroupNorm&, const Matrix& cotangent,
+                               const NormGradients&);
 
 }  // namespace lattice

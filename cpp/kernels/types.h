@@ -103,11 +103,43 @@ struct ChannelTerms {
   const float* scale = nullptr;
   const float* slope = nullptr;
   const float* shift = nullptr;
+};
 
-  LATTICE_INLINE ChannelTerms row_range(int64_t first, int64_t count) const {
-    return {cotangent.row_range(first, count), gate.row_range(first, count),
-            values.row_range(first, count), center, scale, slope, shift};
+// `count` rows from `first` on, or those that `numbers` lists from there on.
+struct RowSet {
+  int64_t count;
+  int64_t first = 0;
+  const int32_t* numbers = nullptr;
+
+  LATTICE_INLINE int64_t operator[](int64_t at) const {
+    return numbers ? numbers[first + at] : first + at;
   }
+  LATTICE_INLINE RowSet range(int64_t from, int64_t to) const {
+    return {to - from, first + from, numbers};
+  }
+};
+
+// Each row becomes (row - its mean) / sqrt(its variance + eps) * scale + shift. If it is not
+// `centered`, the mean is taken to be zero.
+struct RowNorm {
+  Matrix values;
+  const float* scale;
+  const float* shift;
+  float eps;
+  bool centered;
+};
+
+// Functions of one value. `gated` is value * sigmoid(parameter * value), and `leaky_relu` has the
+// parameter as its slope below zero.
+enum class Curve : uint8_t { sigmoid, gated, gelu, gelu_tanh, leaky_relu };
+
+// out = curve(values), or with a cotangent, that times the curve's slope.
+struct CurveTerms {
+  Curve curve;
+  float parameter;
+  Matrix values;
+  Matrix cotangent;
+  Matrix out;
 };
 
 }  // namespace lattice

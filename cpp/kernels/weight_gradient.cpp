@@ -107,7 +107,7 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
   const std::vector<Span> spans =
       plan.spans(groups == volume ? kBlockRows : std::clamp<int64_t>((knob("GS", 512) << 10) / row_bytes, 256, kBlockRows));
   const int64_t slabs = std::max<int64_t>(
-      1, std::min({std::ssize(spans), int64_t{kMostSlabs}, kPartialBytes / 4 / size}));
+      1, std::min<int64_t>({std::ssize(spans), kMostSlabs, kPartialBytes / 4 / size}));
   const Scratch workspace(thread_workspace(), slabs > 1 ? slabs * size * sizeof(float) : 0);
   float* partials = slabs > 1 ? reinterpret_cast<float*>(workspace.data()) : out;
 

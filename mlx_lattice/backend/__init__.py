@@ -34,6 +34,7 @@ from mlx_lattice.backend.segments import (
     segments_from_table as segments_from_table,
     transposed as transposed,
 )
+from mlx_lattice.backend.shortcuts import by_shortcut as by_shortcut, concatenate as concatenate
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE as NO_EPILOGUE,
     Epilogue as Epilogue,

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.backend.structures import KernelMap, Segments
+from mlx_lattice.backend.tracing import in_transform
 
 Operands = Sequence[Any]
 """Arrays, with None for those that are absent."""
@@ -41,6 +42,9 @@ def differentiable(
         vjp: ``(over, operands, cotangents, outputs)`` to a gradient, or None, for each operand.
         jvp: ``(over, operands, tangents)`` to a tangent for each output. A tangent may be None.
     """
+    if not in_transform():
+        # Nothing built now can be differentiated later: a transform traces its function afresh.
+        return list(forward(over, operands))
     slots = [None if operand is None else True for operand in operands]
     arrays = _present(operands)
     count = len(arrays)
@@ -101,23 +105,27 @@ def jvp_of(
     return mx.jvp(of_moving, moving, _present(tangents))[1]
 
 
+def vjp_of(
+    definition: Callable[[Operands], Sequence[mx.array]], operands: Operands, cotangents: Operands
+) -> Operands:
+    """The gradients of a differentiable function of operands that may be absent."""
+
+    def of_present(*present: mx.array) -> list[mx.array]:
+        return list(definition(_spread(present, operands)))
+
+    return _spread(mx.vjp(of_present, _present(operands), list(cotangents))[1], operands)
+
+
 def defined_by(
     definition: Callable[[Operands], Sequence[mx.array]],
     kernel: Callable[[Operands], Sequence[mx.array]],
     operands: Operands,
 ) -> list[mx.array]:
     """``kernel(operands)``, with the derivatives of its slower, differentiable ``definition``."""
-
-    def vjp(_: None, primals: Operands, cotangents: Sequence[mx.array], __: Any) -> Operands:
-        def of_present(*present: mx.array) -> list[mx.array]:
-            return list(definition(_spread(present, primals)))
-
-        return _spread(mx.vjp(of_present, _present(primals), list(cotangents))[1], primals)
-
     return differentiable(
         lambda _, primals: kernel(primals),
         operands,
-        vjp=vjp,
+        vjp=lambda _, primals, cotangents, __: vjp_of(definition, primals, cotangents),
         jvp=lambda _, primals, tangents: jvp_of(definition, primals, tangents),
     )
 

@@ -1,13 +1,16 @@
 """Per-channel primitives and their gradients: the epilogue, moments and batch normalisation."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend import reference
+from mlx_lattice.backend import recall, reference
 from mlx_lattice.backend.autodiff import Operands, defined_by, differentiable, jvp_of
 from mlx_lattice.backend.dispatch import current_route
+from mlx_lattice.backend.shortcuts import by_shortcut
 from mlx_lattice.backend.structures import Activation, Epilogue, accumulator
 
 
@@ -52,9 +55,14 @@ def _through_activation(
     """The cotangent, and the gate that completes its way back through the activation."""
     if activation != "silu":
         return cotangent, output if activation == "relu" else None
-    value = before().astype(accumulator(output.dtype))
-    sigmoid = mx.sigmoid(value)
-    return (cotangent * sigmoid * (1 + value * (1 - sigmoid))).astype(output.dtype), None
+
+    def silu(values: mx.array) -> mx.array:
+        return reference.ROUTE.channel_affine(values, None, Epilogue(activation="silu"))
+
+    _, (gradient,) = mx.vjp(
+        lambda values: by_shortcut("curve", silu, [values], "gated", 1.0), [before()], [cotangent]
+    )
+    return gradient, None
 
 
 def epilogue_vjp(
@@ -160,6 +168,36 @@ def batch_normalize(
     """
     if not values.size:
         return standardize(values, moments, eps, epilogue)
+    residual = epilogue.residual
+    added = None if residual is None else recall.recipe_of(residual)
+    if not recall.is_worth_dropping(values) or not (
+        residual is None or (added and added.is_direct)
+    ):
+        return _batch_normalize(values, moments, eps, epilogue)
+    # Copies, since writing to an array rebinds the caller's object.
+    own, mean, variance, scale, shift = map(copy.copy, (values, *moments, *epilogue[:2]))
+    activation = epilogue.activation
+
+    @functools.cache
+    def again() -> mx.array:
+        tail = Epilogue(scale, shift, added.compute() if added else None, activation)
+        return _batch_normalize(own, (mean, variance), eps, tail)
+
+    def output_of(primal: mx.array, output: mx.array) -> mx.array:
+        return again() if recall.is_same_node(primal, own) else output
+
+    result = _batch_normalize(values, moments, eps, epilogue, output_of)
+    recall.offer(result, again, is_direct=residual is None)
+    return result
+
+
+def _batch_normalize(
+    values: mx.array,
+    moments: Sequence[mx.array],
+    eps: float,
+    epilogue: Epilogue,
+    output_of: Callable[[mx.array, mx.array], mx.array] = lambda _, output: output,
+) -> mx.array:
     dtype, activation = values.dtype, epilogue.activation
 
     def forward(_: None, o: Operands) -> list[mx.array]:
@@ -170,8 +208,9 @@ def batch_normalize(
         return [standardize(o[0], channel_moments(o[0]), eps, tail)]
 
     def vjp(_: None, o: Operands, cotangents: Operands, outputs: Operands) -> Operands:
+        output = output_of(o[0], outputs[0])
         cotangent, gate = _through_activation(
-            cotangents[0], activation, outputs[0], lambda: definition(o, None)[0]
+            cotangents[0], activation, output, lambda: definition(o, None)[0]
         )
         scale = mx.ones_like(o[1]) if o[3] is None else o[3]
         gradients = _batch_normalize_vjp((cotangent, gate, o[0], o[1], o[2], scale), eps)

@@ -8,15 +8,18 @@ run and thread count. No kernel reads a value back, so all of them work under ``
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
 
 from mlx_lattice.backend.structures import (
+    Entries,
     Epilogue,
     KernelMap,
+    Neighbors,
+    NeighborSearch,
     ParentLinks,
     Reduction,
     RowIndex,
@@ -38,7 +41,7 @@ class Unique(NamedTuple):
 
     first_rows: mx.array
     inverse: mx.array
-    count: mx.array
+    count: mx.array  # type: ignore[assignment]
 
 
 class Coarsened(NamedTuple):
@@ -52,7 +55,7 @@ class Coarsened(NamedTuple):
 
     rows: mx.array
     links: ParentLinks
-    count: mx.array
+    count: mx.array  # type: ignore[assignment]
 
 
 def place_in_cell(remainders: mx.array, stride: Sequence[int]) -> mx.array:
@@ -65,6 +68,8 @@ class Route(ABC):
     """One implementation of the kernels. The methods with a body compose the others."""
 
     name: str
+    shortcuts: ClassVar[Mapping[str, Callable[..., Sequence[mx.array]]]] = {}
+    """Optional kernels where MLX's own operations are slow; see `shortcuts.by_shortcut`."""
 
     def describe(self) -> dict[str, Any]:
         """Facts for `backend_info`, such as the instruction set and the threads."""
@@ -119,6 +124,28 @@ class Route(ABC):
         Returns:
             ``(n_groups + 1,)`` CSR offsets, and the ``(E,)`` positions, −1 past the last offset.
         """
+
+    def count_entries(self, table: mx.array) -> mx.array:
+        """``(N,)``: how many entries in each row of an ``(N, K)`` int32 table are not −1."""
+        return (table >= 0).sum(axis=1)
+
+    def list_entries(self, table: mx.array, offsets: mx.array, capacity: int) -> Entries:
+        """Those entries in order, then zeros up to ``capacity``. ``offsets`` sums the counts."""
+        values, numbers = table.flatten(), mx.arange(capacity, dtype=mx.int32)
+        seen = mx.cumsum((values >= 0).astype(mx.int32))
+        used = numbers < offsets[-1]
+        places = mx.searchsorted(seen, numbers, side="right").astype(mx.int32) * used
+        return Entries(places // table.shape[1], places % table.shape[1], values[places] * used)
+
+    @abstractmethod
+    def count_neighbors(self, search: NeighborSearch) -> mx.array:
+        """``(Q,)``: the number of neighbours of each query."""
+
+    @abstractmethod
+    def nearest_neighbors(
+        self, search: NeighborSearch, offsets: mx.array, capacity: int
+    ) -> Neighbors:
+        """Those neighbours in order, then zeros up to ``capacity``. ``offsets`` sums the counts."""
 
     @abstractmethod
     def gather_gemm(

@@ -15,6 +15,13 @@ from mlx_lattice.ops.fusion import map_feats, result_of, step_of
 Kind = Literal["relu", "sigmoid", "gelu", "silu", "leaky_relu", "tanh", "softplus"]
 Approximation = Literal["none", "precise", "tanh", "fast"]
 
+_GELU_CURVES = {
+    "none": ("gelu", 0.0),
+    "precise": ("gelu", 0.0),
+    "tanh": ("gelu_tanh", 0.0),
+    "fast": ("gated", 1.702),
+}
+
 
 def _gelu(v: mx.array, approximate: Approximation) -> mx.array:
     require_choice(approximate, get_args(Approximation), "approximate")
@@ -58,16 +65,25 @@ def activation(
         return backend.channel_affine(x, backend.Epilogue(activation=kind))
     if kind == "relu":
         return mx.maximum(x, 0)
-    v = x.astype(backend.accumulator(x.dtype))
-    result = {
-        "sigmoid": lambda: mx.sigmoid(v),
-        "tanh": lambda: mx.tanh(v),
-        "silu": lambda: v * mx.sigmoid(v),
-        "leaky_relu": lambda: mx.where(v >= 0, v, alpha * v),
-        "gelu": lambda: _gelu(v, approximate),
-        "softplus": lambda: _softplus(v, beta, threshold),
-    }[kind]()
-    return result.astype(x.dtype) if is_float else result
+
+    def composed(values: mx.array) -> mx.array:
+        v = values.astype(backend.accumulator(values.dtype))
+        result = {
+            "sigmoid": lambda: mx.sigmoid(v),
+            "tanh": lambda: mx.tanh(v),
+            "silu": lambda: v * mx.sigmoid(v),
+            "leaky_relu": lambda: mx.where(v >= 0, v, alpha * v),
+            "gelu": lambda: _gelu(v, approximate),
+            "softplus": lambda: _softplus(v, beta, threshold),
+        }[kind]()
+        return result.astype(values.dtype) if is_float else result
+
+    curve: tuple[str, float] | None = None
+    if kind == "gelu":
+        curve = _GELU_CURVES.get(approximate)
+    elif kind in ("sigmoid", "leaky_relu") and isinstance(alpha, int | float):
+        curve = (kind, alpha)
+    return composed(x) if curve is None else backend.by_shortcut("curve", composed, [x], *curve)
 
 
 @interceptable

@@ -110,7 +110,7 @@ def _grouped(
         inputs = feats[:, group * reads : (group + 1) * reads]
         shift = Epilogue(shift=None if bias is None else bias[outputs])
         results.append(backend.gather_gemm([inputs], _outputs_of(taps, outputs), kernel_map, shift))
-    return mx.concatenate(results, axis=1)
+    return backend.concatenate(results)
 
 
 def _normalized(

@@ -51,7 +51,7 @@ def broadcast_mul(x: SparseTensor, values: mx.array) -> SparseTensor:
 def broadcast_cat(x: SparseTensor, values: mx.array) -> SparseTensor:
     """Append each item's row of the ``(B, C')`` values to the channels of its rows."""
     extra = _per_row(x, values, "values", any_width=True)
-    return map_feats(x, lambda feats: mx.concatenate([feats, extra], axis=1))
+    return map_feats(x, lambda feats: backend.concatenate([feats, extra]))
 
 
 @interceptable

@@ -1,7 +1,7 @@
 // The matrix products of a convolution and of its weight gradient, over one register tile.
 #pragma once
 
-#include "kernels/simd/rowwise.h"
+#include "kernels/simd/epilogue.h"
 
 namespace lattice::LATTICE_ISA {
 

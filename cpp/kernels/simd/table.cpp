@@ -1,7 +1,8 @@
 // Built once for each instruction set, with LATTICE_ISA naming it.
+#include "kernels/simd/curves.h"
+#include "kernels/simd/norms.h"
 #include "kernels/simd/products.h"
 #include "kernels/simd/reductions.h"
-#include "kernels/simd/rowwise.h"
 #include "kernels/simd/tiles.h"
 
 #define LATTICE_QUOTE(name) #name
@@ -22,6 +23,9 @@ extern const MicroKernels kernels = {
     .affine = affine,
     .combine = combine,
     .sum_channels = sum_channels,
+    .normalize_rows = normalize_rows,
+    .normalize_rows_gradient = normalize_rows_gradient,
+    .apply_curve = apply_curve,
 };
 
 }  // namespace lattice::LATTICE_ISA

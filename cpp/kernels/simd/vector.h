@@ -103,6 +103,23 @@ LATTICE_INLINE void fetch_row(const char* row, int64_t bytes) {
   fetch(row + bytes - 1);
 }
 
+// Call body(row) on each row, while those of the given matrices that come soon are fetched. The
+// processor's own prefetcher stops at every page.
+template <typename Body, typename... Matrices>
+LATTICE_INLINE void for_rows(RowSet rows, const Body& body, const Matrix& first,
+                             const Matrices&... others) {
+  constexpr int64_t kBytesAhead = 2048;
+  const int64_t bytes = lesser(first.row_bytes(), kBytesAhead), distance = kBytesAhead / bytes;
+  for (int64_t at = 0; at < rows.count; ++at) {
+    const int64_t soon = rows[lesser(at + distance, rows.count - 1)];
+    for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+      fetch(first.row(soon) + offset);
+      ((others ? fetch(others.row(soon) + offset) : void()), ...);
+    }
+    body(rows[at]);
+  }
+}
+
 // The first `lanes` lanes; the others are zero.
 template <typename V>
 LATTICE_INLINE V read_lanes(const void* from, int lanes) {

@@ -6,15 +6,19 @@ A small array, its handle, owns it and stands for it in MLX's graph.
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
 from mlx_lattice.backend.cpu.extension import native
 from mlx_lattice.backend.route import Coarsened, Route, Unique
 from mlx_lattice.backend.structures import (
+    Entries,
     Epilogue,
     KernelMap,
+    Neighbors,
+    NeighborSearch,
     PackedWeight,
     ParentLinks,
     Reduction,
@@ -36,6 +40,15 @@ def _hashed(index: RowIndex) -> mx.array:
 def _sorted(index: RowIndex) -> list[mx.array]:
     """The handle of the rows' order, and the number of distinct rows."""
     return native.sort_rows(index.rows, index.count)
+
+
+def _tree(index: RowIndex) -> mx.array:
+    return native.neighbor_tree(index.rows, index.count)
+
+
+def _asked(search: NeighborSearch) -> tuple[mx.array, mx.array, mx.array | None, tuple[int, int]]:
+    queries = search.queries
+    return search.source.cached(_tree), queries.rows, queries.count, divmod(search.reach, 2**64)
 
 
 def _side(index: RowIndex) -> list[mx.array | None]:
@@ -64,8 +77,21 @@ def _plan(kernel_map: KernelMap | None) -> tuple[mx.array | None, bool]:
     return (None, False) if kernel_map is None else kernel_map.cached(_build_plan)
 
 
+def _concatenate(cotangent: mx.array | None, *parts: mx.array) -> list[mx.array]:
+    if cotangent is None:
+        return native.concatenate(parts)
+    bounds = accumulate((part.shape[1] for part in parts), initial=0)
+    return [cotangent[:, start:end] for start, end in pairwise(bounds)]
+
+
 class CpuRoute(Route):
     name = "cpu"
+    shortcuts: ClassVar = {
+        "concatenate": _concatenate,
+        "curve": native.curve,
+        "group_norm": native.group_norm,
+        "row_norm": native.row_norm,
+    }
 
     def describe(self) -> dict[str, Any]:
         return {"isa": native.isa(), "threads": native.threads()}
@@ -99,6 +125,20 @@ class CpuRoute(Route):
     def group_by(self, keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
         offsets, order = native.group_by(keys, n_groups)
         return offsets, order
+
+    def count_entries(self, table: mx.array) -> mx.array:
+        return native.count_entries(table)
+
+    def list_entries(self, table: mx.array, offsets: mx.array, capacity: int) -> Entries:
+        return Entries(*native.list_entries(table, offsets, capacity))
+
+    def count_neighbors(self, search: NeighborSearch) -> mx.array:
+        return native.count_neighbors(*_asked(search), search.limit)
+
+    def nearest_neighbors(
+        self, search: NeighborSearch, offsets: mx.array, capacity: int
+    ) -> Neighbors:
+        return Neighbors(*native.nearest_neighbors(*_asked(search), offsets, capacity))
 
     def gather_gemm(
         self,

@@ -1,0 +1,262 @@
+"""What the CPU benchmarks share: the scans, the clock, the matmul limit, spconv and the report."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+import rich.console
+import rich.table
+
+import mlx_lattice
+from mlx_lattice import SparseTensor, backend
+from mlx_lattice.core._linking import link
+from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.io import read_points
+
+THREADS_VARIABLE = "MLX_LATTICE_NUM_THREADS"
+SCANS = {"outdoor": ("kitti_sweep.bin", 0.05), "indoor": ("office.pcd", 0.02)}
+MATMUL_SIZE = 2048
+
+Work = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """The sizes of a workload, and whether relations, arithmetic, memory or Python bound it."""
+
+    scan: str
+    rows: int
+    edges: int
+    volume: int | str
+    channels: int | str
+    bound: str
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A ratio, and the target that it must reach, or stay under if ``is_ceiling``."""
+
+    work: str
+    case: Case
+    measured: str
+    ratio: float
+    against: str
+    target: float | None = None
+    is_ceiling: bool = False
+
+    @property
+    def is_missed(self) -> bool:
+        if self.target is None:
+            return False
+        return self.ratio > self.target if self.is_ceiling else self.ratio < self.target
+
+    @property
+    def verdict(self) -> str:
+        if self.target is None:
+            return ""
+        return f"{'≤' if self.is_ceiling else '≥'} {self.target:g}{' MISSED' * self.is_missed}"
+
+
+class Timing(NamedTuple):
+    """Seconds. Our ratios use the best time, but spconv's script gives its median."""
+
+    best: float
+    median: float
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds * 1e3:.0f} ms"
+
+
+def time_together(works: Sequence[Work], repeats: int) -> list[Timing]:
+    """Evaluate each result in turn, after one warm-up, so that all meet the same disturbances."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(repeats + 1):
+        for work, own in zip(works, times, strict=True):
+            start = time.perf_counter()
+            mx.eval(work())
+            own.append(time.perf_counter() - start)
+    return [Timing(min(own[1:]), statistics.median(own[1:])) for own in times]
+
+
+def random_features(rows: int, channels: int, dtype: mx.Dtype = mx.float32) -> mx.array:
+    values = mx.array(np.random.default_rng(1).standard_normal((rows, channels), np.float32))
+    values = values.astype(dtype)
+    mx.eval(values)
+    return values
+
+
+def random_tensor(coords: np.ndarray, channels: int, dtype: mx.Dtype = mx.float32) -> SparseTensor:
+    counts = np.bincount(coords[:, 0]).tolist()
+    feats = random_features(len(coords), channels, dtype)
+    return SparseTensor(mx.array(coords), feats, batch_counts=counts)
+
+
+def submanifold_map(x: SparseTensor, size: int = 3) -> backend.KernelMap:
+    return link(x._layout, KernelSpec(size), "submanifold")[1]
+
+
+def count_edges(coords: np.ndarray, size: int = 3) -> int:
+    table = backend.neighbor_table(submanifold_map(random_tensor(coords, 1), size))
+    return int(np.count_nonzero(np.asarray(table) >= 0))
+
+
+def peak_rss() -> int:
+    """This process's high-water mark, in bytes."""
+    scale = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * scale
+
+
+def run_python(arguments: Sequence[Any], environment: Mapping[str, str] | None = None) -> Any:
+    """The JSON that a fresh interpreter prints."""
+    # The shell forks again, or the child would inherit our peak RSS as its own.
+    command = ["sh", "-c", '"$@" || exit', "sh", sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command[4:])} failed:\n{done.stderr}")
+    return json.loads(done.stdout)
+
+
+def in_fresh_process(module: str, function: str, *arguments: Any) -> Any:
+    """Call a function of a benchmark in a process of its own, where peak RSS means something."""
+    call = f"import json, {module} as m; print(json.dumps(m.{function}(*{arguments!r})))"
+    return run_python(["-c", call])
+
+
+_TIME_MATMUL = f"""
+import timeit, numpy
+a = numpy.random.default_rng(0).random(({MATMUL_SIZE}, {MATMUL_SIZE}), numpy.float32)
+out = a @ a
+print(min(timeit.repeat(lambda: numpy.matmul(a, a, out=out), number=1, repeat=12)))
+"""
+
+
+class Bench:
+    """One run's settings and inputs."""
+
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder = options, folder
+        self.threads: int = options.threads
+        self.repeats: int = options.repeats
+
+    @functools.cached_property
+    def points(self) -> dict[str, tuple[np.ndarray, float]]:
+        """Each scan's points in shuffled order, and its voxel size."""
+        scans = {}
+        for name in self.options.only or SCANS:
+            xyz = read_points(self.options.scans / SCANS[name][0]).xyz.astype(np.float32)
+            scans[name] = np.random.default_rng(0).permutation(xyz), SCANS[name][1]
+        return scans
+
+    @functools.cached_property
+    def scans(self) -> dict[str, np.ndarray]:
+        """Each scan's voxels in shuffled order."""
+        scans = {}
+        for name, (xyz, size) in self.points.items():
+            cells = np.unique(np.floor(xyz / size).astype(np.int32), axis=0)
+            scans[name] = np.random.default_rng(0).permutation(np.pad(cells, ((0, 0), (1, 0))))
+        return scans
+
+    @functools.cached_property
+    def limit(self) -> float:
+        """FLOP/s of NumPy's float32 matmul at its best, with the same threads."""
+        # OPENBLAS_CORETYPE and its like can hold the library far below its speed.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+        for name in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"):
+            environment[name] = str(self.threads)
+        return 2 * MATMUL_SIZE**3 / run_python(["-c", _TIME_MATMUL], environment)
+
+    def time(self, work: Work, scale: int = 1) -> Timing:
+        return time_together([work], scale * self.repeats)[0]
+
+    def of_limit(
+        self, work: str, case: Case, flops: float, seconds: float, target: float | None
+    ) -> Result:
+        share = flops / seconds / self.limit
+        return Result(work, case, milliseconds(seconds), share, "of the matmul limit", target)
+
+    def saved(self, coords: np.ndarray) -> str:
+        path = self.folder / "coords.npy"
+        np.save(path, coords)
+        return str(path)
+
+    def spconv(self, coords: np.ndarray, stage: str, repeats: int) -> dict[str, Any] | None:
+        """What the peer's script reports for one stage; None if there is no script."""
+        if not self.options.peer.is_file():
+            return None
+        options = ["--threads", self.threads, "--repeats", repeats, "--only", stage]
+        return run_python([self.options.peer, self.saved(coords), *options])
+
+
+def faster_than_spconv(
+    work: str, case: Case, ours: Timing, peer_ms: float, target: float
+) -> Result:
+    against = f"× spconv's speed ({milliseconds(peer_ms / 1e3)})"
+    ratio = peer_ms / 1e3 / ours.median
+    return Result(work, case, milliseconds(ours.median), ratio, against, target)
+
+
+def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
+    sizes = [field.name for field in dataclasses.fields(Case)]
+    engine = ["route", "isa", "threads"]
+    table = rich.table.Table("work", *sizes, *engine, "measured", "ratio", "target", box=None)
+    for result in results:
+        cells = [*dataclasses.astuple(result.case), *(facts.get(name, "") for name in engine)]
+        ratio = f"{result.ratio:.2f} {result.against}"
+        table.add_row(result.work, *map(str, cells), result.measured, ratio, result.verdict)
+    rich.console.Console(width=240, markup=False).print(table)
+    if "matmul_gflops" in facts:
+        print(f"The matmul limit is {facts['matmul_gflops']:.0f} GFLOP/s.")
+
+
+def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Result]]]) -> int:
+    """Run the suites and print their report. The status is 1 if a target is missed."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--scans", type=Path, default=Path("../shared/data/scans"))
+    parser.add_argument(
+        "--peer",
+        type=Path,
+        default=Path("../shared/peers.py"),
+        help="the script that times spconv; without it those rows are left out",
+    )
+    by_name = {suite.__name__: suite for suite in suites}
+    parser.add_argument("--suites", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--only", nargs="+", choices=SCANS, help="which scans")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="also write the report here")
+    options = parser.parse_args()
+    os.environ[THREADS_VARIABLE] = str(options.threads)
+    mx.set_default_device(mx.Device(mx.cpu))
+    if not options.peer.is_file():
+        print(f"{options.peer} is missing, so nothing is compared with spconv.", file=sys.stderr)
+
+    results: list[Result] = []
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(options, Path(folder))
+        for name in options.suites:
+            print(f"Timing {name}...", file=sys.stderr)
+            results += by_name[name](bench)
+    facts = mlx_lattice.backend_info()
+    if "limit" in vars(bench):
+        facts["matmul_gflops"] = bench.limit / 1e9
+    _print_report(results, facts)
+    if options.json:
+        rows = [dataclasses.asdict(result) | {"missed": result.is_missed} for result in results]
+        options.json.write_text(json.dumps(facts | {"results": rows}, indent=1))
+    return int(any(result.is_missed for result in results))

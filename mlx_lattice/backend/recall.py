@@ -1,0 +1,80 @@
+"""Keeping a training step small: what its backward pass holds, and for how long.
+
+A normalised activation is one cheap pass away from values that the backward pass holds anyway, so
+it is computed again there and not kept. Neither that nor `after` changes any result.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_lattice.backend.autodiff import differentiable
+from mlx_lattice.backend.tracing import graph_probe, in_transform
+
+# Below this, an array is not worth the extra nodes in the graph.
+SMALLEST_BYTES = 1 << 20
+
+
+class Recipe(NamedTuple):
+    """How to compute an array again.
+
+    Attributes:
+        original: Holds that node of the graph, even if the caller's array is written to.
+        compute: Gives its equal, as another node; the same one at every call.
+        is_direct: Whether that needs no other recipe.
+    """
+
+    original: mx.array
+    compute: Callable[[], mx.array]
+    is_direct: bool
+
+
+_recipes: dict[int, Recipe] = {}
+
+
+def is_worth_dropping(array: mx.array) -> bool:
+    return array.nbytes >= SMALLEST_BYTES and in_transform() and graph_probe() is not None
+
+
+def is_same_node(left: mx.array, right: mx.array) -> bool:
+    """False in a rule whose graph has been rebuilt, by ``mx.compile`` or ``mx.vmap``."""
+    return graph_probe().identity_of(left) == graph_probe().identity_of(right)
+
+
+def offer(array: mx.array, compute: Callable[[], mx.array], *, is_direct: bool) -> None:
+    """Let those who read ``array`` use ``compute`` in their gradients, while it lives."""
+    key = graph_probe().identity_of(array)
+    _recipes[key] = Recipe(copy.copy(array), compute, is_direct)
+    weakref.finalize(array, _recipes.pop, key, None)
+
+
+def recipe_of(array: mx.array) -> Recipe | None:
+    return _recipes.get(graph_probe().identity_of(array)) if _recipes else None
+
+
+def recalled(primal: mx.array, recipe: Recipe | None) -> mx.array:
+    """What a gradient rule should read in place of its ``primal``."""
+    return recipe.compute() if recipe and is_same_node(primal, recipe.original) else primal
+
+
+def is_being_learned(weight: mx.array) -> bool:
+    """Whether ``mx.grad`` is known to want the gradient of ``weight``."""
+    return graph_probe() is not None and graph_probe().is_differentiated(weight)
+
+
+def after(array: mx.array, earlier: mx.array) -> mx.array:
+    """``array``, evaluated only once ``earlier`` is. Unlike ``mx.depends`` it has every derivative.
+
+    MLX leaves a weight's gradient for last, and with it the activation and the cotangent it reads.
+    """
+    return differentiable(
+        lambda _, operands: operands[:1],
+        (array, mx.stop_gradient(earlier)),
+        vjp=lambda _, __, cotangents, ___: [cotangents[0], None],
+        jvp=lambda _, operands, tangents: [
+            mx.zeros_like(operands[0]) if tangents[0] is None else tangents[0]
+        ],
+    )[0]
