@@ -14,6 +14,7 @@ from mlx_lattice.backend import current_route
 from mlx_lattice.backend.dispatch import ROUTE_VARIABLE
 from mlx_lattice.backend.metal import selfcheck
 from mlx_lattice.cli._kernel_cases import FLOAT_CASES, INTEGER_CASES, Case, Sample, small_unet
+from mlx_lattice.cli._layer_cases import feature_operations
 from mlx_lattice.cli._machine import describe_machine, reference_route
 
 _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
@@ -24,6 +25,8 @@ _TOLERANCES = {mx.float32: 1e-4, mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
 PLAN = [
     *((name, "int32", case) for name, case in INTEGER_CASES.items()),
     *((name, dtype, case) for name, case in FLOAT_CASES.items() for dtype in _FLOAT_DTYPES),
+    # These two include MLX's own operations, which round the short types differently on a GPU.
+    ("activations, norms, cat", "float32", feature_operations),
     ("U-Net, forward and backward", "float32", small_unet),
 ]
 

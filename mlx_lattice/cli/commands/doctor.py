@@ -5,8 +5,10 @@ disagrees or has been replaced by the reference. MLX_LATTICE_BACKEND=cpu checks 
 """
 
 import argparse
+import os
 from typing import Any
 
+import mlx.core as mx
 from rich.console import Console
 
 
@@ -17,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from mlx_lattice.cli._doctor import diagnose
 
+    # MLX may round float32 products to TF32 on the newest GPUs, which would look like a mismatch.
+    if mx.metal.is_available():
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")
     return diagnose()
 
 
