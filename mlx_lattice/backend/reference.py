@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
+from mlx_lattice.backend import reference_search
 from mlx_lattice.backend.route import Route, Unique
 from mlx_lattice.backend.structures import (
     Epilogue,
@@ -33,7 +34,7 @@ def _take(values: mx.array, rows: mx.array) -> mx.array:
 def _sum_rows(values: mx.array) -> mx.array:
     """Sum over axis 0 as a tree: MLX's running sum on the CPU drifts over many rows."""
     while values.shape[0] > _SUMMED_AT_ONCE:
-        values = mx.pad(values, ((0, -values.shape[0] % _SUMMED_AT_ONCE), (0, 0)))
+        values = mx.pad(values, [(0, -values.shape[0] % _SUMMED_AT_ONCE), (0, 0)])
         values = values.reshape(-1, _SUMMED_AT_ONCE, values.shape[1]).sum(axis=1)
     return values.sum(axis=0)
 
@@ -91,6 +92,9 @@ def _segment_sum(entries: mx.array, segments: Segments) -> mx.array:
 class ReferenceRoute(Route):
     name = "reference"
 
+    count_neighbors = staticmethod(reference_search.count_neighbors)
+    nearest_neighbors = staticmethod(reference_search.nearest_neighbors)
+
     def unique_rows(self, rows: mx.array, mask: mx.array | None) -> Unique:
         numbers = mx.arange(rows.shape[0], dtype=mx.int32)
         active = mx.ones(numbers.shape, mx.bool_) if mask is None else mask
@@ -113,7 +117,7 @@ class ReferenceRoute(Route):
     def search_table(self, kernel_map: KernelMap) -> mx.array:
         links = kernel_map.links
         assert isinstance(links, SearchedLinks)
-        offsets = mx.pad(mx.array(links.offsets, mx.int64), ((0, 0), (1, 0)))
+        offsets = mx.pad(mx.array(links.offsets, mx.int64), [(0, 0), (1, 0)])
         cells = links.target.rows[:, None] * mx.array((1, *links.stride), mx.int64) + offsets
         valid = (cells == cells.astype(mx.int32)).all(axis=2)
         if links.target.mask is not None:

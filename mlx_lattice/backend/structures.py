@@ -146,6 +146,37 @@ class KernelMap(Cached):
         return KernelMap(links, self.n_in, self.n_out, self.volume, True, self.transposed)
 
 
+class Entries(NamedTuple):
+    """The row, column and value of some entries of a table."""
+
+    rows: mx.array
+    columns: mx.array
+    values: mx.array
+
+
+class NeighborSearch(NamedTuple):
+    """Each active query's nearest active sources of the same batch, by distance and then by row.
+
+    Attributes:
+        reach: The largest squared distance, below 2⁹⁴. Distances are compared exactly.
+        limit: The most neighbours of one query, at least 1 and within int32.
+    """
+
+    source: RowIndex
+    queries: RowIndex
+    reach: int
+    limit: int
+
+
+class Neighbors(NamedTuple):
+    """For each neighbour: its query, itself, its rank there and its float32 squared distance."""
+
+    query_rows: mx.array
+    source_rows: mx.array
+    ranks: mx.array
+    distances: mx.array
+
+
 class Segments(Cached):
     """Groups of input rows, one group for each output row, in CSR form.
 

@@ -22,7 +22,9 @@ from mlx_lattice.backend import (
     SearchedLinks,
     Segments,
 )
+from mlx_lattice.backend.edges import offsets_of
 from mlx_lattice.backend.route import Route
+from mlx_lattice.backend.structures import NeighborSearch
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.models import MinkUNet
 
@@ -121,6 +123,31 @@ def _neighbor_table(route: Route, sample: Sample) -> Results:
 def _group_by(route: Route, sample: Sample) -> Results:
     for entries, groups in ((7, 2), (3000, 300)):
         yield route.group_by(sample.integers(-1, groups + 1, entries), groups)
+
+
+def _count_entries(route: Route, sample: Sample) -> Results:
+    yield route.count_entries(sample.integers(-1, 2, _ROWS, 27))
+
+
+def _list_entries(route: Route, sample: Sample) -> Results:
+    table = sample.integers(-1, 2, _ROWS, 27)
+    yield route.list_entries(table, offsets_of(route.count_entries(table)), table.size)
+
+
+def _searches(sample: Sample) -> Iterator[NeighborSearch]:
+    near, far = sample.index(padding=_PADDING), RowIndex(sample.integers(-2, 2, 90, 4) << 30)
+    yield NeighborSearch(near, sample.index(7), 5, 20)
+    yield NeighborSearch(far, far, 2**70, 6)
+
+
+def _count_neighbors(route: Route, sample: Sample) -> Results:
+    yield from map(route.count_neighbors, _searches(sample))
+
+
+def _nearest_neighbors(route: Route, sample: Sample) -> Results:
+    for search in _searches(sample):
+        offsets = offsets_of(route.count_neighbors(search))
+        yield route.nearest_neighbors(search, offsets, len(search.queries) * search.limit)
 
 
 def _gather_gemm(route: Route, sample: Sample) -> Results:
@@ -227,6 +254,10 @@ INTEGER_CASES: dict[str, Case] = {
     "search_table": _search_table,
     "neighbor_table": _neighbor_table,
     "group_by": _group_by,
+    "count_entries": _count_entries,
+    "list_entries": _list_entries,
+    "count_neighbors": _count_neighbors,
+    "nearest_neighbors": _nearest_neighbors,
 }
 
 FLOAT_CASES: dict[str, Case] = {

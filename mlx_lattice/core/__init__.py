@@ -24,7 +24,7 @@ from mlx_lattice.core.quantized import (
     dequantize_weight,
     quantize_weight,
 )
-from mlx_lattice.core.relations import KernelSpec
+from mlx_lattice.core.relations import KernelRelation, KernelSpec, NeighborRelation
 from mlx_lattice.core.tensor import SparseTensor, SparseTensorComponents
 from mlx_lattice.core.types import Triple, triple
 
@@ -33,7 +33,9 @@ __all__ = [
     "CoordinateMapKey",
     "CoordinateOrdering",
     "CoordinateSet",
+    "KernelRelation",
     "KernelSpec",
+    "NeighborRelation",
     "OccupancyExpansion",
     "PointVoxelMap",
     "QuantizedWeight",

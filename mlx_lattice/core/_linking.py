@@ -8,7 +8,7 @@ from mlx_lattice.backend import KernelMap
 from mlx_lattice.core._checks import validate_coords
 from mlx_lattice.core._layout import Layout
 from mlx_lattice.core._support import CoordinateMapKey, Support
-from mlx_lattice.core._window import window_of
+from mlx_lattice.core._window import require_centered, window_of
 from mlx_lattice.core.relations.specs import KernelSpec
 from mlx_lattice.core.tensor import SparseTensor
 from mlx_lattice.core.types import INT32_MAX
@@ -42,13 +42,6 @@ def output_stride(layout: Layout, spec: KernelSpec, family: Family) -> tuple[int
             f"past the finest level, give the input a stride, as in SparseTensor(..., stride=2)."
         )
     return tuple(cell // step for cell, step in pairs)
-
-
-def require_centered(spec: KernelSpec) -> None:
-    if isinstance(spec.region, str) and not spec.is_centered_submanifold:
-        raise ValueError(
-            f"A submanifold kernel needs an odd kernel_size on every axis, got {spec.size}."
-        )
 
 
 def target_support(

@@ -66,6 +66,13 @@ class Window:
             )
 
 
+def require_centered(spec: KernelSpec) -> None:
+    if isinstance(spec.region, str) and not spec.is_centered_submanifold:
+        raise ValueError(
+            f"A submanifold kernel needs an odd kernel_size on every axis, got {spec.size}."
+        )
+
+
 def _cells(spec: KernelSpec) -> Offsets | None:
     """The taps as cells of their bounding box; None if they are all of it, in order."""
     if spec.region == "cube":

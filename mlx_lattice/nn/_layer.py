@@ -7,8 +7,8 @@ import mlx.core as mx
 from mlx.nn import Module
 
 from mlx_lattice.core._limits import check_fits
-from mlx_lattice.core._linking import Family, Target, require_centered
-from mlx_lattice.core._window import window_of
+from mlx_lattice.core._linking import Family, Target
+from mlx_lattice.core._window import require_centered, window_of
 from mlx_lattice.core.relations.specs import KernelSpec
 from mlx_lattice.core.tensor import SparseTensor
 from mlx_lattice.ops._convolve import AnyWeight, convolve, require_eps

@@ -9,6 +9,7 @@ from mlx_lattice.ops import (
     fusion,
     pool,
     quantization,
+    relations,
     subdivision,
     tensor,
 )
@@ -20,6 +21,7 @@ from mlx_lattice.ops.feature import *
 from mlx_lattice.ops.fusion import *
 from mlx_lattice.ops.pool import *
 from mlx_lattice.ops.quantization import *
+from mlx_lattice.ops.relations import *
 from mlx_lattice.ops.subdivision import *
 from mlx_lattice.ops.tensor import *
 
@@ -34,3 +36,4 @@ __all__ += quantization.__all__
 __all__ += tensor.__all__
 __all__ += coords.__all__
 __all__ += subdivision.__all__
+__all__ += relations.__all__

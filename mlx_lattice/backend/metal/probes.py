@@ -10,11 +10,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.backend import reference_search
 from mlx_lattice.backend.metal.tiles import GemmVariant, Tile
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE,
     Epilogue,
     KernelMap,
+    NeighborSearch,
     PackedWeight,
     ParentLinks,
     RowIndex,
@@ -118,6 +120,19 @@ def inverted_table() -> Cases:
 
 def group_by() -> Cases:
     yield _Source().ints(-1, 12, 40), 10
+
+
+def count_neighbors(width: int) -> Cases:
+    source = _Source()
+    index = source.index(source.rows(width))
+    for reach in (2, 2**70):
+        yield (NeighborSearch(index, index, reach, 9),)
+
+
+def nearest_neighbors(width: int) -> Cases:
+    for (search,) in count_neighbors(width):
+        offsets = np.cumsum([0, *np.asarray(reference_search.count_neighbors(search))])
+        yield search, mx.array(offsets, mx.int32), int(offsets[-1]) + 1
 
 
 def gather_gemm(variant: GemmVariant) -> Cases:

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from mlx_lattice.backend.metal import channels, coordinates, products, segments, selfcheck
+from mlx_lattice.backend.metal import (
+    channels,
+    coordinates,
+    neighbors,
+    products,
+    segments,
+    selfcheck,
+)
 from mlx_lattice.backend.metal.device import device_name
 from mlx_lattice.backend.route import Route
 
@@ -17,6 +24,8 @@ class MetalRoute(Route):
     search_table = staticmethod(coordinates.search_table)
     neighbor_table = staticmethod(coordinates.neighbor_table)
     group_by = staticmethod(coordinates.group_by)
+    count_neighbors = staticmethod(neighbors.count_neighbors)
+    nearest_neighbors = staticmethod(neighbors.nearest_neighbors)
 
     prepare = staticmethod(products.prepare)
     gather_gemm = staticmethod(products.gather_gemm)

@@ -1,9 +1,15 @@
 """The coordinate manager: keys for coordinate sets, and the relations between them."""
 
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._support import CoordinateMapKey, Registry
+from mlx_lattice.core._relating import relate, spec_for, transposed_view
+from mlx_lattice.core._support import CoordinateMapKey, Registry, Support
+from mlx_lattice.core.relations.views import KernelRelation, RelationImplicitGemmView
 from mlx_lattice.core.types import PerAxis
 
 __all__ = ["CoordinateManager", "CoordinateMapKey"]
@@ -13,7 +19,36 @@ class CoordinateManager(Registry):
     """Gives coordinate sets their keys. Tensors made from one another share a manager.
 
     It keeps nothing alive: a set and its relations are freed with its last tensor or key.
+    Repeating a call for a relation returns the identical object.
     """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By source and then by target, which is the source again if there is none.
+        self._relations: weakref.WeakKeyDictionary[Support, Any] = weakref.WeakKeyDictionary()
+
+    def _cached(
+        self,
+        build: Callable[..., Any],
+        source: Support,
+        *options: Hashable,
+        target: Support | None = None,
+        pin: bool = False,
+    ) -> Any:
+        """``build(source, *options, target)``, kept while both supports live.
+
+        With ``pin``, nothing else holds the target: the result does, and is cached only weakly.
+        """
+        by_target = self._relations.setdefault(source, weakref.WeakKeyDictionary())
+        cache, key = by_target.setdefault(target or source, {}), (build, *options)
+        result = cache.get(key)
+        result = result() if isinstance(result, weakref.ref) else result
+        if result is None:
+            result = build(source, *options, target)
+            if pin:
+                vars(result)["_target"] = target
+            cache[key] = weakref.ref(result) if pin else result
+        return result
 
     def insert_coords(
         self, coords: mx.array, stride: PerAxis = 1, active_rows: mx.array | None = None
@@ -39,3 +74,85 @@ class CoordinateManager(Registry):
         queries = self._support_of(target, "target").geometry
         rows.require_ndim(queries, "source", "target")
         return queries.cleared(backend.lookup_rows(rows.index, queries.rows), -1)
+
+    def kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        *,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+    ) -> KernelRelation:
+        """The links of a forward convolution."""
+        source = self._support_of(key)
+        spec = spec_for(source, kernel_size, stride, padding, dilation)
+        return self._cached(relate, source, spec, "forward")
+
+    def submanifold_kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        *,
+        kernel_size: PerAxis = 3,
+        dilation: PerAxis = 1,
+    ) -> KernelRelation:
+        """The links of a submanifold convolution."""
+        source = self._support_of(key)
+        spec = spec_for(source, kernel_size, dilation=dilation)
+        return self._cached(relate, source, spec, "submanifold")
+
+    def target_kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        target_key: CoordinateMapKey,
+        *,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+    ) -> KernelRelation:
+        """The links of a forward convolution to the rows of ``target_key``."""
+        source, target = self._support_of(key), self._support_of(target_key, "target_key")
+        spec = spec_for(source, kernel_size, stride, padding, dilation)
+        return self._cached(relate, source, spec, "target", target=target)
+
+    def transposed_kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        *,
+        kernel_size: PerAxis = 2,
+        stride: PerAxis = 2,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+    ) -> KernelRelation:
+        """The links of a transposed convolution, to every cell that it reaches."""
+        source = self._support_of(key)
+        spec = spec_for(source, kernel_size, stride, padding, dilation)
+        return self._cached(relate, source, spec, "transposed")
+
+    def generative_relation(
+        self,
+        key: CoordinateMapKey,
+        *,
+        kernel_size: PerAxis = 2,
+        stride: PerAxis = 2,
+    ) -> KernelRelation:
+        """The links of a generative transposed convolution."""
+        source = self._support_of(key)
+        spec = spec_for(source, kernel_size, stride)
+        return self._cached(relate, source, spec, "generative")
+
+    def target_transposed_view(
+        self,
+        key: CoordinateMapKey,
+        target_key: CoordinateMapKey,
+        *,
+        kernel_size: PerAxis = 2,
+        stride: PerAxis = 2,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+    ) -> RelationImplicitGemmView:
+        """The table of a transposed convolution to the rows of ``target_key``."""
+        source, target = self._support_of(key), self._support_of(target_key, "target_key")
+        spec = spec_for(source, kernel_size, stride, padding, dilation)
+        return self._cached(transposed_view, source, spec, target=target)

@@ -1,0 +1,189 @@
+"""Which rows a kernel links, and which rows lie near one another.
+
+Kernel relations show the maps that convolution caches, and repeating a call gives the same object.
+They do not compare the tensors' strides.
+"""
+
+import math
+
+import mlx.core as mx
+
+from mlx_lattice import backend
+from mlx_lattice.core._checks import checked_rows, validate_coords
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._linking import Target, target_support
+from mlx_lattice.core._relating import relate, spec_for
+from mlx_lattice.core._searching import find_neighbors
+from mlx_lattice.core._support import CoordinateMapKey, Support
+from mlx_lattice.core.coords.builders import (
+    build_generative_relation,
+    build_kernel_relation,
+    build_knn_relation,
+    build_radius_relation,
+    build_submanifold_kernel_relation,
+    build_target_kernel_relation,
+    build_transposed_kernel_relation,
+    kernel_offsets,
+)
+from mlx_lattice.core.relations._neighbors import positive_count
+from mlx_lattice.core.relations._parts import read_edge_count, used_edges
+from mlx_lattice.core.relations.views import KernelRelation, NeighborRelation
+from mlx_lattice.core.tensor import SparseTensor, require_tensor
+from mlx_lattice.core.types import PerAxis
+from mlx_lattice.ops._intercept import interceptable
+
+__all__ = [
+    "build_generative_relation",
+    "build_kernel_relation",
+    "build_knn_relation",
+    "build_radius_relation",
+    "build_submanifold_kernel_relation",
+    "build_target_kernel_relation",
+    "build_transposed_kernel_relation",
+    "gather_neighbor_features",
+    "generative_kernel_relation",
+    "kernel_offsets",
+    "kernel_relation",
+    "knn_relation",
+    "radius_relation",
+    "submanifold_kernel_relation",
+    "target_kernel_relation",
+    "transposed_kernel_relation",
+]
+
+
+def _support(x: SparseTensor) -> Support:
+    return require_tensor(x).support
+
+
+def kernel_relation(
+    x: SparseTensor,
+    *,
+    kernel_size: PerAxis = 3,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> KernelRelation:
+    """The links of a forward convolution or pooling of ``x``."""
+    return _support(x).manager.kernel_relation(
+        x.coord_key, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
+    )
+
+
+def submanifold_kernel_relation(
+    x: SparseTensor, *, kernel_size: PerAxis = 3, dilation: PerAxis = 1
+) -> KernelRelation:
+    """The links of a submanifold convolution of ``x``."""
+    return _support(x).manager.submanifold_kernel_relation(
+        x.coord_key, kernel_size=kernel_size, dilation=dilation
+    )
+
+
+def transposed_kernel_relation(
+    x: SparseTensor,
+    *,
+    kernel_size: PerAxis = 2,
+    stride: PerAxis = 2,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> KernelRelation:
+    """The links of a transposed convolution of ``x`` to every cell that it reaches."""
+    return _support(x).manager.transposed_kernel_relation(
+        x.coord_key, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
+    )
+
+
+def generative_kernel_relation(
+    x: SparseTensor, *, kernel_size: PerAxis = 2, stride: PerAxis = 2
+) -> KernelRelation:
+    """The links of a generative transposed convolution of ``x``."""
+    return _support(x).manager.generative_relation(
+        x.coord_key, kernel_size=kernel_size, stride=stride
+    )
+
+
+def target_kernel_relation(
+    x: SparseTensor,
+    target: Target,
+    *,
+    kernel_size: PerAxis = 3,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> KernelRelation:
+    """The links of a forward convolution of ``x`` whose output rows are those of ``target``.
+
+    For a bare array, or a tensor of another manager, the relation is cached while you hold it.
+    """
+    source = _support(x)
+    spec = spec_for(source, kernel_size, stride, padding, dilation)
+    if isinstance(target, SparseTensor | CoordinateMapKey):
+        cell = target.stride
+    else:
+        validate_coords(target, name="target", ndim=x.ndim)
+        cell = tuple(a * b for a, b in zip(x.stride, spec.stride, strict=True))
+    support = target_support(x._layout, target, cell, "target")
+    is_held = isinstance(target, CoordinateMapKey) or (
+        isinstance(target, SparseTensor) and target.coord_manager is source.manager
+    )
+    return source.manager._cached(relate, source, spec, "target", target=support, pin=not is_held)
+
+
+def _sides(source: SparseTensor, query: SparseTensor | None) -> tuple[Geometry, Geometry]:
+    known = require_tensor(source, "source")
+    asked = known if query is None else require_tensor(query, "query")
+    if known.stride != asked.stride:
+        raise ValueError(
+            f"source and query must have the same coordinate stride, got {known.stride} and "
+            f"{asked.stride}; to search across levels, pass their physical_coords to "
+            f"build_knn_relation or build_radius_relation."
+        )
+    return known.geometry, asked.geometry
+
+
+def knn_relation(
+    source: SparseTensor, query: SparseTensor | None = None, *, k: int
+) -> NeighborRelation:
+    """The exact ``k`` nearest rows of ``source`` to each row of ``query``, within its batch item.
+
+    The query defaults to the source, where each row is its own nearest neighbour. Ties go to the
+    lower row, and an item with fewer than ``k`` rows gives them all.
+    """
+    return find_neighbors(*_sides(source, query), math.inf, positive_count(k, "k"))
+
+
+def radius_relation(
+    source: SparseTensor,
+    query: SparseTensor | None = None,
+    *,
+    radius: float,
+    max_neighbors: int | None = None,
+) -> NeighborRelation:
+    """The rows of ``source`` up to ``radius`` cells from each row of ``query``, nearest first.
+
+    The radius is inclusive, and ``max_neighbors`` keeps only the nearest. Otherwise this is as
+    `knn_relation`.
+    """
+    return find_neighbors(*_sides(source, query), radius, max_neighbors)
+
+
+@interceptable
+def gather_neighbor_features(source: SparseTensor, relation: NeighborRelation) -> mx.array:
+    """``(E, C)``: the features of each edge's source row, with zeros past the count of edges."""
+    geometry = require_tensor(source, "source").geometry
+    if not isinstance(relation, NeighborRelation):
+        raise ValueError(
+            f"relation is a {type(relation).__name__}; pass a NeighborRelation, as knn_relation "
+            f"and radius_relation return."
+        )
+    if relation.n_source_capacity not in (None, geometry.capacity):
+        raise ValueError(
+            f"relation was built for a source of {relation.n_source_capacity} rows, and source has "
+            f"{geometry.capacity}; pass the tensor that was searched."
+        )
+    size = read_edge_count(relation.counts, relation.edge_capacity)
+    limit = geometry.capacity if geometry.size is None else geometry.size
+    rows = checked_rows(relation.edges.source_rows[:size], limit, "source_rows")
+    if size != relation.edge_capacity:
+        rows = used_edges(mx.pad(rows, (0, relation.edge_capacity - rows.size)), relation.counts)
+    return backend.gather_rows(source.feats, rows)
