@@ -111,15 +111,14 @@ def _convolution(name: str, attrs: Mapping[str, Any]) -> Kernel:
     elif "subm" in name:
         family = "submanifold"
 
-    def kernel(x: SparseTensor, *operands: Any) -> SparseTensor:
-        target, weight, bias, *_ = (*(() if "target" in name else (None,)), *operands, None)
+    def onto(x: SparseTensor, target: Any, weight: Any, bias: Any = None) -> SparseTensor:
         # Unlike the Python function, the format's transposed convolution always generates rows.
         expand = family == "transposed" and target is None
         return convolve(
             x, weight, bias, spec, family, coordinates=target, expand=expand, eps=attrs.get("eps")
         )
 
-    return kernel
+    return onto if name.startswith("target_") else lambda x, *weights: onto(x, None, *weights)
 
 
 def _on_features(sparse: Kernel, dense: Kernel) -> Kernel:

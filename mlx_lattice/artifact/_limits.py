@@ -12,7 +12,7 @@ MAX_LIST_ENTRIES = 500_000
 MAX_NESTING = 32
 
 # The closing quote is optional so that an unterminated string is scanned once, not once a quote.
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\r\n]*+')
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|(?://[^\r\n]*+\s*+)++')
 _OPERATION = re.compile(r"%[\w.$]++\s*+(?::\s*+\d++\s*+)?=")
 
 _DEPTH_CHANGE = np.zeros(256, np.int8)

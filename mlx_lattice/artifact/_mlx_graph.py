@@ -1,6 +1,7 @@
 """Reading MLX's lazy graph, to learn what a model did to an array between two of our operations."""
 
 import functools
+import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from mlx_lattice.artifact._builder import InexpressibleError
 WILDCARD = 99 / 256
 """A scalar in a template that matches any scalar. Every float type holds it exactly."""
 
-_TRANSPARENT = ("Copy", "Contiguous", "StopGradient")
+_TRANSPARENT = ("Copy", "StopGradient")
 _COMMUTATIVE = ("Add", "Multiply", "Maximum", "Minimum")
 
 
@@ -60,9 +61,7 @@ def graph_of(array: mx.array, watched: Sequence[tuple[Any, mx.array]]) -> Node:
         mx.export_function(records.append, lambda: [array, *(each for _, each in watched)])
     except (ValueError, RuntimeError) as error:
         primitive = re.search(r"primitive (\w+)", str(error))
-        raise InexpressibleError(
-            f"the MLX operation {primitive[1] if primitive else error}"
-        ) from None
+        return _opaque(primitive[1] if primitive else str(error), array, watched)
     sections = {record["type"]: record for record in records}
     root, *watched_names = (name for name, *_ in sections["outputs"]["outputs"])
     labels = {name: label for name, (label, _) in zip(watched_names, watched, strict=True)}
@@ -87,6 +86,14 @@ def graph_of(array: mx.array, watched: Sequence[tuple[Any, mx.array]]) -> Node:
                 else Node(record["name"], shape, dtype, inputs, record["arguments"], labels=depends)
             )
     return node(root)
+
+
+def _opaque(name: str, array: mx.array, watched: Sequence[tuple[Any, mx.array]]) -> Node:
+    """A graph that MLX cannot list, as one node. Its drawing still shows what it depends on."""
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, array, **{f"leaf{i}": each for i, (_, each) in enumerate(watched)})
+    used = re.findall(r'"leaf(\d+)" ->', drawing.getvalue())
+    return Node(name, array.shape, array.dtype, labels={watched[int(i)][0]: None for i in used})
 
 
 def unbroadcast(node: Node) -> Node:

@@ -75,8 +75,7 @@ SYMBOL: /@[\w.$]+/
 NAME: /[A-Za-z_][\w.$]*/
 STRING: /"([^"\\\n]++|\\.)*+"/
 NUMBER: /0x[0-9A-Fa-f]+|-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?/
-%ignore /\s+/
-%ignore /\/\/[^\r\n]*/
+%ignore /(\s++|\/\/[^\r\n]*+)++/
 """
 
 _DESCRIPTIONS = {

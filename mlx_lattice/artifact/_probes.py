@@ -79,7 +79,10 @@ def altered(inputs: Inputs) -> Inputs:
         if array.dtype.kind == "f":
             return (random.uniform(0.1, 0.4, result.shape) - 0.75 * result).astype(array.dtype)
         if array.shape[1:] == (4,):
-            result[:, 1] *= -1
+            # In place, since some tensors have bounds.
+            result[:, 1] = (
+                int(array[:, 1].min()) + int(array[:, 1].max()) - result[:, 1].astype(int)
+            )
             new_items = np.unique(result[count:, 0], return_inverse=True)[1]
             result[count:, 0] = array[:, 0].max() + 1 + new_items
         return result

@@ -16,7 +16,12 @@ from mlx_lattice.core import QuantizedWeight, SparseTensor
 COORDS_TYPE = TensorType((None, 4), "i32")
 COUNT_TYPE = TensorType((1,), "i32")
 
-_ACTIVATION_DEFAULTS = {"approximate": "none", "alpha": 0.01, "beta": 1.0, "threshold": 20.0}
+_ACTIVATION_DEFAULTS: dict[str, Any] = {
+    "approximate": "none",
+    "alpha": 0.01,
+    "beta": 1.0,
+    "threshold": 20.0,
+}
 
 
 def is_count(array: mx.array) -> bool:

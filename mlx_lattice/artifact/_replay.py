@@ -22,7 +22,7 @@ def _narrowed(name: str, array: mx.array, *, is_points: bool) -> mx.array:
 
 
 def replay(program: LatticeProgram, inputs: Mapping[str, mx.array]) -> dict[str, mx.array]:
-    """The results by name. A sparse one is ``NAME.coords`` (physical), ``.features``, ``.active``."""
+    """The results by name. A sparse one is three arrays, with physical coordinates."""
     plan = program.plan
     labels = {op.operands[0] for op in plan.ops if op.definition.name.endswith("voxelize")}
     points = {argument.abi_name for argument in plan.args if argument.name in labels}
@@ -33,7 +33,7 @@ def replay(program: LatticeProgram, inputs: Mapping[str, mx.array]) -> dict[str,
     ):
         name = output.abi_name
         if isinstance(result, SparseTensor):
-            count = int(result.active_rows.item())
+            count = result._layout.geometry.size
             arrays[f"{name}.coords"] = plain(Coords(result))[:count]
             arrays[f"{name}.features"] = result.feats[:count]
             arrays[f"{name}.active"] = result.active_rows

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.artifact._builder import InexpressibleError, Value
-from mlx_lattice.artifact._canonical import canonical_kernel, storable
+from mlx_lattice.artifact._canonical import cube_weight, enclosing_cube, storable
 from mlx_lattice.artifact._mlx_graph import Node
 from mlx_lattice.artifact._raw_ops import RawOps, compose_affine
 from mlx_lattice.artifact._recording import COUNT_TYPE, Recording, is_traced
@@ -38,6 +38,12 @@ def _window(spec: KernelSpec) -> dict[str, Any]:
     return {key: getattr(spec, key) for key in ("stride", "padding", "dilation")} | {
         "kernel_size": spec.size
     }
+
+
+def _tiles_space(cube: KernelSpec, places: Any) -> bool:
+    """Whether each window is exactly its output's cell, so that ``expand`` adds no row."""
+    window = window_of(cube)
+    return len(places) == cube.volume and window.fills_cell and not any(window.start)
 
 
 class Tracer:
@@ -158,23 +164,25 @@ class Tracer:
         self, result: Any, x: Any, weight: Any, bias: Any, spec: Any, family: str, **options: Any
     ) -> Value:
         goes_up = family in ("transposed", "generative")
-        may_return = family == "transposed" and not options["expand"]
-        has_target = options["coordinates"] is not None
-        has_target |= may_return and self._recording.support(result) is not None
-        if not has_target and options["expand"] and not goes_up:
+        cube, places = enclosing_cube(spec, transposed=goes_up)
+        if family == "submanifold" and cube.is_centered_submanifold:
+            name, has_target = "subm_conv3d", False
+        else:
+            name = "conv_transpose3d" if goes_up else "conv3d"
+            may_return = family == "transposed" and not options["expand"]
+            has_target = options["coordinates"] is not None or family == "submanifold"
+            has_target |= may_return and self._recording.support(result) is not None
+        if not has_target and options["expand"] and not goes_up and not _tiles_space(cube, places):
             raise InexpressibleError("a forward convolution with expand=True")
-        if not has_target and goes_up and spec.region != "cube":
+        if not has_target and goes_up and len(places) < cube.volume:
             raise InexpressibleError("a generative convolution whose region is not a cube")
-        name = {"forward": "conv3d", "submanifold": "subm_conv3d"}.get(family, "conv_transpose3d")
-        if family == "generative" and not has_target:
-            name = f"generative_{name}"
+        if family == "generative" and not has_target and not any(cube.padding):
+            name = f"generative_{name}" if set(cube.dilation) == {1} else name
         name = "target_" * has_target + "normalized_" * (options["eps"] is not None) + name
 
-        dense, cube = canonical_kernel(weight, spec, options["groups"], transposed=goes_up)
+        canonical = storable(cube_weight(weight, spec, options["groups"], cube, places), x.dtype)
         operands = [self._sparse(x), *([self._target(result)] if has_target else [])]
-        stored = self._recording.builder.weight(
-            self._key(weight), "conv3d", storable(dense, x.dtype)
-        )
+        stored = self._recording.builder.weight(self._key(weight), "conv3d", canonical)
         operands += [stored, *self._bias(bias, x.dtype)]
         attrs = _window(cube) | {"eps": options["eps"], "accumulation": "canonical_f32"}
         return self._recording.sparse_op(name, operands, operands[0], **attrs)
@@ -184,14 +192,16 @@ class Tracer:
     ) -> Value:
         source, add = self._sparse(x), self._recording.sparse_op
         targets = [] if target is None else [self._target(result)]
-        if spec.region != "cube":
+        spec, places = enclosing_cube(spec, transposed=family == "transposed")
+        if len(places) < spec.volume:
             raise InexpressibleError("pooling whose region is not a cube")
         if family == "transposed":
             # Where windows do not overlap, every mode copies its one input.
             if mode != "avg" and not window_of(spec, transposed=True).is_disjoint:
                 raise InexpressibleError(f"pool_transpose with mode={mode!r}")
             return add("pool_transpose3d", [source, *targets], source, **_window(spec))
-        if targets not in ([], [self._recording.support(x)]) or (expand and not targets):
+        grows = expand and not targets and not _tiles_space(spec, places)
+        if grows or targets not in ([], [self._recording.support(x)]):
             raise InexpressibleError("pooling with expand=True or onto other coordinates")
         pooled = add("pool3d", [source], source, mode=mode, **_window(spec))
         return add("sparse.reindex", [pooled, *targets], source, fill=0) if targets else pooled
@@ -300,7 +310,8 @@ class Tracer:
         first, *others = self._points(
             points, options["batch_indices"], options["point_active_rows"]
         )
-        attrs = _grid(options) | {"interpolation": str(options["interpolation"])}
+        attrs = _grid(options)
+        attrs["interpolation"] = str(options["interpolation"])
         if options["interpolation"] == "nearest":  # The format rounds where we floor.
             pairs = zip(attrs["origin"], attrs["voxel_size"], strict=True)
             attrs["origin"] = tuple(origin + size / 2 for origin, size in pairs)

@@ -85,9 +85,11 @@ class _Subject:
         if not self._by_keyword:
             values = example if type(example) in (list, tuple) else [example]
             example = dict(zip(_parameter_names(model, len(values)), values, strict=True))
-        for name, value in example.items():
+        self._boxes = {name: each for name, each in example.items() if _unboxed(each) is not each}
+        natives = {name: _unboxed(each) for name, each in example.items()}
+        for name, value in natives.items():
             _check_input(name, value)
-        self.inputs = _probes.copied(example)
+        self.inputs = _probes.copied(natives)
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, mx.array] = {}
         for prefix, root in _modules_of(model).items():
@@ -98,25 +100,34 @@ class _Subject:
         for name, module in self.modules.items():
             if module.training and "running_mean" in module:
                 raise ValueError(
-                    f"cannot export: {name or 'the model'} ({type(module).__name__}) is in training "
-                    "mode, where batch_norm uses each batch's statistics. Call model.eval() first."
+                    f"cannot export: {name or 'the model'} ({type(module).__name__}) is in "
+                    "training mode, where batch_norm uses each batch's own statistics. "
+                    "Call model.eval() first."
                 )
 
     def __call__(self, inputs: Inputs) -> dict[str, Any]:
         return self.outputs(_probes.copied(inputs))  # The model may write to its arguments.
 
     def outputs(self, inputs: Inputs) -> dict[str, Any]:
+        inputs = inputs | {k: box.with_native(inputs[k]) for k, box in self._boxes.items()}
         result = self.model(**inputs) if self._by_keyword else self.model(*inputs.values())
+        result = _unboxed(result)
         if isinstance(result, SparseTensor) or not isinstance(result, Mapping | list | tuple):
             result = {"output": result}
         elif not isinstance(result, Mapping):
             result = {f"output{index}": each for index, each in enumerate(result)}
+        result = {str(name): _unboxed(each) for name, each in result.items()}
         if not result or not all(isinstance(v, SparseTensor | mx.array) for v in result.values()):
             found = ", ".join(type(each).__name__ for each in result.values()) or "nothing"
             raise ValueError(
                 f"cannot export: the model must return tensors or arrays, not {found}."
             )
-        return {str(name): each for name, each in result.items()}
+        return result
+
+
+def _unboxed(value: Any) -> Any:
+    """What a tensor of `mlx_lattice.compat` holds. That package sits above this one."""
+    return getattr(value, "_payload", value)
 
 
 def _modules_of(model: Callable[..., Any]) -> dict[str, nn.Module]:
@@ -250,5 +261,7 @@ def _mismatch(want: Any, got: Any, allowed_share: float) -> str | None:
 
 
 def _active_part(x: SparseTensor) -> tuple[np.ndarray, np.ndarray]:
-    count = int(x.active_rows.item())
-    return np.asarray(x.physical_coords)[:count], np.asarray(x.feats)[:count]
+    count = x._layout.geometry.size
+    coords = np.asarray(x.physical_coords)[:count]
+    order = np.lexsort(coords.T)  # Row order is not part of the format.
+    return coords[order], np.asarray(x.feats)[order]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_lattice import SparseTensor, artifact, fused, nn, ops
+from mlx_lattice import SparseTensor, artifact, fused, nn, ops, quantize_weight
 from mlx_lattice.artifact import export
 from mlx_lattice.models import MinkUNet, MinkUNet18
 from tests.artifact.clouds import assert_same, cloud, trained
@@ -83,7 +83,7 @@ FUNCTIONS = {
         ops.layer_norm(ops.batch_norm(x, mean=BIAS, var=BIAS**2), bias=BIAS), weight=BIAS
     ),
     "batch_norm batch_norm": lambda x: 1 - x / 4,
-    "subm_conv3d subm_conv3d subm_conv3d": lambda x: (
+    "subm_conv3d subm_conv3d target_conv3d": lambda x: (
         ops.subm_conv3d(x, weight(6, 3, 3, 3, 2), groups=2),
         ops.subm_conv_nd(x, weight(7, 4, 4), region="cross"),
         ops.subm_conv_nd(x, weight(3, 4, 4), region=OFFSETS, dilation=2),
@@ -92,6 +92,10 @@ FUNCTIONS = {
         ops.conv_nd(x, weight(3, 4, 5), region=OFFSETS, stride=2, padding=1),
         weight(3, 5, 2),
         region=OFFSETS,
+    ),
+    "target_conv3d conv3d": lambda x: (
+        ops.subm_conv_nd(x, quantize_weight(weight(3, 4, 4)), region=OFFSETS),
+        ops.conv3d(x, W2, kernel_size=2, stride=2, expand=True),
     ),
     # Plain MLX operations.
     "elementwise elementwise softmax": on_feats(lambda f: mx.softmax(mx.round(mx.exp(f)), -1)),
@@ -238,6 +242,7 @@ def test_a_padded_example_with_a_history(tmp_path):
         (lambda x: ops.conv3d(x, W3, coordinates=mx.array([[0, 1, 1, 1]])), "target coordinates"),
         (lambda x: SparseTensor(x.coords + 1, x.feats), "coordinates were computed"),
         (lambda x: ops.linear(x, x.feats[:4]), "weight that is computed from the input"),
+        (lambda x: ops.linear(x, mx.contiguous(x.feats[:4])), "computed from the input"),
         (lambda x: ops.relu(on_feats(mx.sin)(x)), "Sin"),
         (on_feats(lambda f: f - f.mean(axis=0)), "mean"),
         (on_feats(lambda f: mx.cumsum(f, axis=0)), "cumsum"),

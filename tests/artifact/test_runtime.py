@@ -283,9 +283,11 @@ def test_norms_residuals_and_concatenations_cost_no_kernel(unet, monkeypatch):
     calls = Counter()
 
     def count(name):
-        def counted(first, *args, _function=getattr(backend, name), **kwargs):
+        function = getattr(backend, name)
+
+        def counted(first, *args, **kwargs):
             calls[name, len(first) if name == "gather_gemm" else 0] += 1
-            return _function(first, *args, **kwargs)
+            return function(first, *args, **kwargs)
 
         monkeypatch.setattr(backend, name, counted)
 

@@ -1,9 +1,11 @@
-"""A damaged graph is refused with a line and column, or is valid and has a plan."""
+"""A damaged graph is refused with a line and column, or runs, or says why it cannot."""
 
-import pickle
 import re
 from pathlib import Path
 
+import mlx.core as mx
+
+from mlx_lattice import artifact
 from mlx_lattice.artifact._verifier import verified
 from mlx_lattice.artifact.plan import _plan_of
 from tests.fuzz.runner import mutate
@@ -11,6 +13,8 @@ from tests.fuzz.runner import mutate
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "artifact"
 TOKEN = re.compile(r'"[^"\n]*"|[%@#!]?[\w.$?]+|->|\s+|.')
 GRAPHS = [TOKEN.findall(path.read_text()) for path in sorted(FIXTURES.glob("*/graph.mlir"))]
+WEIGHTS = artifact.load_lattice_artifact(FIXTURES / "every_op").weights
+INPUTS = mx.load(str(FIXTURES / "every_op" / "inputs.safetensors"))
 ODDITIES = [
     *["0", "-1", "2", "2147483647", "2147483648", "9" * 19, "9" * 5000, "0xFFFFFFFFFFFFFFFFF"],
     *["0.0", "-0.0", "1.0e999", "1.0e-999", "1e5", "0x7FC00000", "٣", "1."],
@@ -46,5 +50,9 @@ def case(rng):
         assert len(str(error)) < 20_000
         return "refused"
     plan = _plan_of(module)
-    assert pickle.loads(pickle.dumps(plan)).returns == plan.returns
+    try:
+        mx.eval(artifact.LatticeProgram(plan, WEIGHTS)(**INPUTS))
+    except ValueError as error:
+        assert re.match(r"lattice\.|.*artifact (weight|input)", str(error)), error
+        return "cannot run"
     return "accepted"
