@@ -39,7 +39,8 @@ class Quantizer {
   void push(Floats column) {
     // Doubling is exact, so halves round up without the second rounding of adding 0.5.
     const Floats scaled = sums_ * twice_spare_;
-    const Ints halves = __builtin_convertvector(scaled < twice_spare_ ? scaled : twice_spare_, Ints);
+    const Floats capped = scaled < twice_spare_ ? scaled : twice_spare_;
+    const Ints halves = __builtin_convertvector(capped, Ints);
     const Ints bounds = (halves + odd_ramp_) >> 1;
     std::memcpy(bounds_, &bounds, sizeof bounds);
     bounds_ += kLanes;

@@ -102,7 +102,9 @@ class BitReader {
              uint64_t{next[3]} << 32 | uint64_t{next[4]} << 24 | uint64_t{next[5]} << 16 |
              uint64_t{next[6]} << 8 | uint64_t{next[7]};
     } else {
-      for (size_t i = at; i < at + 8; ++i) word = word << 8 | (i < bytes_.size ? bytes_.data[i] : 0);
+      for (size_t i = at; i < at + 8; ++i) {
+        word = word << 8 | (i < bytes_.size ? bytes_.data[i] : 0);
+      }
     }
     const uint64_t window = (word << (position_ % 8)) >> 32;
     position_ += count;

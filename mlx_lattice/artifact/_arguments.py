@@ -18,6 +18,10 @@ def component_names(name: str) -> list[str]:
     return [f"{name}_{part}" for part in SPARSE_PARTS]
 
 
+def _is_sparse(argument: PlanArgument) -> bool:
+    return argument.type.startswith("!lattice.sparse_tensor")
+
+
 def _logical_name(triple: Sequence[PlanArgument]) -> str | None:
     if tuple(argument.role for argument in triple) != SPARSE_ROLES:
         return None
@@ -76,7 +80,7 @@ def _shorthand_parameters(
 ) -> list[tuple[str, Parameter]]:
     parameters = sparse_parameters(arguments)
     components = [each.abi_name for _, group in parameters if len(group) > 1 for each in group]
-    if not components:
+    if not components and not any(map(_is_sparse, arguments)):
         found = ", ".join(f"{argument.abi_name} ({argument.role})" for argument in arguments)
         raise _shorthand_error(f"this artifact has {found}")
     if mixed := [name for name in components if name in kwargs]:
@@ -96,6 +100,9 @@ def _match(
         value = args[index] if index < len(args) else unused.pop(name, None)
         if value is None:
             faults.append(f"missing artifact input: {name}")
+        elif _is_sparse(parameter[0]):
+            if not isinstance(value, SparseTensor):
+                raise ValueError(f"artifact input {name} is declared sparse; pass a SparseTensor.")
         elif isinstance(value, SparseTensor) and len(parameter) == 1:
             raise _shorthand_error(f"{name} is a single array")
         elif not isinstance(value, SparseTensor) and len(parameter) > 1:

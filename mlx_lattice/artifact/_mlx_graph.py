@@ -129,8 +129,9 @@ def folded(node: Node) -> mx.array:
 
 @functools.lru_cache(maxsize=256)
 def _template(
-    function: Callable[..., mx.array], channels: int, dtype: mx.Dtype, count: int
+    function: Callable[..., mx.array], channels: int, dtype: mx.Dtype, count: int, device: str
 ) -> Node:
+    """``device`` only keys the cache: MLX builds some functions differently on each."""
     holes = [mx.zeros((2, channels), dtype), *(mx.zeros(channels, dtype) for _ in range(count))]
     mx.eval(holes)
     return graph_of(function(*holes), list(enumerate(holes)))
@@ -142,7 +143,8 @@ def match(node: Node, function: Callable[..., mx.array], vectors: int) -> dict[A
     Returns:
         The node that stands for each argument, by position, and under ``WILDCARD`` its scalar.
     """
-    return _unify(node, _template(function, node.shape[1], node.dtype, vectors), {})
+    device = str(mx.default_device())
+    return _unify(node, _template(function, node.shape[1], node.dtype, vectors, device), {})
 
 
 def _unify(node: Node, template: Node, bound: dict[Any, Any]) -> dict[Any, Any] | None:

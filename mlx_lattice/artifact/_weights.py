@@ -177,8 +177,11 @@ def resolve_weights(plan: RuntimePlan, tensors: Mapping[str, mx.array]) -> dict[
 
     @functools.cache
     def read(key: str) -> mx.array | None:
-        array = tensors.get(key)
-        if array is not None and not isinstance(array, mx.array):
+        try:
+            array = tensors[key]
+        except KeyError:
+            return None
+        if not isinstance(array, mx.array):
             raise ValueError(f"artifact weight {key!r} is a {type(array).__name__}, not mx.array.")
         return array
 

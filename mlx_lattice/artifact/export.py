@@ -27,6 +27,8 @@ __all__ = ["export_lattice_artifact"]
 
 # Of each output's largest value. Fused and unfused kernels round differently.
 _TOLERANCES = {mx.float16: 2e-2, mx.float32: 2e-4}
+# Some GPUs round the operands of a float32 mx.matmul to ten bits.
+_GPU_TOLERANCE = 4e-3
 # The format finds the nearest voxel by other arithmetic, so a point on a face may cross it.
 _BORDERLINE_SHARE = 1e-3
 
@@ -246,6 +248,8 @@ def _compare(program: LatticeProgram, inputs: Inputs, expected: dict[str, Any], 
 
 def _mismatch(want: Any, got: Any, allowed_share: float) -> str | None:
     tolerance = _TOLERANCES.get(want.dtype, 0)
+    if tolerance and mx.default_device() == mx.gpu:
+        tolerance = max(tolerance, _GPU_TOLERANCE)
     if isinstance(want, SparseTensor):
         (want_coords, want), (got_coords, got) = _active_part(want), _active_part(got)
         if not np.array_equal(want_coords, got_coords):

@@ -172,6 +172,13 @@ def test_a_unet_round_trips(bits, dtype, tmp_path):
         assert set(program.weights) == set(dict(tree_flatten(model.parameters())))
 
 
+def test_export_works_on_every_route(route, tmp_path):
+    layers = [nn.SubmConv3d(4, 8), nn.BatchNorm(8), nn.ReLU(), nn.GlobalMaxPool()]
+    model = trained(mlx.nn.Sequential(*layers, mlx.nn.Linear(8, 2)))
+    x = cloud(1, extent=4)
+    assert_same(exported(model, cloud(extent=3), tmp_path)(x), model(x))
+
+
 def test_minkunet18_round_trips(tmp_path):
     model = trained(MinkUNet18(4, 20))
     x = cloud(1, extent=10)

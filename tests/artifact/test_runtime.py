@@ -2,6 +2,7 @@ import copy
 import gc
 import json
 import pickle
+import re
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -258,13 +259,23 @@ def test_dense_kernels_must_have_the_declared_axes():
         program(cloud(channels=5))
 
 
+def test_an_argument_of_sparse_type():
+    sparse = re.search(r"!lattice.sparse_tensor<.*?>", GRAMMAR)[0]
+    graph = re.sub(r"%x = .*", "", GRAMMAR).replace("%c: tensor<?x4xi32>", f"%x: {sparse}")
+    program = compiled(re.sub(r'"sparse_[cfa]\w+"', '"tensor"', graph), grammar_weights()[1])
+    x = cloud(channels=3)
+    assert_same(program(x, x.feats, x.active_rows), compiled(GRAMMAR, grammar_weights()[1])(x))
+    with pytest.raises(ValueError, match="x_coords is declared sparse"):
+        program(x.coords, x.feats, x.active_rows)
+
+
 def test_each_key_is_read_once():
     reads = Counter()
 
     class Counting(dict):
-        def get(self, key):
+        def __getitem__(self, key):
             reads[key] += 1
-            return self[key]
+            return super().__getitem__(key)
 
     program = compiled(GRAMMAR, Counting(grammar_weights()[1]))
     program(cloud(channels=3))
