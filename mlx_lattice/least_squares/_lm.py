@@ -31,6 +31,7 @@ SOLVERS: dict[str, Callable[[], LinearSolver]] = {
     "pcg": PCG,
 }
 _UNIT_TOLERANCE = 1e-2
+_GENEROUS_QUALITY = 1.2
 
 
 class Advance(NamedTuple):
@@ -166,6 +167,8 @@ class LM:
                 trial = _attempt(parameters, step, evaluate, current.cost)
                 if trial is not None:
                     quality = (current.cost - trial.cost) / max(step.predicted, math.ulp(0))
+                    if quality > _GENEROUS_QUALITY and not negligible:
+                        trial = _go_further(parameters, step, quality, evaluate, trial)
                     self.damping, self.loss = self._schedule.send(quality), np.float64(trial.cost)
                     return Advance(trial, accepted=True, negligible=negligible)
                 negligible = negligible or _lost_in_rounding(parameters, step)
@@ -247,6 +250,24 @@ def _attempt(
             for parameter, value in zip(parameters, saved, strict=True):
                 parameter._value = value
     return kept
+
+
+def _go_further(
+    parameters: list[Parameter],
+    step: Step,
+    quality: float,
+    evaluate: Callable[[], Evaluation],
+    reached: Evaluation,
+) -> Evaluation:
+    """Extend a step that gained more than predicted, since that costs only one evaluation.
+
+    Such steps are common with a robust loss. The parabola through the slope and both costs has its
+    minimum at ``1 / (2 - quality)`` steps; go to two at most.
+    """
+    share = 1 / (2 - min(quality, 1.5)) - 1
+    with stream_for(*(change.dtype for change in step.changes)):
+        rest = step._replace(changes=[share * change for change in step.changes])
+    return _attempt(parameters, rest, evaluate, reached.cost) or reached
 
 
 def _lost_in_rounding(parameters: list[Parameter], step: Step) -> bool:

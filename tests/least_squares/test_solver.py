@@ -116,6 +116,13 @@ def test_robust_fits_match_scipy(loss, name):
     np.testing.assert_allclose(curve.numpy()[0], expected.x, atol=1e-5)
 
 
+def test_a_step_that_gains_more_than_predicted_is_extended():
+    table, targets = Parameter(np.zeros((1, 1))), np.array([[-1.0], [10], [10]])
+    LM(lambda: table[[0, 0, 0]], strategy=Nielsen(1e-12), kernel=Huber(0.1)).step(target=targets)
+    reweighted_mean = np.average(targets, weights=1 / np.abs(targets))
+    np.testing.assert_allclose(table, [[2 * reweighted_mean]])
+
+
 class Graph(mlx.nn.Module):
     def __init__(self, poses):
         super().__init__()
