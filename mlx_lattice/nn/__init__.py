@@ -1,6 +1,15 @@
 """``mlx.nn`` modules over sparse tensors."""
 
-from mlx_lattice.nn import conv, feature, pool, quantized_conv, quantized_feature, subdivision
+from mlx_lattice.nn import (
+    attention,
+    conv,
+    feature,
+    pool,
+    quantized_conv,
+    quantized_feature,
+    subdivision,
+)
+from mlx_lattice.nn.attention import *
 from mlx_lattice.nn.conv import *
 from mlx_lattice.nn.feature import *
 from mlx_lattice.nn.pool import *
@@ -15,3 +24,4 @@ __all__ += pool.__all__
 __all__ += quantized_conv.__all__
 __all__ += quantized_feature.__all__
 __all__ += subdivision.__all__
+__all__ += attention.__all__

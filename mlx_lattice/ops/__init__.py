@@ -1,6 +1,7 @@
 """Functions on sparse tensors."""
 
 from mlx_lattice.ops import (
+    attention,
     broadcast,
     conv,
     coords,
@@ -13,6 +14,7 @@ from mlx_lattice.ops import (
     subdivision,
     tensor,
 )
+from mlx_lattice.ops.attention import *
 from mlx_lattice.ops.broadcast import *
 from mlx_lattice.ops.conv import *
 from mlx_lattice.ops.coords import *
@@ -37,3 +39,4 @@ __all__ += tensor.__all__
 __all__ += coords.__all__
 __all__ += subdivision.__all__
 __all__ += relations.__all__
+__all__ += attention.__all__

@@ -1,6 +1,9 @@
 """Functions of coordinates alone: sets, Morton order, occupancy, joins and maps to points."""
 
-from mlx_lattice.core.coords.alignment import SparseAlignment, build_sparse_alignment
+from mlx_lattice.core.coords.alignment import (
+    SparseAlignment,
+    build_sparse_alignment as build_sparse_alignment,
+)
 from mlx_lattice.core.coords.occupancy import (
     OccupancyExpansion,
     SparseOccupancy,
@@ -17,9 +20,9 @@ from mlx_lattice.core.coords.ordering import (
 from mlx_lattice.core.coords.quantization import (
     PointVoxelMap,
     SparseQuantization,
-    build_point_voxel_map,
-    interpolate_point_features,
-    sparse_quantize,
+    build_point_voxel_map as build_point_voxel_map,
+    interpolate_point_features as interpolate_point_features,
+    sparse_quantize as sparse_quantize,
 )
 from mlx_lattice.core.coords.set_ops import (
     CoordinateSet,
@@ -39,12 +42,9 @@ __all__ = [
     "SparseAlignment",
     "SparseOccupancy",
     "SparseQuantization",
-    "build_point_voxel_map",
-    "build_sparse_alignment",
     "child_coords_from_indices",
     "contains_coords",
     "downsample_coords",
-    "interpolate_point_features",
     "intersection_coords",
     "inverse_map",
     "lookup_coords",
@@ -53,6 +53,5 @@ __all__ = [
     "morton_sort_coords",
     "occupancy_downsample",
     "occupancy_expand",
-    "sparse_quantize",
     "union_coords",
 ]

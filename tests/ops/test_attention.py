@@ -1,0 +1,238 @@
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+from mlx_lattice import SparseTensor, nn, ops
+from mlx_lattice.ops import _attending
+from tests.ops.clouds import HIGHEST, normal, random_rows, tensor_on
+
+ROWS = random_rows(70, batches=3) * [2, 1, 1, 1]
+HEADS = 2
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(_attending, "_SCORES_AT_ONCE", {mx.cpu: 300, mx.gpu: 300})
+    monkeypatch.setattr(_attending, "_FEWEST_QUERIES", 2)
+
+
+def dense(query, key, value, meets, scale=None):
+    """Attention in float64, over an (N, M) table of which rows meet."""
+    q, k, v = (np.asarray(a, np.float64).reshape(len(a), HEADS, -1) for a in (query, key, value))
+    weights = np.exp(np.einsum("nhc,mhc->hnm", q, k) * (scale or q.shape[2] ** -0.5)) * meets
+    weights /= np.maximum(weights.sum(axis=2, keepdims=True), 1e-300)
+    return np.einsum("hnm,mhc->nhc", weights, v).reshape(len(q), -1)
+
+
+def same_window(asked, known, size=None, shift=0):
+    def window(rows):
+        return np.column_stack([rows[:, 0], (rows[:, 1:] + shift) // size if size else 0 * rows])
+
+    return (window(asked)[:, None] == window(known)).all(axis=2)
+
+
+def check_with_derivatives(function, oracle, *inputs):
+    """Values, and both derivatives against central differences along a random direction."""
+    arrays, expected = [mx.array(a) for a in inputs], oracle(*inputs)
+    pull = normal(*expected.shape, seed=9)
+    (result,), gradients = mx.vjp(function, arrays, [mx.array(pull)])
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+    steps, total = [normal(*a.shape, seed=8) for a in inputs], 0
+    for number, (gradient, step) in enumerate(zip(gradients, steps, strict=True)):
+        moved = [
+            oracle(
+                *(a + h * step.astype(float) if i == number else a for i, a in enumerate(inputs))
+            )
+            for h in (1e-6, -1e-6)
+        ]
+        slope = (moved[0] - moved[1]) / 2e-6
+        np.testing.assert_allclose(np.vdot(gradient, step), np.vdot(slope, pull), atol=2e-4)
+        total += slope
+    _, (tangent,) = mx.jvp(function, arrays, [mx.array(step) for step in steps])
+    np.testing.assert_allclose(tangent, total, atol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "shift"), [(None, 0), (4, 0), ((4, 3, 8), (2, -1, 4))])
+@pytest.mark.parametrize("other_keys", [False, True])
+def test_attention_within_items_and_windows(route, small_chunks, size, shift, other_keys):
+    known = random_rows(50, batches=4, seed=1) if other_keys else ROWS
+
+    def run(q, k, v):
+        query = tensor_on(ROWS, q, 3)
+        key = tensor_on(known, k, 3)
+        key = key if other_keys else query.replace(feats=key.feats)
+        value = key.replace(feats=tensor_on(known, v, 3).feats)
+        y = ops.sparse_attention(query, key, value, num_heads=HEADS, window_size=size, shift=shift)
+        assert y.same_coords(query)
+        return y.feats[: len(ROWS)]
+
+    meets = same_window(ROWS, known, size, shift)
+    inputs = normal(len(ROWS), 8), normal(len(known), 8, seed=1), normal(len(known), 6, seed=2)
+    check_with_derivatives(run, lambda *a: dense(*a, meets), *inputs)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_cross_attention(route, small_chunks, masked):
+    mask = normal(6, 5) > 0 if masked else np.ones((6, 5), bool)
+    mask[4] &= not masked
+
+    def run(q, k, v):
+        options = {"mask": mx.array(mask)} if masked else {}
+        k, v = (a + mx.array(np.where(mask, 0, np.nan), mx.float32)[..., None] for a in (k, v))
+        y = ops.cross_attention(tensor_on(ROWS, q, 2), k, v, num_heads=HEADS, scale=0.3, **options)
+        return y.feats[: len(ROWS)]
+
+    meets = (ROWS[:, :1] == np.arange(30) // 5) & mask.ravel()
+    check_with_derivatives(
+        run,
+        lambda q, k, v: dense(q, k.reshape(30, -1), v.reshape(30, -1), meets, 0.3),
+        normal(len(ROWS), 8),
+        normal(6, 5, 8, seed=1),
+        normal(6, 5, 4, seed=2),
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_traced_coordinates_and_masks(small_chunks, monkeypatch, compiled):
+    def run(coords, feats, count, tokens, mask):
+        def both(feats):
+            x = SparseTensor(coords, feats, active_rows=count)
+            x = ops.sparse_attention(x, x, x, num_heads=HEADS, window_size=4, shift=2)
+            return ops.cross_attention(x, tokens, tokens, num_heads=HEADS, mask=mask).feats
+
+        return both(feats), mx.grad(lambda v: both(v).square().sum())(feats)
+
+    x, mask = tensor_on(ROWS, normal(len(ROWS), 8), 3), normal(5, 3) > 0
+    mask[2] = False
+    inputs = x.coords, x.feats, x.active_rows, mx.array(normal(5, 3, 8)), mx.array(mask)
+    expected = run(*inputs)
+    if not compiled:
+        # The plan of traced coordinates, without the time that the compiler takes.
+        monkeypatch.setattr("mlx_lattice.ops.attention.plan_for", _attending._traced_plan)
+    for traced, plain in zip(
+        (mx.compile(run) if compiled else run)(*inputs), expected, strict=True
+    ):
+        np.testing.assert_allclose(traced, plain, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
+def test_half_precision_with_float32_parameters(dtype):
+    x, layer = tensor_on(ROWS, normal(len(ROWS), 12)), nn.SelfAttention(12, HEADS, rotary=True)
+    y = layer(x.astype(dtype))
+    assert y.dtype == dtype
+    np.testing.assert_allclose(y.feats.astype(mx.float32), layer(x).feats, atol=2e-2)
+
+
+def test_no_rows_and_no_tokens(route):
+    empty = SparseTensor(mx.zeros((0, 4), mx.int32), mx.zeros((0, 12)), batch_counts=(0, 0))
+    assert nn.SelfAttention(12, 2, window_size=2, rotary=True)(empty).feats.tolist() == []
+    assert nn.SinusoidalEmbedding()(empty).shape == (0, 12)
+    assert nn.CrossAttention(12, 2)(empty, mx.ones((2, 3, 12))).shape == (0, 12)
+    x, none = tensor_on(ROWS, normal(len(ROWS), 12)), mx.zeros((5, 0, 12))
+    assert not ops.cross_attention(x, none, none).feats.any()
+    assert not ops.sparse_attention(x, empty, empty).feats.any()
+
+
+def test_modules_equal_mlx_attention_on_each_item():
+    x, tokens = tensor_on(ROWS, normal(len(ROWS), 8), 2), mx.array(normal(5, 4, 3))
+    mask = mx.arange(4) < mx.array([[4], [1], [2], [0], [3]])
+    padded = mx.where(mask[..., None], tokens, mx.nan)
+    own, across = nn.SelfAttention(8, HEADS), nn.CrossAttention(8, HEADS, token_dims=3)
+    for layer, extra, width in ((own, (), 8), (across, (padded, mask), 3)):
+        peer = mlx.nn.MultiHeadAttention(8, HEADS, key_input_dims=width, bias=True)
+        peer.update(layer.parameters())
+        y = layer(x, *extra)
+        for item in (0, 2, 4):
+            rows = x.features_at(item)[None]
+            known = tokens[item : item + 1, : mask[item].sum().item()] if extra else rows
+            np.testing.assert_allclose(y.features_at(item), peer(rows, known, known)[0], atol=1e-5)
+        loss = mlx.nn.value_and_grad(layer, lambda f, *a: f(x, *a).feats.square().sum())
+        assert all(mx.isfinite(g).all() for _, g in tree_flatten(loss(layer, *extra)[1]))
+
+
+@pytest.mark.parametrize("ndim", [1, 3])
+def test_position_encodings(ndim):
+    rows = random_rows(30, ndim, extent=2**31)
+    feats, count = normal(len(rows), 30), 15 // (2 * ndim)
+    x = tensor_on(rows, feats, 1)
+    angles = rows[:, 1:, None] * 50.0 ** (-np.arange(count) / count)
+
+    waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=2).reshape(len(rows), -1)
+    expected = np.pad(waves, ((0, 1), (0, 15 - waves.shape[1])))
+    np.testing.assert_allclose(ops.sinusoidal_embedding(x, 15, base=50).feats, expected, atol=1e-5)
+    added = nn.SinusoidalEmbedding(base=50)(tensor_on(rows, feats[:, :15]))
+    np.testing.assert_allclose(added.feats, feats[:, :15] + expected[:-1], atol=1e-5)
+
+    def rotated(values):
+        heads = values.astype(np.float64).reshape(len(rows), 2, 15)
+        pairs = heads[..., : 2 * ndim * count].copy().view(complex)
+        heads[..., : 2 * ndim * count] = (
+            pairs * np.exp(1j * angles).reshape(len(rows), 1, -1)
+        ).view(float)
+        return heads.reshape(values.shape)
+
+    rope = nn.RotaryEmbedding(2, base=50)
+    check_with_derivatives(lambda v: rope(tensor_on(rows, v, 1)).feats[:-1], rotated, feats)
+
+
+def test_rotary_attention_depends_on_relative_positions_only():
+    feats = normal(len(ROWS), 12)
+    layer = nn.SelfAttention(12, HEADS, window_size=4, shift=2, rotary=True)
+    near, far, mirrored = (
+        layer(tensor_on(rows, feats)).feats
+        for rows in (
+            ROWS,
+            np.add(ROWS, [0, HIGHEST - 3, -400, 8]),
+            ROWS * [1, -1, 1, 1] - [0, 1, 0, 0],
+        )
+    )
+    np.testing.assert_allclose(far, near, atol=1e-5)
+    assert np.abs(mirrored - near).max() > 1e-2
+
+
+def test_training_memory_is_linear_in_the_rows(monkeypatch):
+    monkeypatch.setattr(_attending, "_SCORES_AT_ONCE", {mx.cpu: 1, mx.gpu: 1})
+
+    def peak(n):
+        x = SparseTensor(mx.array([[0, i] for i in range(n)]), mx.array(normal(n, 2)))
+        loss = lambda y: ops.sparse_attention(y, y, y).feats.square().sum()  # noqa: E731
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(mx.grad(lambda v: loss(x.replace(feats=v)))(x.feats))
+        return mx.get_peak_memory() - before
+
+    # Keeping the scores would take several arrays of this size.
+    assert peak(4096) < 4096**2 * 4 / 2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.sparse_attention(x, x, x, num_heads=3), "num_heads is 3"),
+        (lambda x: ops.sparse_attention(x, x, x, shift=1), "window_size"),
+        (lambda x: ops.sparse_attention(x, x, x, window_size=0), "window_size"),
+        (
+            lambda x: ops.sparse_attention(x, x, x.replace(coords=x.coords + 1)),
+            "share their coordinates",
+        ),
+        (
+            lambda x: ops.sparse_attention(x.replace(stride=2), x, x, window_size=2),
+            r"\(2, 2, 2\).*\(1, 1",
+        ),
+        (
+            lambda x: ops.sparse_attention(x, x.replace(feats=x.feats[:, :2]), x),
+            "4 channels and key has 2",
+        ),
+        (lambda x: ops.cross_attention(x, *[mx.ones((1, 3, 4))] * 2), "2 batch items"),
+        (lambda x: ops.cross_attention(x, *[mx.ones((2, 4))] * 2), r"\(B, T, channels\)"),
+        (lambda x: ops.cross_attention(x, *[mx.ones((2, 3, 4))] * 2, mask=mx.ones(3)), "mask"),
+        (lambda x: ops.rotary_embedding(x), "at least 6"),
+        (lambda x: ops.sinusoidal_embedding(x, 6, base=0), "base"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(SparseTensor(mx.array([[1, 0, 0, 0]]), mx.ones((1, 4))))
