@@ -1,0 +1,7 @@
+"""Other libraries' names over our engine, for models that were written for them.
+
+Import `minkowski`, `spconv` or `torchsparse` in place of that library, and `nn` in place of
+``torch.nn``.
+"""
+
+__all__: list[str] = []

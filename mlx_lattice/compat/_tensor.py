@@ -1,0 +1,206 @@
+"""What the three libraries' tensors share: a native tensor in a box that can be refilled."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import mlx.core as mx
+
+from mlx_lattice import ops
+from mlx_lattice.compat._arrays import as_array, cast, dtype_among
+from mlx_lattice.compat._folding import INTO_SUM, Kinds, Operand, Repeatable, fold
+from mlx_lattice.core.tensor import SparseTensor
+from mlx_lattice.ops._algebra import _FUNCTIONS, BinaryOp
+from mlx_lattice.ops.fusion import resolved
+
+
+class Context(int):
+    """A tensor's metadata dressed as an int, the only constant that MLX's transforms carry along.
+
+    ``mx.compile`` traces again whenever ``identity`` differs.
+    """
+
+    def __new__(cls, identity: Hashable, /, **fields: Any) -> Self:
+        context = super().__new__(cls, hash(identity))
+        vars(context).update(fields)
+        return context
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Context, (int(self),), vars(self)
+
+
+def _is_rebuilt(args: tuple[Any, ...]) -> bool:
+    parts = args[0] if len(args) == 1 else None
+    return type(parts) is list and len(parts) == 2 and isinstance(parts[0], Context)
+
+
+class Tensor(tuple):
+    """Holds ``[context, payload]``. The payload is a native tensor, or else plain features.
+
+    MLX's transforms look only inside tuples, lists and dicts, and rebuild a tuple that has
+    ``_fields`` as ``cls(parts)``. The list gives the in-place operations that ported code expects.
+    """
+
+    _fields = ("parts",)
+    _step: Repeatable | None = None
+    __array_ufunc__ = None
+
+    def __new__(cls, *args: Any, **_: Any) -> Self:
+        return tuple.__new__(cls, (args[0] if _is_rebuilt(args) else [None, None],))
+
+    def __init_subclass__(cls) -> None:
+        initialize = cls.__init__
+
+        @functools.wraps(initialize)
+        def unless_rebuilt(self: Tensor, *args: Any, **kwargs: Any) -> None:
+            if not _is_rebuilt(args):
+                initialize(self, *args, **kwargs)
+
+        cls.__init__ = unless_rebuilt  # type: ignore[method-assign, assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        extras = {name: value for name, value in vars(self).items() if name != "_step"}
+        return type(self), (list(self[0]),), extras
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return self._payload.shape[0]
+
+    def __mul__(self, other: Any) -> Any:
+        raise TypeError(f"A {type(self).__name__} has no '*'; multiply its features.")
+
+    __rmul__ = __mul__
+    __hash__ = object.__hash__
+
+    @property
+    def _context(self) -> Context:
+        return self[0][0]
+
+    @property
+    def _payload(self) -> Any:
+        return self[0][1]
+
+    @classmethod
+    def _of(cls, context: Context, payload: Any, step: Repeatable | None = None) -> Self:
+        tensor = tuple.__new__(cls, ([context, resolved(payload)],))
+        tensor._step = step
+        return tensor
+
+    def _fill(self, context: Context, payload: Any, step: Repeatable | None = None) -> Self:
+        self[0][:], self._step = (context, resolved(payload)), step
+        return self
+
+    def _become(self, other: "Tensor") -> Self:
+        return self._fill(*other[0], other._step)
+
+    @property
+    def native(self) -> SparseTensor:
+        """The same rows as an `mlx_lattice.SparseTensor`, for our own layers and functions."""
+        return self._payload
+
+    @property
+    def _operand(self) -> Operand:
+        return self.native, self._step
+
+    @property
+    def _features(self) -> mx.array:
+        # Whoever asks for the features will compute them, or write to them.
+        self._step = None
+        return self._payload.feats if isinstance(self._payload, SparseTensor) else self._payload
+
+    def _with_features(self, features: Any) -> Self:
+        values = as_array(features, "features")
+        if isinstance(self._payload, SparseTensor):
+            return self._of(self._context, ops.replace_feature(self._payload, values))
+        return self._of(self._context, values)
+
+    def _mapped(self, function: Callable[..., Any], kinds: Kinds = (), *others: "Tensor") -> Self:
+        """A function of native tensors or of plain features, which keeps the rows."""
+        tensors = (self, *others)
+        if not all(isinstance(x._payload, SparseTensor) for x in tensors):
+            return self._with_features(function(*(x._features for x in tensors)))
+        return self._of(self._context, *fold(function, [x._operand for x in tensors], kinds))
+
+    def _shares_rows(self, other: "Tensor") -> bool:
+        both = (self._payload, other._payload)
+        return all(isinstance(x, SparseTensor) for x in both) and both[0].same_coords(both[1])
+
+    def _require_rows(self, others: Sequence["Tensor"]) -> None:
+        if any(len(other) != len(self) for other in others):
+            raise ValueError(
+                f"The tensors have {[len(x) for x in (self, *others)]} rows; they are combined row "
+                f"by row, so they need the same coordinates."
+            )
+
+    def _row_by_row(self, other: Any, op: BinaryOp, *, reflected: bool = False) -> Self:
+        """Arithmetic with a number, an array, or a tensor that has the same rows."""
+        if isinstance(other, Tensor):
+            self._require_rows([other])
+            if self._shares_rows(other) and self._payload.shape == other._payload.shape:
+                combine = functools.partial(ops.sparse_binary_op, op=op)
+                return self._mapped(combine, INTO_SUM if op == "add" else (), other)
+            other = other._features
+        elif not isinstance(other, int | float):
+            other = as_array(other, "The other operand")
+        sides = (other, self._features) if reflected else (self._features, other)
+        return self._with_features(_FUNCTIONS[op](*sides))
+
+    def _beside(self, others: Sequence["Tensor"]) -> Self:
+        """The channels of this tensor, and then those of others that have the same rows."""
+        self._require_rows(others)
+        if all(map(self._shares_rows, others)) and others:
+            return self._mapped(lambda *tensors: ops.cat(tensors), (), *others)
+        return self._with_features(mx.concatenate([x._features for x in (self, *others)], axis=1))
+
+    def _cast(self, dtype: mx.Dtype) -> Self:
+        if dtype == self._payload.dtype:
+            return self._of(self._context, self._payload, self._step)
+        return self._with_features(cast(self._features, dtype))
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """The tensor with its features in the dtype given. A device has no effect."""
+        return self._cast(dtype_among(*args, *kwargs.values()) or self._payload.dtype)
+
+    def cuda(self, device: Any = None) -> Self:
+        """The tensor itself: MLX arrays are not tied to a device."""
+        return self
+
+    def cpu(self) -> Self:
+        """The tensor itself: MLX arrays are not tied to a device."""
+        return self
+
+    def detach(self) -> Self:
+        """Stop gradients at the features, in place."""
+        return self._become(self._with_features(mx.stop_gradient(self._features)))
+
+    def half(self) -> Self:
+        """Cast the features to float16, in place."""
+        return self._become(self._cast(mx.float16))
+
+    def double(self) -> Self:
+        """Cast the features to float64, in place."""
+        return self._become(self._cast(mx.float64))
+
+    def float(self) -> Self:
+        """Cast the features to float32, in place."""
+        return self._become(self._cast(mx.float32))
+
+
+def require_kind(value: Any, kind: type, name: str = "input") -> None:
+    if not isinstance(value, kind):
+        library = kind.__module__.removeprefix("mlx_lattice.").split("._")[0]
+        raise ValueError(
+            f"{name} is a {type(value).__module__}.{type(value).__name__}; pass a "
+            f"{kind.__name__} of mlx_lattice.{library}."
+        )

@@ -1,0 +1,186 @@
+"""Operations between tensors of one key, and to and from dense arrays."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import ops
+from mlx_lattice.compat import nn
+from mlx_lattice.compat._arrays import as_array
+from mlx_lattice.compat._tensor import require_kind
+from mlx_lattice.compat.minkowski._base import MinkowskiTensor
+from mlx_lattice.compat.minkowski._network import MinkowskiModuleBase
+from mlx_lattice.compat.minkowski._tensors import SparseTensor, TensorField, as_sparse
+from mlx_lattice.compat.nn._rows import call_dense
+
+__all__ = [
+    "MinkowskiLinear",
+    "MinkowskiStackCat",
+    "MinkowskiStackMean",
+    "MinkowskiStackSum",
+    "MinkowskiStackVar",
+    "MinkowskiToDenseTensor",
+    "MinkowskiToFeature",
+    "MinkowskiToSparseTensor",
+    "cat",
+    "dense_coordinates",
+    "mean",
+    "sum",
+    "to_sparse",
+    "to_sparse_all",
+    "var",
+]
+
+
+def _of_one_key(arguments: Sequence[Any], name: str) -> list[Any]:
+    is_list = len(arguments) == 1 and type(arguments[0]) in (list, tuple)
+    tensors = list(arguments[0] if is_list else arguments)
+    if not tensors:
+        raise ValueError(f"{name} needs at least one tensor.")
+    if not isinstance(tensors[0], TensorField):
+        require_kind(tensors[0], SparseTensor, f"The first argument of {name}")
+    tensors[0]._require_key(tensors[1:], name)
+    return tensors
+
+
+def cat(*sparse_tensors: Any) -> Any:
+    """Put the channels of tensors or fields of one key side by side. They may come as a list."""
+    first, *others = _of_one_key(sparse_tensors, "cat")
+    return first._beside(others)
+
+
+def sum(*sparse_tensors: Any) -> Any:
+    """The sum of tensors of one key."""
+    return functools.reduce(operator.add, _of_one_key(sparse_tensors, "sum"))
+
+
+def mean(*sparse_tensors: Any) -> Any:
+    """The mean of tensors of one key."""
+    tensors = _of_one_key(sparse_tensors, "mean")
+    return sum(tensors) / len(tensors)
+
+
+def var(*sparse_tensors: Any) -> Any:
+    """The biased variance of tensors of one key."""
+    tensors = _of_one_key(sparse_tensors, "var")
+    centre = mean(tensors)
+    return mean([(x - centre) ** 2 for x in tensors])
+
+
+def dense_coordinates(shape: Sequence[int]) -> mx.array:
+    """The coordinates of every cell of a ``(B, C, n₁, …, n_D)`` array."""
+    if len(shape) < 3:
+        raise ValueError(f"shape is {tuple(shape)}; pass (B, C) and at least one spatial size.")
+    grid = np.indices((shape[0], *shape[2:]), np.int32)
+    return mx.array(np.ascontiguousarray(grid.reshape(len(grid), -1).T))
+
+
+def to_sparse(
+    x: Any, format: str | None = None, coordinates: Any = None, device: Any = None
+) -> SparseTensor:
+    """The cells of a dense array that have a non-zero channel.
+
+    Args:
+        x: The array, the batch first.
+        format: Its axes, such as ``BXXC``; by default ``BCX…X``.
+        coordinates: Has no effect, as in MinkowskiEngine; nor has ``device``.
+    """
+    dense = as_array(x, "x")
+    axes = format or "BC" + "X" * (dense.ndim - 2)
+    if dense.ndim < 3 or axes[0] != "B" or sorted(axes) != ["B", "C", *"X" * (dense.ndim - 2)]:
+        raise ValueError(
+            f"format is {axes!r} for an array of shape {dense.shape}; give B, then one C and an X "
+            f"for each of at least one spatial axis."
+        )
+    found = ops.from_dense(mx.moveaxis(dense, axes.index("C"), -1))
+    return SparseTensor(found.feats, found.coords)
+
+
+def to_sparse_all(dense_tensor: Any, coordinates: Any = None) -> SparseTensor:
+    """Every cell of a ``(B, C, n₁, …, n_D)`` array, by default at `dense_coordinates`."""
+    dense = as_array(dense_tensor, "dense_tensor")
+    coords = dense_coordinates(dense.shape) if coordinates is None else coordinates
+    return SparseTensor(mx.moveaxis(dense, 1, -1).flatten(0, -2), coords)
+
+
+class MinkowskiLinear(MinkowskiModuleBase):
+    """`nn.Linear` of the features, held as ``linear``."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_features, out_features, bias)
+
+    def forward(self, input: Any) -> Any:
+        return call_dense(self.linear, input)
+
+
+class MinkowskiToSparseTensor(MinkowskiModuleBase):
+    """Makes a sparse tensor of a field or of a dense array.
+
+    An array keeps all its cells, unless ``remove_zeros`` is set and ``coordinates`` is given: that
+    is what MinkowskiEngine computes, and so what its networks were trained on.
+    """
+
+    def __init__(self, remove_zeros: bool = True, coordinates: Any = None) -> None:
+        super().__init__()
+        self._configure(remove_zeros=remove_zeros, coordinates=coordinates)
+
+    def forward(self, input: Any) -> SparseTensor:
+        if isinstance(input, TensorField):
+            return input.sparse()
+        if self.remove_zeros and self.coordinates is not None:
+            return to_sparse(input)
+        return to_sparse_all(input, self.coordinates)
+
+
+class MinkowskiToDenseTensor(MinkowskiModuleBase):
+    """The array of `SparseTensor.dense`."""
+
+    def __init__(self, shape: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self._configure(shape=shape)
+
+    def forward(self, input: SparseTensor) -> mx.array:
+        return as_sparse(input).dense(self.shape)[0]
+
+
+class MinkowskiToFeature(MinkowskiModuleBase):
+    """The features of a tensor or a field."""
+
+    def forward(self, x: MinkowskiTensor) -> mx.array:
+        return x.F
+
+
+class _Stack(nn.Sequential):
+    _combine: ClassVar[Callable[..., Any]]
+
+    def forward(self, input: Any) -> Any:
+        return type(self)._combine([module(input) for module in self])
+
+
+class MinkowskiStackCat(_Stack):
+    """`cat` of what each of its modules makes of the input."""
+
+    _combine = cat
+
+
+class MinkowskiStackSum(_Stack):
+    """`sum` of what each of its modules makes of the input."""
+
+    _combine = sum
+
+
+class MinkowskiStackMean(_Stack):
+    """`mean` of what each of its modules makes of the input."""
+
+    _combine = mean
+
+
+class MinkowskiStackVar(_Stack):
+    """`var` of what each of its modules makes of the input."""
+
+    _combine = var

@@ -1,0 +1,66 @@
+"""The two residual blocks of ResNet."""
+
+from mlx_lattice.compat import nn
+from mlx_lattice.compat.minkowski._activations import MinkowskiReLU
+from mlx_lattice.compat.minkowski._convolution import MinkowskiConvolution
+from mlx_lattice.compat.minkowski._normalization import MinkowskiBatchNorm
+from mlx_lattice.compat.minkowski._tensors import SparseTensor, as_sparse
+
+__all__ = ["BasicBlock", "Bottleneck"]
+
+
+class _Residual(nn.Module):
+    expansion: int
+
+    def __init__(
+        self,
+        inplanes: int,
+        planes: int,
+        stride: int = 1,
+        dilation: int = 1,
+        downsample: nn.Module | None = None,
+        bn_momentum: float = 0.1,
+        dimension: int = -1,
+    ) -> None:
+        super().__init__()
+        stages = self._stages(inplanes, planes, stride)
+        for number, (reads, writes, size, step) in enumerate(stages, start=1):
+            spacing = dilation if size > 1 else 1
+            conv = MinkowskiConvolution(reads, writes, size, step, spacing, dimension=dimension)
+            self.add_module(f"conv{number}", conv)
+            self.add_module(f"norm{number}", MinkowskiBatchNorm(writes, momentum=bn_momentum))
+        self._depth, self.relu, self.downsample = len(stages), MinkowskiReLU(), downsample
+
+    def _stages(self, inplanes: int, planes: int, stride: int) -> list[tuple[int, int, int, int]]:
+        """Each convolution's input and output channels, size and stride."""
+        raise NotImplementedError
+
+    def _branch(self, x: SparseTensor) -> SparseTensor:
+        for number in range(1, self._depth + 1):
+            x = self[f"norm{number}"](self[f"conv{number}"](x if number == 1 else self.relu(x)))
+        return x
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        x = as_sparse(x)
+        total = self._branch(x)
+        total += x if self.downsample is None else self.downsample(x)
+        return self.relu(total)
+
+
+class BasicBlock(_Residual):
+    """Two convolutions of size 3, added to the input or to ``downsample`` of it."""
+
+    expansion = 1
+
+    def _stages(self, inplanes: int, planes: int, stride: int) -> list[tuple[int, int, int, int]]:
+        return [(inplanes, planes, 3, stride), (planes, planes, 3, 1)]
+
+
+class Bottleneck(_Residual):
+    """Convolutions of size 1, 3 and 1 that give ``4 * planes`` channels, added likewise."""
+
+    expansion = 4
+
+    def _stages(self, inplanes: int, planes: int, stride: int) -> list[tuple[int, int, int, int]]:
+        wide = planes * self.expansion
+        return [(inplanes, planes, 1, 1), (planes, planes, 3, stride), (planes, wide, 1, 1)]

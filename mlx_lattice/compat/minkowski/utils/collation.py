@@ -1,0 +1,102 @@
+"""Joining samples into one batch."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice import ops
+from mlx_lattice.compat._arrays import as_array, as_cells
+from mlx_lattice.convert._reading import is_array
+
+__all__ = ["SparseCollation", "batch_sparse_collate", "batched_coordinates", "sparse_collate"]
+
+
+def _samples(values: Any, name: str) -> Sequence[Any]:
+    if not isinstance(values, Sequence) or not values:
+        raise ValueError(f"{name} must be a non-empty list with one array for each batch item.")
+    return values
+
+
+def batched_coordinates(
+    coords: Sequence[Any], dtype: Any = mx.int32, device: Any = None
+) -> mx.array:
+    """Join ``(n, D)`` arrays into one ``(N, 1 + D)``, with the list position as batch index.
+
+    Floats are floored, unless ``dtype`` is ``mx.float32``, as a `TensorField` needs.
+    """
+    name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+    if name not in ("int32", "float32"):
+        raise ValueError(f"dtype is {dtype!r}; pass mx.int32 or mx.float32.")
+    convert = as_cells if name == "int32" else as_array
+    samples = enumerate(_samples(coords, "coords"))
+    return ops.batched_coordinates(
+        [convert(sample, f"coords[{item}]").astype(getattr(mx, name)) for item, sample in samples]
+    )
+
+
+def _joined(samples: Sequence[Any], name: str) -> mx.array:
+    arrays = [mx.atleast_1d(as_array(sample, name)) for sample in samples]
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise ValueError(f"{name} has the shapes {[a.shape for a in arrays]}; all need one width.")
+    return mx.concatenate(arrays)
+
+
+def sparse_collate(
+    coords: Sequence[Any] | None = None,
+    feats: Sequence[Any] | None = None,
+    labels: Sequence[Any] | None = None,
+    dtype: Any = mx.int32,
+    device: Any = None,
+    *,
+    coordinates: Sequence[Any] | None = None,
+    features: Sequence[Any] | None = None,
+) -> tuple[Any, ...]:
+    """`batched_coordinates`, the joined features and, if given, the labels.
+
+    Labels that are arrays are joined too; others stay a list. ``coordinates`` and ``features`` are
+    other names for ``coords`` and ``feats``.
+    """
+    if (coords is None) == (coordinates is None) or (feats is None) == (features is None):
+        raise ValueError("Pass coords or coordinates, and feats or features, each once.")
+    coords = _samples(coordinates if coords is None else coords, "coords")
+    feats = _samples(features if feats is None else feats, "feats")
+    rows = [[len(sample) for sample in each] for each in (coords, feats)]
+    if rows[0] != rows[1]:
+        raise ValueError(
+            f"coords has the row counts {rows[0]} and feats has {rows[1]}; they must be the same."
+        )
+    batch = batched_coordinates(coords, dtype), _joined(feats, "feats")
+    if labels is None:
+        return batch
+    if len(labels) != len(coords):
+        raise ValueError(f"labels has {len(labels)} items and coords has {len(coords)}.")
+    return *batch, _joined(labels, "labels") if is_array(labels[0]) else list(labels)
+
+
+def batch_sparse_collate(
+    data: Sequence[Sequence[Any]], dtype: Any = mx.int32, device: Any = None
+) -> tuple[Any, ...]:
+    """`sparse_collate` of a list of ``(coords, feats)`` or ``(coords, feats, labels)``."""
+    return sparse_collate(*zip(*_samples(data, "data"), strict=True), dtype=dtype)  # type: ignore[misc]
+
+
+class SparseCollation:
+    """`batch_sparse_collate` that drops the samples past a positive ``limit_numpoints``."""
+
+    def __init__(
+        self, limit_numpoints: int = -1, dtype: Any = mx.int32, device: Any = None
+    ) -> None:
+        self.limit_numpoints, self.dtype = limit_numpoints, dtype
+
+    def __call__(self, list_data: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+        totals = accumulate(len(sample[0]) for sample in list_data)
+        kept = sum(not 0 < self.limit_numpoints < total for total in totals)
+        if kept < len(list_data):
+            warnings.warn(
+                f"Only {kept} of {len(list_data)} samples fit in {self.limit_numpoints} points.",
+                stacklevel=2,
+            )
+        return batch_sparse_collate(list_data[:kept], self.dtype)

@@ -1,0 +1,18 @@
+"""Initialising a ``(K, C_in, C_out)`` kernel."""
+
+import mlx.core as mx
+
+from mlx_lattice.compat.nn import init
+
+__all__ = ["kaiming_normal_"]
+
+
+def kaiming_normal_(
+    tensor: mx.array, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> mx.array:
+    """He's normal initialisation, in place. A matrix is read as ``(out, in)``, as it is there."""
+    if tensor.ndim < 3:
+        return init.kaiming_normal_(tensor, a, mode, nonlinearity)
+    volume, reads, writes = tensor.shape[:3]
+    std = init._kaiming_std((volume * reads, volume * writes), a, mode, nonlinearity)
+    return init.normal_(tensor, std=std)

@@ -1,0 +1,285 @@
+"""Convolutions. ``weight`` is ``(C_out, k₁, …, k_D, C_in)``, as in spconv 2.2 and later."""
+
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice.compat._convolution import Packable, convolved, require_sizes, uniform
+from mlx_lattice.compat._folding import Operand
+from mlx_lattice.compat._supports import back_onto, restrided
+from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+from mlx_lattice.compat.spconv._windows import ConvAlgo, WindowLayer
+from mlx_lattice.core._linking import Family
+from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.core.types import PerAxis
+
+__all__ = [
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseConvolution",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+]
+
+
+def _coarse(x: SparseConvTensor, fine_stride: tuple[int, ...], spec: KernelSpec) -> Operand:
+    """The input under the stride from which ``spec`` leads up to ``fine_stride``."""
+    stride = tuple(a * b for a, b in zip(fine_stride, spec.stride, strict=True))
+    return x._operand if x.native.stride == stride else (restrided(x.native, stride), None)
+
+
+class SparseConvolution(WindowLayer, Packable):
+    """What the convolutions share: ``y[o] = Σ x[stride·o − padding + dilation·j] · W[j]``.
+
+    Args:
+        in_channels: Input features.
+        out_channels: Output features.
+        kernel_size: Taps per axis.
+        stride: Input cells per output cell.
+        padding: Cells added on both sides of the box.
+        dilation: Cells between taps.
+        groups: Must be 1, as in spconv.
+        bias: Whether to add a learned vector.
+        indice_key: The name under which an inverse convolution finds this layer.
+        algo: Has no effect on results, nor have the arguments after it.
+    """
+
+    subm = transposed = inverse = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, dilation, indice_key, name)
+        if groups != 1:
+            raise ValueError(f"groups is {groups}; spconv has none. mlx_lattice.nn.Conv3d has.")
+        volume = prod(self.kernel_size)
+        require_sizes(volume, in_channels=in_channels, out_channels=out_channels)
+        self.in_channels, self.out_channels, self.groups = int(in_channels), int(out_channels), 1
+        self.conv1x1 = volume == 1 and (self.subm or set(self.stride) == {1})
+        if self.conv1x1 and not self.subm and any(self.padding):
+            raise ValueError(f"padding is {padding}; with size 1 and stride 1 it must be 0.")
+        if self.subm or self.conv1x1:
+            self._spec = KernelSpec(
+                kernel_size, dilation=1 if self.conv1x1 else dilation, ndim=self.ndim
+            )
+            if not self._spec.is_centered_submanifold:
+                raise ValueError(
+                    f"A submanifold layer needs an odd kernel_size, got {kernel_size}."
+                )
+        self.bias = mx.zeros((self.out_channels,)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters again."""
+        fan = self.in_channels * prod(self.kernel_size)
+        self.weight = uniform((self.out_channels, *self.kernel_size, self.in_channels), fan)
+        if self.bias is not None:
+            self.bias = uniform(self.bias.shape, fan)
+
+    def _float_weight(self) -> mx.array:
+        writes, reads = self.weight.shape[0], self.weight.shape[-1]
+        if self.conv1x1:
+            # spconv multiplies by this buffer as it lies in memory.
+            return self.weight.reshape(reads, writes).T
+        if self.ndim == 3 or (self.ndim == 1 and self._spec.region == "cube"):
+            return self.weight
+        return self.weight.reshape(writes, -1, reads).transpose(1, 2, 0)
+
+    def _packable_weight(self) -> mx.array:
+        weight = self._float_weight()
+        return weight[:, :, None, None] if weight is self.weight and self.ndim == 1 else weight
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        self._require_input(input)
+        if not (self.subm or self.conv1x1):
+            return self._move(input)
+        result = convolved(input._operand, self._weight(), self.bias, self._spec, "submanifold")
+        if self.conv1x1:
+            return input._of(input._context, *result)
+        return self._result(input, result, input._context.shape, "submanifold")
+
+    def _move(self, x: SparseConvTensor) -> SparseConvTensor:
+        family: Family = "transposed" if self.transposed else "forward"
+        operand = x._operand
+        if self.transposed:
+            fine = tuple(max(a // b, 1) for a, b in zip(x.native.stride, self.stride, strict=True))
+            operand = _coarse(x, fine, self._spec)
+        shape, target = self._destination(operand[0]._layout, x.spatial_shape, family)
+        result = convolved(
+            operand, self._weight(), self.bias, self._spec, family, coordinates=target
+        )
+        return self._result(x, result, shape, family)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}"
+
+
+class _Inverse(SparseConvolution):
+    inverse = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: Any,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, bias=bias, indice_key=indice_key, name=name
+        )
+
+    def _move(self, x: SparseConvTensor) -> SparseConvTensor:
+        data = x.find_indice_pair(self.indice_key)
+        if data is None or data.family != "forward":
+            usable = [key for key, each in x.indice_dict.items() if each.family == "forward"]
+            raise ValueError(
+                f"indice_key is {self.indice_key!r}, but the input has passed no SparseConv or "
+                f"pooling layer with that key; it has {usable}."
+            )
+        if list(data.spec.size) != self.kernel_size:
+            raise ValueError(
+                f"kernel_size is {self.kernel_size}, and the layer with indice_key "
+                f"{self.indice_key!r} has {list(data.spec.size)}; they must be the same."
+            )
+        operand = _coarse(x, data.source.stride, data.spec)
+        target = back_onto(operand[0]._layout, data.source)
+        result = convolved(
+            operand, self._weight(), self.bias, data.spec, "transposed", coordinates=target
+        )
+        return x._moved(result, data.shape, dict(x.indice_dict))
+
+
+class SparseConv3d(SparseConvolution):
+    """Its output is every cell of the new box whose window holds an input."""
+
+    ndim = 3
+
+
+class SparseConv2d(SparseConvolution):
+    """`SparseConv3d` in 2 dimensions."""
+
+    ndim = 2
+
+
+class SparseConv1d(SparseConvolution):
+    """`SparseConv3d` in 1 dimension."""
+
+    ndim = 1
+
+
+class SparseConv4d(SparseConvolution):
+    """`SparseConv3d` in 4 dimensions."""
+
+    ndim = 4
+
+
+class SubMConv3d(SparseConvolution):
+    """A centred kernel on the input's own rows. Stride and padding have no effect, as in spconv."""
+
+    ndim = 3
+    subm = True
+
+
+class SubMConv2d(SparseConvolution):
+    """`SubMConv3d` in 2 dimensions."""
+
+    ndim = 2
+    subm = True
+
+
+class SubMConv1d(SparseConvolution):
+    """`SubMConv3d` in 1 dimension."""
+
+    ndim = 1
+    subm = True
+
+
+class SubMConv4d(SparseConvolution):
+    """`SubMConv3d` in 4 dimensions."""
+
+    ndim = 4
+    subm = True
+
+
+class SparseConvTranspose3d(SparseConvolution):
+    """Scatters each input to every cell that it reaches in a larger box."""
+
+    ndim = 3
+    transposed = True
+
+
+class SparseConvTranspose2d(SparseConvolution):
+    """`SparseConvTranspose3d` in 2 dimensions."""
+
+    ndim = 2
+    transposed = True
+
+
+class SparseConvTranspose1d(SparseConvolution):
+    """`SparseConvTranspose3d` in 1 dimension."""
+
+    ndim = 1
+    transposed = True
+
+
+class SparseConvTranspose4d(SparseConvolution):
+    """`SparseConvTranspose3d` in 4 dimensions."""
+
+    ndim = 4
+    transposed = True
+
+
+class SparseInverseConv3d(_Inverse):
+    """Returns to the rows and box that the layer with the same ``indice_key`` read."""
+
+    ndim = 3
+
+
+class SparseInverseConv2d(_Inverse):
+    """`SparseInverseConv3d` in 2 dimensions."""
+
+    ndim = 2
+
+
+class SparseInverseConv1d(_Inverse):
+    """`SparseInverseConv3d` in 1 dimension."""
+
+    ndim = 1
+
+
+class SparseInverseConv4d(_Inverse):
+    """`SparseInverseConv3d` in 4 dimensions."""
+
+    ndim = 4

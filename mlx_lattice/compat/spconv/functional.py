@@ -1,0 +1,23 @@
+"""Adding tensors whose rows differ."""
+
+from mlx_lattice import ops
+from mlx_lattice.compat._supports import restrided
+from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+
+__all__ = ["sparse_add", "sparse_add_hash_based"]
+
+
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    """The sum of tensors in one box, on the union of their rows."""
+    boxes = {(x.batch_size, *x.spatial_shape) for x in tens}
+    if len(boxes) != 1:
+        raise ValueError(f"The tensors have the boxes {sorted(boxes)}; they need the same one.")
+    largest = max(tens, key=len)
+    ordered = [largest, *(x for place, x in enumerate(tens) if place != tens.index(largest))]
+    total = ops.union([restrided(x.native, largest.native.stride) for x in ordered])
+    if total.capacity == len(largest):
+        return largest.replace_feature(total.feats)
+    return largest._moved((total, None), largest._context.shape, {})
+
+
+sparse_add_hash_based = sparse_add

@@ -1,0 +1,89 @@
+"""Containers, and dense layers on a sparse tensor."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn
+
+from mlx_lattice.compat import nn
+from mlx_lattice.compat.nn._rows import call_dense
+from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+
+__all__ = [
+    "RemoveGrid",
+    "SparseBatchNorm",
+    "SparseIdentity",
+    "SparseModule",
+    "SparseReLU",
+    "SparseSequential",
+    "ToDense",
+    "is_spconv_module",
+]
+
+
+class SparseModule(nn.Module):
+    """A module that `SparseSequential` gives the whole tensor, and not just its features."""
+
+    name: str | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+def is_spconv_module(module: Any) -> bool:
+    """Whether it takes a whole tensor."""
+    return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)
+
+
+class SparseSequential(nn.Sequential, SparseModule):
+    """Calls its modules in turn. One that is not a `SparseModule` is given the features.
+
+    The modules come one by one, as one dict, or as keywords.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args)
+        for name, module in kwargs.items():
+            self.add(module, name)
+
+    def add(self, module: mlx.nn.Module, name: str | None = None) -> None:
+        """Add a module at the end."""
+        if name in self:
+            raise ValueError(f"name is {name!r}, which another module has; choose a new one.")
+        self.append(module) if name is None else self.add_module(name, module)
+
+    def _part(self, children: list[tuple[str, Any]]) -> Any:
+        return SparseSequential(dict(children))
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            is_dense = isinstance(input, SparseConvTensor) and not is_spconv_module(module)
+            input = call_dense(module, input) if is_dense else module(input)
+        return input
+
+
+class SparseBatchNorm(nn.BatchNorm1d):
+    """`nn.BatchNorm1d` of the features."""
+
+
+class SparseReLU(nn.ReLU):
+    """`nn.ReLU` of the features."""
+
+
+class SparseIdentity(nn.Identity):
+    """Returns its input."""
+
+
+class ToDense(SparseModule):
+    """`SparseConvTensor.dense` as a module."""
+
+    def forward(self, x: SparseConvTensor) -> mx.array:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    """Returns its input, which has no grid to free."""
+
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        return x

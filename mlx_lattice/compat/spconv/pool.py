@@ -1,0 +1,118 @@
+"""Pooling."""
+
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_lattice import ops
+from mlx_lattice.compat._tensor import require_kind
+from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+from mlx_lattice.compat.spconv._windows import ConvAlgo, WindowLayer
+from mlx_lattice.compat.spconv.modules import SparseModule
+from mlx_lattice.core.types import PerAxis
+from mlx_lattice.ops.pool import PoolMode, pool_window
+
+__all__ = [
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseMaxPool4d",
+]
+
+
+class _Pool(WindowLayer):
+    _mode: ClassVar[PoolMode]
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: Any = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        step = kernel_size if stride is None else stride
+        super().__init__(kernel_size, step, padding, dilation, indice_key, name)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        self._require_input(input)
+        shape, target = self._destination(input.native._layout, input.spatial_shape, "forward")
+        pooled = pool_window(input.native, self._mode, self._spec, "forward", target)
+        return self._result(input, (pooled, None), shape, "forward")
+
+
+class _GlobalPool(SparseModule):
+    _mode: ClassVar[PoolMode]
+
+    def forward(self, input: SparseConvTensor) -> mx.array:
+        require_kind(input, SparseConvTensor)
+        return ops.global_pool(input.native, mode=self._mode)
+
+
+class SparseGlobalAvgPool(_GlobalPool):
+    """The mean of each batch item, as a ``(B, C)`` array."""
+
+    _mode = "avg"
+
+
+class SparseGlobalMaxPool(_GlobalPool):
+    """The maximum of each batch item, as a ``(B, C)`` array."""
+
+    _mode = "max"
+
+
+class SparseMaxPool3d(_Pool):
+    """The maximum over the occupied cells of each window; the stride defaults to the size."""
+
+    ndim = 3
+    _mode = "max"
+
+
+class SparseMaxPool2d(_Pool):
+    """`SparseMaxPool3d` in 2 dimensions."""
+
+    ndim = 2
+    _mode = "max"
+
+
+class SparseMaxPool1d(_Pool):
+    """`SparseMaxPool3d` in 1 dimension."""
+
+    ndim = 1
+    _mode = "max"
+
+
+class SparseMaxPool4d(_Pool):
+    """`SparseMaxPool3d` in 4 dimensions."""
+
+    ndim = 4
+    _mode = "max"
+
+
+class SparseAvgPool3d(_Pool):
+    """The mean over the occupied cells of each window; the stride defaults to the size."""
+
+    ndim = 3
+    _mode = "avg"
+
+
+class SparseAvgPool2d(_Pool):
+    """`SparseAvgPool3d` in 2 dimensions."""
+
+    ndim = 2
+    _mode = "avg"
+
+
+class SparseAvgPool1d(_Pool):
+    """`SparseAvgPool3d` in 1 dimension."""
+
+    ndim = 1
+    _mode = "avg"

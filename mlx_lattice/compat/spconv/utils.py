@@ -1,0 +1,100 @@
+"""Gathering points into voxels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.compat._arrays import as_array, on_host
+from mlx_lattice.core._checks import checked_rows
+from mlx_lattice.core._merging import Merged
+from mlx_lattice.core._points import floats_per_axis
+
+__all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
+
+
+class PointToVoxel:
+    """Gathers the points inside a range into voxels, both in the order in which they come.
+
+    Args:
+        vsize_xyz: The size of a voxel.
+        coors_range_xyz: The range's lowest corner, and then its highest.
+        num_point_features: The columns of a point, its position first.
+        max_num_voxels: Later voxels are dropped.
+        max_num_points_per_voxel: A voxel's later points are dropped.
+        device: Has no effect.
+
+    Attributes:
+        grid_size: The number of cells on each axis, in z, y, x order like the indices.
+    """
+
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        num_point_features: int,
+        max_num_voxels: int,
+        max_num_points_per_voxel: int,
+        device: Any = None,
+    ) -> None:
+        self.ndim = ndim = len(vsize_xyz)
+        self._size = np.float32(floats_per_axis(vsize_xyz, ndim, "vsize_xyz", positive=True))
+        corners = np.array(
+            floats_per_axis(coors_range_xyz, 2 * ndim, "coors_range_xyz"), np.float32
+        )
+        self._origin = corners[:ndim]
+        self.grid_size = (
+            np.round((corners[ndim:] - self._origin) / self._size).astype(int)[::-1].tolist()
+        )
+        self.num_point_features, self.max_num_voxels = num_point_features, max_num_voxels
+        self.max_num_points_per_voxel = max_num_points_per_voxel
+
+    def __call__(
+        self, pc: Any, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[mx.array, ...]:
+        """The ``(V, max points, C)`` points, ``(V, D)`` z, y, x indices and ``(V,)`` counts."""
+        return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
+
+    def generate_voxel_with_id(
+        self, pc: Any, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[mx.array, ...]:
+        """As a call, and each point's voxel or −1. ``empty_mean`` pads with the mean, not 0."""
+        points = on_host(pc).astype(np.float32, copy=False)
+        if points.ndim != 2 or points.shape[1] != self.num_point_features:
+            raise ValueError(
+                f"pc must have shape (N, {self.num_point_features}), got {points.shape}."
+            )
+        cells = np.floor((points[:, : self.ndim] - self._origin) / self._size)[:, ::-1]
+        inside = ((cells >= 0) & (cells < self.grid_size)).all(axis=1)
+        rows = np.pad(np.where(inside[:, None], cells, 0).astype(np.int32), ((0, 0), (1, 0)))
+        merged = Merged(mx.array(rows), mx.array(inside))
+        indices = merged.geometry.rows[: self.max_num_voxels, 1:]
+        owners = np.array(merged.inverse)
+        owners[owners >= len(indices)] = -1
+        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+        counts = np.bincount(owners[order], minlength=len(indices))
+        places = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
+        room = self.max_num_points_per_voxel
+        voxels = np.zeros((len(indices), room, points.shape[1]), np.float32)
+        kept, counts = order[places < room], np.minimum(counts, room)
+        voxels[owners[kept], places[places < room]] = points[kept]
+        if empty_mean:
+            means = voxels.sum(axis=1, keepdims=True) / counts[:, None, None].astype(np.float32)
+            voxels = np.where((np.arange(room) < counts[:, None])[..., None], voxels, means)
+        return mx.array(voxels), indices, mx.array(counts, mx.int32), mx.array(owners)
+
+
+def gather_features_by_pc_voxel_id(
+    seg_res_features: Any, pc_voxel_id: Any, invalid_value: float = 0
+) -> mx.array:
+    """Each point's row of per-voxel results, and ``invalid_value`` if it has no voxel."""
+    values = as_array(seg_res_features, "seg_res_features")
+    rows = checked_rows(
+        as_array(pc_voxel_id, "pc_voxel_id"), len(values), "pc_voxel_id", absent=True
+    )
+    gathered = backend.gather_rows(values[:, None] if values.ndim == 1 else values.flatten(1), rows)
+    return backend.mask_rows(gathered, rows >= 0, invalid_value).reshape(
+        len(rows), *values.shape[1:]
+    )

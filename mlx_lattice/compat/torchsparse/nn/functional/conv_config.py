@@ -1,0 +1,71 @@
+"""The settings that choose a strided convolution's window and output rows."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+__all__ = [
+    "ConvConfig",
+    "Dataflow",
+    "clear_global_conv_config",
+    "get_default_conv_config",
+    "get_global_conv_config",
+    "set_global_conv_config",
+]
+
+
+class Dataflow(Enum):
+    """Accepted, with no effect on results."""
+
+    ImplicitGEMM = 0
+    GatherScatter = 1
+    FetchOnDemand = 2
+
+
+@dataclass
+class ConvConfig:
+    """How strided convolutions link rows. Other attributes may be set, and have no effect.
+
+    Attributes:
+        kmap_mode: With ``hashmap_on_the_fly`` the window starts at ``-padding``, and the output is
+            every cell whose window holds an input. With ``hashmap`` the window is centred, and
+            the output is the input rounded down if the stride is 1 or the size on every axis.
+        downsample_mode: ``minkowski`` makes ``hashmap`` mode always round down.
+    """
+
+    kmap_mode: str = "hashmap_on_the_fly"
+    downsample_mode: str = "spconv"
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self, name, value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A setting, as from a dict."""
+        return getattr(self, name, default)
+
+
+class _Global:
+    config: ConvConfig | None = None
+
+
+def get_default_conv_config(conv_mode: Any = None, training: bool = False) -> ConvConfig:
+    """A new `ConvConfig`. The arguments have no effect on results."""
+    return ConvConfig()
+
+
+def get_global_conv_config() -> ConvConfig | None:
+    """The settings of layers that have none of their own."""
+    return _Global.config
+
+
+def set_global_conv_config(conv_config: ConvConfig | None) -> None:
+    """Give settings to all layers that have none of their own."""
+    _Global.config = conv_config
+
+
+def clear_global_conv_config() -> None:
+    """Return to the default settings."""
+    _Global.config = None

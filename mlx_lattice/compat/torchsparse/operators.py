@@ -1,0 +1,22 @@
+"""Operations between tensors."""
+
+from collections.abc import Sequence
+
+from mlx_lattice import ops
+from mlx_lattice.compat.torchsparse.tensor import SparseTensor, as_sparse
+
+__all__ = ["cat", "generative_add"]
+
+
+def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
+    """Put the channels of tensors with the same rows side by side."""
+    if isinstance(inputs, SparseTensor) or not inputs:
+        raise ValueError("inputs must be a list of at least one SparseTensor.")
+    first, *others = map(as_sparse, inputs)
+    return first._beside(others)
+
+
+def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
+    """The sum of two tensors, on the union of their rows."""
+    a, b = as_sparse(a), as_sparse(b)
+    return a.with_native(ops.sparse_add(a.native, b.native))

@@ -1,0 +1,20 @@
+"""Voxelising and batching."""
+
+from mlx_lattice.compat.torchsparse.utils import collate, quantize
+from mlx_lattice.compat.torchsparse.utils.collate import sparse_collate, sparse_collate_fn
+from mlx_lattice.compat.torchsparse.utils.quantize import sparse_quantize
+from mlx_lattice.core.types import PerAxis, per_axis
+
+__all__ = [
+    "collate",
+    "make_ntuple",
+    "quantize",
+    "sparse_collate",
+    "sparse_collate_fn",
+    "sparse_quantize",
+]
+
+
+def make_ntuple(x: PerAxis, ndim: int) -> tuple[int, ...]:
+    """``x`` as one int for each of ``ndim`` axes."""
+    return per_axis(x, ndim, name="x")

@@ -1,0 +1,37 @@
+"""Turning points into voxels."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.compat._arrays import floored, on_host
+from mlx_lattice.core._points import floats_per_axis
+
+__all__ = ["sparse_quantize"]
+
+
+def sparse_quantize(
+    coords: Any, voxel_size: Any = 1, *, return_index: bool = False, return_inverse: bool = False
+) -> Any:
+    """The distinct ``floor(coords / voxel_size)`` of ``(N, 3)`` points, in sorted order.
+
+    They are followed, if asked for, by each voxel's first point and by each point's voxel. The
+    results are NumPy arrays, unless ``coords`` is an MLX one.
+    """
+    points = on_host(coords)
+    if points.ndim != 2 or points.shape[1] != 3:
+        raise ValueError(f"coords must have shape (N, 3), got {points.shape}.")
+    cells = floored(
+        points / np.array(floats_per_axis(voxel_size, 3, "voxel_size", positive=True)), "coords"
+    )
+    # This is several times faster than numpy.unique along an axis.
+    order = np.lexsort(cells.T[::-1])
+    is_new = np.ones(len(order), bool)
+    is_new[1:] = (cells[order[1:]] != cells[order[:-1]]).any(axis=1)
+    index, inverse = order[is_new], np.empty_like(order)
+    inverse[order] = is_new.cumsum() - 1
+    results: list[Any] = [cells[index], *[index] * return_index, *[inverse] * return_inverse]
+    if isinstance(coords, mx.array):
+        results = [mx.array(result) for result in results]
+    return results[0] if len(results) == 1 else tuple(results)
