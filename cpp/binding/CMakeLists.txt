@@ -11,7 +11,7 @@ string(REGEX MATCHALL "[0-9]+" version "${version}")
 list(JOIN version . version)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx ${sources})
+nanobind_add_module(_native NB_STATIC NOSTRIP NB_DOMAIN mlx ${sources})
 target_compile_definitions(_native PRIVATE LATTICE_MLX_VERSION="${version}")
 target_include_directories(_native SYSTEM PRIVATE ${MLX_ROOT}/include)
 target_link_libraries(_native PRIVATE lattice_kernels

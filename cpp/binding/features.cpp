@@ -83,7 +83,7 @@ auto bound_depthwise(const mx::array& feats, const mx::array& weight, const MapO
   return launch("Depthwise", {feats, weight, std::get<0>(map), shift},
                 {{{n_out, feats.shape(1)}, feats.dtype()}}, [reverse = std::get<1>(map)](Call& call) {
     depthwise(call.machine, call.matrix(0), call.matrix(1), {call.object<Plan>(2), reverse},
-              {call.output_matrix(0), {nullptr, call.input<float>(3), {}}});
+              call.input<float>(3), call.output_matrix(0));
   })[0];
 }
 
@@ -96,20 +96,40 @@ auto bound_depthwise_weight_gradient(const mx::array& feats, const mx::array& co
   })[0];
 }
 
-auto bound_segment_reduce(const mx::array& values, const mx::array& offsets, const mx::array& sources,
-                          const Operand& weights, std::string_view name, const Operand& wanted,
-                          const Operand& payload) {
+// For a kernel whose first three inputs are the offsets, the sources and the weights.
+Segments segments_of(Call& call, int count) {
+  return {call.input<int32_t>(0), call.input<int32_t>(1), call.input<float>(2), count};
+}
+
+auto order_segments(const mx::array& offsets, const mx::array& sources, const Operand& weights,
+                    const mx::array& sorted) {
+  return launch("OrderSegments", {offsets, sources, weights, sorted}, {handle_output()},
+                [count = offsets.shape(0) - 1](Call& call) {
+    call.set_object(0, OrderedSegments(call.machine, segments_of(call, count),
+                                       call.object<SortedRows>(3).order));
+  })[0];
+}
+
+// The segments are their three arrays, or else the handle of their ordered copy.
+auto bound_segment_reduce(const mx::array& values, const std::array<Operand, 4>& segments, int count,
+                          std::string_view name, const Operand& wanted, const Operand& payload) {
+  enum { kOrdered = 3, kValues, kWanted, kPayload };
   const Reduction mode = name == "sum"    ? Reduction::sum
                          : name == "mean" ? Reduction::mean
                          : name == "max"  ? Reduction::max
                                           : Reduction::match;
-  const int count = offsets.shape(0) - 1;
   const Output out{{count, values.shape(1)}, mode == Reduction::match ? mx::float32 : values.dtype()};
-  return launch("SegmentReduce", {values, offsets, sources, weights, wanted, payload}, {out},
-                [=](Call& call) {
-    const Segments segments{call.input<int32_t>(1), call.input<int32_t>(2), call.input<float>(3), count};
-    segment_reduce(call.machine, {call.matrix(0), segments, mode, call.matrix(4), call.matrix(5),
-                                  call.output_matrix(0)});
+  return launch("SegmentReduce", 
+                {segments[0], segments[1], segments[2], segments[3], values, wanted, payload}, {out},
+                [mode, count](Call& call) {
+    SegmentReduction job{call.matrix(kValues), segments_of(call, count), mode, call.matrix(kWanted),
+                         call.matrix(kPayload), call.output_matrix(0)};
+    if (call.inputs[kOrdered].data) {
+      const auto& ordered = call.object<OrderedSegments>(kOrdered);
+      job.segments = ordered.view();
+      job.rows = ordered.order->data();
+    }
+    segment_reduce(call.machine, job);
   })[0];
 }
 
@@ -160,6 +180,7 @@ const Registration registration([](nb::module_& module) {
   module.def("weight_gradient", bound_weight_gradient);
   module.def("depthwise", bound_depthwise);
   module.def("depthwise_weight_gradient", bound_depthwise_weight_gradient);
+  module.def("order_segments", order_segments);
   module.def("segment_reduce", bound_segment_reduce);
   module.def("channel_affine", bound_channel_affine);
   module.def("channel_moments", bound_channel_moments);

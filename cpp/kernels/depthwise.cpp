@@ -1,10 +1,11 @@
+#include <utility>
+
 #include "kernels/products.h"
 
 namespace lattice {
 namespace {
 
 constexpr int kSpanRows = 256;
-constexpr int kBandColumns = kBlockRows * kTileWidth / kSpanRows;
 constexpr int64_t kMostSlabs = 32;
 
 // Each multiply-add here moves its operands through the cache, unlike one in a matrix product.
@@ -14,24 +15,39 @@ Machine for_links(const Machine& machine, const Plan& plan, int columns) {
 
 }  // namespace
 
+// A span's links are regrouped by output row, so that each row's sum stays in registers.
 void depthwise(const Machine& machine, const Matrix& feats, const Matrix& weight,
-               const KernelMap& map, const Destination& to) {
+               const KernelMap& map, const float* shift, const Matrix& out) {
   const Plan& plan = map.plan;
   const std::vector<Span> spans = plan.spans(kSpanRows);
   for_links(machine, plan, feats.columns).for_each(spans.size(), [&](int64_t index) {
     const Span& span = spans[index];
-    for (int first = 0; first < feats.columns; first += kBandColumns) {
-      const int columns = std::min(kBandColumns, feats.columns - first);
-      const Sums sums{cleared_sums(), static_cast<int>(round_up(columns, kWidthStep)), span.first,
-                      plan.rows(span.block)};
-      for (int tap = 0; tap < plan.volume; ++tap) {
-        const Matrix factors = weight.row_range(map.weight_tap(tap), 1).column_range(first, columns);
-        machine.simd->multiply_depthwise(feats.column_range(first, columns), plan.links(span, tap),
-                                         factors, sums);
-      }
-      machine.simd->finish(sums, span.last - span.first,
-                           {to.out.column_range(first, columns), to.epilogue.column_range(first, columns)});
+    const int rows = span.last - span.first;
+    // Each offset starts one row early, and reaches its place as its row fills.
+    int32_t offsets[kSpanRows + 1] = {};
+    std::vector<Links> by_tap(plan.volume);
+    for (int tap = 0; tap < plan.volume; ++tap) {
+      const Links links = by_tap[tap] = plan.links(span, tap);
+      for (int i = 0; i < links.count; ++i) ++offsets[1 + links.slots[i] - span.first];
     }
+    int32_t total = 0;
+    for (int row = 1; row <= rows; ++row) total += std::exchange(offsets[row], total);
+
+    thread_local Buffer<int32_t> kept;
+    const Scratch memory(kept, size_t{2} * total + kReduceLookahead);
+    int32_t *taps = memory.data(), *sources = taps + total;
+    std::fill_n(sources + total, kReduceLookahead, 0);
+    for (int tap = 0; tap < plan.volume; ++tap) {
+      const Links links = by_tap[tap];
+      const int weight_tap = map.weight_tap(tap);
+      for (int i = 0; i < links.count; ++i) {
+        const int32_t at = offsets[1 + links.slots[i] - span.first]++;
+        sources[at] = links.sources[i];
+        taps[at] = weight_tap;
+      }
+    }
+    machine.simd->reduce({feats, {offsets, sources, nullptr, rows}, Reduction::sum, {}, {}, out,
+                          plan.rows(span.block) + span.first, weight, taps, shift});
   });
 }
 

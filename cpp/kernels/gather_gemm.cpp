@@ -1,13 +1,11 @@
 // A task takes a span of output rows and, for one panel of output channels after another, adds up
 // the taps in sums that stay in the L2 cache. No two tasks write the same element.
-#include <cstdlib>
-
 #include "kernels/products.h"
 
 namespace lattice {
 namespace {
 
-int knob(const char* name, int value) { const char* t = std::getenv(name); return t ? std::atoi(t) : value; }
+constexpr int64_t kCachedBytes = 1 << 20;
 
 // Columns that one tile covers: `size` from `first`.
 struct Panel {
@@ -34,15 +32,25 @@ struct Slice {
   int first_in;
 };
 
+// The calling thread's sums, all zero: finishing a row clears it for the next user.
+float* cleared_sums() {
+  thread_local const Buffer<float> sums = [] {
+    Buffer<float> zeros(kBlockRows * kTileWidth);
+    std::fill_n(zeros.data(), zeros.capacity(), 0.0f);
+    return zeros;
+  }();
+  return sums.data();
+}
+
 class Convolution {
  public:
   Convolution(const Machine& machine, std::span<const Matrix> parts, const Weight& weight,
               const KernelMap& map, const Destination& to)
       : machine_(machine), weight_(weight), map_(map), plan_(map.plan), to_(to),
-        panels_(panels_of(weight.out_channels, knob("KW", kTileWidth))) {
+        panels_(panels_of(weight.out_channels, kTileWidth)) {
     int first_in = 0;
     for (const Matrix& part : parts) {
-      for (const Panel& panel : panels_of(part.columns, knob("KD", kTileDepth))) {
+      for (const Panel& panel : panels_of(part.columns, kTileDepth)) {
         slices_.push_back({part.column_range(panel.first, panel.size), first_in + panel.first});
       }
       first_in += part.columns;
@@ -76,7 +84,7 @@ class Convolution {
   int span_rows() const {
     const int64_t bytes = int64_t{weight_.in_channels} * size_of(to_.out.dtype) * 3 / 2 +
                           panels_[0].width() * sizeof(float);
-    int rows = std::clamp<int64_t>((knob("KC", 1000) << 10) / bytes, 256, knob("KR", kBlockRows));
+    int rows = std::clamp<int64_t>(kCachedBytes / bytes, 256, kBlockRows);
     const int64_t tasks = machine_.threads > 1 ? 2 * machine_.threads : 1;
     while (rows > 128 && ceil_div(plan_.n_out, rows) * std::ssize(panels_) < tasks) rows /= 2;
     return rows;
@@ -118,19 +126,23 @@ class Convolution {
                          to_.epilogue.column_range(panel.first, panel.size)};
     const int rows = span.last - span.first;
     alignas(kCacheLine) float loaded[kTileDepth * kTileWidth];
+    Links next = plan_.links(span, tap_at(0));
     for (int turn = 0; turn < plan_.volume; ++turn) {
-      const Links links = plan_.links(span, tap_at(turn));
+      const Links links = next;
+      next = turn + 1 < plan_.volume ? plan_.links(span, tap_at(turn + 1)) : Links{};
       if (!links.count) continue;
       const bool finishes = tap_at(turn) == plan_.own_tap && links.count == rows;
       for (const Slice& slice : slices_) {
-        TapProduct product{slice.feats, links, loaded, sums, nullptr, nullptr};
+        const bool is_last = &slice == &slices_.back();
+        TapProduct product{slice.feats, links, loaded, sums,
+                           (is_last ? slices_[0] : (&slice)[1]).feats, is_last ? next : links,
+                           nullptr, finishes && is_last ? &to : nullptr};
         if (packed_) {
           product.tile = packed_tile(panel, turn, slice);
           product.next_tile = product.tile + slice.feats.columns * panel.width();
         } else {
           load_tile(panel, turn, slice, loaded);
         }
-        if (finishes && &slice == &slices_.back()) product.finish = &to;
         machine_.simd->multiply(product);
       }
       if (finishes) return;
@@ -149,15 +161,6 @@ class Convolution {
 };
 
 }  // namespace
-
-float* cleared_sums() {
-  thread_local const Buffer<float> sums = [] {
-    Buffer<float> zeros(kBlockRows * kTileWidth);
-    std::fill_n(zeros.data(), zeros.capacity(), 0.0f);
-    return zeros;
-  }();
-  return sums.data();
-}
 
 void gather_gemm(const Machine& machine, std::span<const Matrix> parts, const Weight& weight,
                  const KernelMap& map, const Destination& to) {

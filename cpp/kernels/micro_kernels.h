@@ -39,7 +39,10 @@ struct TapProduct {
   Links links;
   const float* tile;
   Sums sums;
-  const float* next_tile;     // Worth fetching meanwhile, or null.
+  // What the next product will read, which is worth fetching meanwhile. The tile may be null.
+  Matrix next_feats;
+  Links next_links;
+  const float* next_tile;
   const Destination* finish;  // If set, these are the rows' last terms: finish them too.
 };
 
@@ -71,6 +74,12 @@ struct SegmentReduction {
   Matrix wanted;
   Matrix payload;
   Matrix out;  // In the dtype of the values, or float32.
+  // The row of `out` and `wanted` for each segment; null if they are in order.
+  const int32_t* rows = nullptr;
+  // If given, a sum starts from `shift`, and entry e is multiplied by row taps[e] of the factors.
+  Matrix factors = {};
+  const int32_t* taps = nullptr;
+  const float* shift = nullptr;
 };
 
 struct MicroKernels {
@@ -80,8 +89,6 @@ struct MicroKernels {
   void (*load_tile)(const Weight&, const TileRange&, Dtype precision, float* tile);
   void (*multiply)(const TapProduct&);
   void (*multiply_outer)(const OuterProduct&);
-  // sums[slot] += feats[source] * weight, where the weight is one row.
-  void (*multiply_depthwise)(const Matrix& feats, const Links&, const Matrix& weight, const Sums&);
   // totals += feats[source] * cotangent[rows[slot]].
   void (*correlate_depthwise)(const Matrix& feats, const Matrix& cotangent, const Links&,
                               const int32_t* rows, float* totals);

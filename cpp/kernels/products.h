@@ -25,16 +25,13 @@ void gather_gemm(const Machine&, std::span<const Matrix> parts, const Weight&, c
 void weight_gradient(const Machine&, const Matrix& feats, const Matrix& cotangent, const KernelMap&,
                      float* out);
 
-// out[o] = epilogue(sum over links (i, o, k) of weight[k] * feats[i]).
+// out[o] = shift + the sum over links (i, o, k) of weight[k] * feats[i]. The shift may be null.
 void depthwise(const Machine&, const Matrix& feats, const Matrix& weight, const KernelMap&,
-               const Destination&);
+               const float* shift, const Matrix& out);
 
 // out[k][c] = sum over links (i, o, k) of cotangent[o][c] * feats[i][c].
 void depthwise_weight_gradient(const Machine&, const Matrix& feats, const Matrix& cotangent,
                                const KernelMap&, float* out);
-
-// The calling thread's kBlockRows * kTileWidth zeros. Finishing a row clears it for the next user.
-float* cleared_sums();
 
 // out = the sum of `count` consecutive arrays of `size` floats.
 void add_partial_sums(const Machine&, const float* partials, int64_t count, int64_t size, float* out);

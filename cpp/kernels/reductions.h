@@ -4,11 +4,27 @@
 #include <span>
 
 #include "kernels/machine.h"
+#include "kernels/memory.h"
 
 namespace lattice {
 
 // Any segments: of any length, with skipped entries. An empty one gives 0.
 void segment_reduce(const Machine&, const SegmentReduction&);
+
+// A copy of some segments in another order, without their skipped entries. Where neighbours in that
+// order share their sources, each source comes from memory once, however the rows are shuffled.
+class OrderedSegments {
+ public:
+  OrderedSegments(const Machine&, const Segments&, std::shared_ptr<Buffer<int32_t>> order);
+  Segments view() const { return {offsets_.data(), sources_.data(), weights_.data(), count_}; }
+
+  std::shared_ptr<Buffer<int32_t>> order;
+
+ private:
+  int64_t count_;
+  Buffer<int32_t> offsets_, sources_;
+  Buffer<float> weights_;
+};
 
 // In these, the output may share its memory with an operand of its shape.
 

@@ -2,6 +2,7 @@
 // results are combined in order, so that global pooling uses every thread and gives the same bits.
 #include <cmath>
 #include <mutex>
+#include <utility>
 
 #include "kernels/memory.h"
 #include "kernels/reductions.h"
@@ -56,6 +57,10 @@ struct Piece {
   double weight = 0;
 };
 
+int32_t row_of(const SegmentReduction& job, int64_t segment) {
+  return job.rows ? job.rows[segment] : static_cast<int32_t>(segment);
+}
+
 void reduce_piece(const MicroKernels& simd, SegmentReduction job, Piece& piece, float* result) {
   Compacted compacted(job.segments, 1, piece.last - piece.first);
   compacted.add(piece.first, piece.last);
@@ -63,7 +68,7 @@ void reduce_piece(const MicroKernels& simd, SegmentReduction job, Piece& piece, 
   piece.entries = segments.offsets[1];
   for (int i = 0; i < piece.entries; ++i) piece.weight += segments.weights ? segments.weights[i] : 1;
   simd.reduce({job.values, segments, job.mode == Reduction::mean ? Reduction::sum : job.mode,
-               job.wanted.row_range(piece.segment, 1), job.payload,
+               job.wanted.row_range(row_of(job, piece.segment), 1), job.payload,
                dense_matrix(result, 1, job.values.columns)});
 }
 
@@ -89,7 +94,7 @@ void combine_pieces(const MicroKernels& simd, const SegmentReduction& job, const
     if (job.mode == Reduction::mean) totals[column] = weight == 0 ? 0 : totals[column] / weight;
     row[column] = static_cast<float>(totals[column]);
   }
-  const int32_t segment = static_cast<int32_t>(pieces->segment);
+  const int32_t segment = row_of(job, pieces->segment);
   simd.finish({row.data(), static_cast<int>(row.size()), 0, &segment}, 1, {job.out, {}});
 }
 
@@ -118,6 +123,34 @@ void reduce_long(const Machine& machine, const SegmentReduction& job,
 
 }  // namespace
 
+OrderedSegments::OrderedSegments(const Machine& machine, const Segments& given,
+                                 std::shared_ptr<Buffer<int32_t>> visited)
+    : order(std::move(visited)), count_(given.count), offsets_(count_ + 1) {
+  constexpr int64_t kGrain = 4096;
+  const Buffer<int32_t> places(count_);
+  machine.for_ranges(count_, kGrain, [&](int64_t first, int64_t last) {
+    for (int64_t at = first; at < last; ++at) {
+      places[at] = std::count_if(given.sources + given.offsets[at], given.sources + given.offsets[at + 1],
+                                 [](int32_t source) { return source >= 0; });
+    }
+  });
+  offsets_[0] = 0;
+  for (int64_t at = 0; at < count_; ++at) {
+    offsets_[at + 1] = offsets_[at] + std::exchange(places[(*order)[at]], offsets_[at]);
+  }
+  sources_.reserve(offsets_[count_]);
+  if (given.weights) weights_.reserve(offsets_[count_]);
+  machine.for_ranges(count_, kGrain, [&](int64_t first, int64_t last) {
+    for (int64_t at = first; at < last; ++at) {
+      for (int entry = given.offsets[at], to = places[at]; entry < given.offsets[at + 1]; ++entry) {
+        if (given.sources[entry] < 0) continue;
+        if (given.weights) weights_[to] = given.weights[entry];
+        sources_[to++] = given.sources[entry];
+      }
+    }
+  });
+}
+
 void segment_reduce(const Machine& machine, const SegmentReduction& job) {
   const int32_t* offsets = job.segments.offsets;
   const int64_t count = job.segments.count;
@@ -136,9 +169,15 @@ void segment_reduce(const Machine& machine, const SegmentReduction& job) {
         long_segments.push_back(segment);
       }
     }
-    machine.simd->reduce({job.values, compacted.close(), job.mode,
-                          job.wanted.row_range(first, last - first), job.payload,
-                          job.out.row_range(first, last - first)});
+    SegmentReduction part = job;
+    part.segments = compacted.close();
+    if (job.rows) {
+      part.rows += first;
+    } else {
+      part.wanted = job.wanted.row_range(first, last - first);
+      part.out = job.out.row_range(first, last - first);
+    }
+    machine.simd->reduce(part);
   });
   if (!long_segments.empty()) reduce_long(machine, job, long_segments);
 }

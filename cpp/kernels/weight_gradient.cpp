@@ -1,19 +1,17 @@
 // A task owns some taps of the gradient, over one slab of the output rows. It gathers the two rows
 // of each link into small dense matrices and multiplies those. The slabs depend on the shapes alone,
 // and their sums are added in order.
-#include <cstring>
-#include <cstdlib>
-
 #include "kernels/products.h"
 
 namespace lattice {
 namespace {
-int knob(const char* name, int value) { const char* t = std::getenv(name); return t ? std::atoi(t) : value; }
 
 constexpr int kBatchLinks = 128;
-constexpr int64_t kCachedBytes = 384 << 10;
+constexpr int64_t kSumBytes = 1 << 20;
+constexpr int64_t kSpanBytes = 768 << 10;
 constexpr int64_t kPartialBytes = 8 << 20;
 constexpr int kMostSlabs = 32;
+constexpr int kTasksPerThread = 8;
 
 // Multiplies batches of links, each while the rows of the next are on their way from memory.
 class OuterSum {
@@ -22,9 +20,10 @@ class OuterSum {
   OuterSum(const MicroKernels& simd, const Matrix& left, const Matrix& right, int feats_side)
       : simd_(simd), sides_{left, right}, feats_side_(feats_side) {
     thread_local Buffer<float> kept;
-    // An odd number of cache lines from row to row spreads a column over the whole L1 cache.
+    // An odd number of cache lines from row to row spreads a wide matrix's column over the L1 cache.
     const auto stride_of = [](const Matrix& side) {
-      return (ceil_div(side.columns, kWidthStep) | 1) * kWidthStep;
+      const int lines = ceil_div(side.columns, kWidthStep);
+      return (lines > 2 ? lines | 1 : lines) * kWidthStep;
     };
     float* memory = kept.reserve(kBatchLinks * (stride_of(left) + stride_of(right)));
     for (int side = 0; side < 2; ++side) {
@@ -36,7 +35,7 @@ class OuterSum {
   }
 
   void add(const Links& links, const int32_t* rows, float* sums) {
-    const int batches = ceil_div(links.count, knob_);
+    const int batches = ceil_div(links.count, batch_links_);
     for (int batch = 0; batch < batches; ++batch) {
       const int first = int64_t{links.count} * batch / batches;
       const int count = int64_t{links.count} * (batch + 1) / batches - first;
@@ -66,7 +65,8 @@ class OuterSum {
   const MicroKernels& simd_;
   const Matrix sides_[2];
   const int feats_side_;
-  const int knob_ = knob("GB", kBatchLinks);
+  // Narrow batches are kept small enough for both sides to stay in the L1 cache.
+  const int batch_links_ = sides_[0].columns + sides_[1].columns <= 96 ? kBatchLinks / 2 : kBatchLinks;
   Matrix gathered_[2];
   const char* addresses_[2][kBatchLinks] = {};
   float* waiting_ = nullptr;
@@ -96,18 +96,21 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
   const Machine machine = all.for_work(work);
 
   // A task takes as many output channels, and then taps, as keep its sums in the cache.
-  const int64_t cached = knob("GC", kCachedBytes >> 10) << 10;
-  const int64_t fitting = std::max<int64_t>(kTileWidth, cached / 4 / padded(in_channels));
+  const int64_t fitting = std::max<int64_t>(kTileWidth, kSumBytes / 8 / padded(in_channels));
   const int bands = ceil_div(cotangent.columns, fitting);
   const int band_size = padded(ceil_div(cotangent.columns, bands));
   const int64_t tap_bytes = 4 * band_size * padded(in_channels);
-  const int groups = ceil_div(volume, std::max<int64_t>(1, cached / tap_bytes));
+  // Taps in one task share the rows that they read, which matters less the wider those are.
+  int groups = tap_bytes > kSumBytes / 8 ? volume : ceil_div(volume, kSumBytes / tap_bytes);
 
   const int64_t row_bytes = 2 * feats.row_bytes() + cotangent.row_bytes();
   const std::vector<Span> spans =
-      plan.spans(groups == volume ? kBlockRows : std::clamp<int64_t>((knob("GS", 512) << 10) / row_bytes, 256, kBlockRows));
+      plan.spans(groups == volume ? kBlockRows : std::clamp<int64_t>(kSpanBytes / row_bytes, 256, kBlockRows));
   const int64_t slabs = std::max<int64_t>(
       1, std::min<int64_t>({std::ssize(spans), kMostSlabs, kPartialBytes / 4 / size}));
+  if (machine.threads > 1) {
+    groups = std::clamp<int64_t>(ceil_div(kTasksPerThread * machine.threads, slabs * bands), groups, volume);
+  }
   const Scratch workspace(thread_workspace(), slabs > 1 ? slabs * size * sizeof(float) : 0);
   float* partials = slabs > 1 ? reinterpret_cast<float*>(workspace.data()) : out;
 

@@ -7,19 +7,30 @@ import mlx.core as mx
 from mlx_lattice.backend.autodiff import Operands, differentiable
 from mlx_lattice.backend.coordinates import group_by, neighbor_table
 from mlx_lattice.backend.dispatch import current_route
-from mlx_lattice.backend.structures import KernelMap, ParentLinks, Reduction, Segments, accumulator
+from mlx_lattice.backend.structures import (
+    KernelMap,
+    ParentLinks,
+    Reduction,
+    RowIndex,
+    SearchedLinks,
+    Segments,
+    accumulator,
+)
 
 
-def segments_from_table(table: mx.array, n_in: int, weights: mx.array | None = None) -> Segments:
+def segments_from_table(
+    table: mx.array, n_in: int, weights: mx.array | None = None, places: RowIndex | None = None
+) -> Segments:
     """Output ``s`` reads the rows ``table[s]``; a vector is a table of one column.
 
-    Entries must be −1 or below ``n_in``. ``weights`` has the table's shape.
+    Entries must be −1 or below ``n_in``. ``weights`` has the table's shape. For ``places`` see
+    `Segments`.
     """
     width = table.shape[1] if table.ndim == 2 else 1
     offsets = mx.arange(table.shape[0] + 1, dtype=mx.int32)
     flat_weights = None if weights is None else weights.flatten()
     offsets = offsets if width == 1 else offsets * width
-    return Segments(offsets, table.flatten(), flat_weights, n_in, width=width)
+    return Segments(offsets, table.flatten(), flat_weights, n_in, width=width, places=places)
 
 
 def segments_from_keys(keys: mx.array, n_out: int) -> Segments:
@@ -30,7 +41,10 @@ def segments_from_keys(keys: mx.array, n_out: int) -> Segments:
 
 def _map_segments(kernel_map: KernelMap) -> Segments:
     if not isinstance(kernel_map.links, ParentLinks):
-        return segments_from_table(neighbor_table(kernel_map), kernel_map.n_in)
+        places = None
+        if isinstance(kernel_map.links, SearchedLinks):
+            places = kernel_map.links.source if kernel_map.transposed else kernel_map.links.target
+        return segments_from_table(neighbor_table(kernel_map), kernel_map.n_in, places=places)
     if kernel_map.transposed:
         return segments_from_table(kernel_map.links.parents, kernel_map.n_in)
     return segments_from_keys(kernel_map.links.parents, kernel_map.n_out)

@@ -6,6 +6,7 @@ Index arrays are int32, and −1 always means "no row".
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -62,7 +63,7 @@ class SearchedLinks:
     offsets: np.ndarray
     stride: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def mirrored(self) -> bool:
         """Whether swapping the sides gives the same links with the taps in reverse order."""
         return (
@@ -188,6 +189,8 @@ class Segments(Cached):
         n_in: The number of input rows.
         width: The length of every segment, if they are known to be equal.
         keys: The segment of each input row, if no row is in two.
+        places: Where each output lies, if near outputs share inputs. A route may visit them in that
+            order, for speed alone.
     """
 
     def __init__(
@@ -199,6 +202,7 @@ class Segments(Cached):
         *,
         width: int | None = None,
         keys: mx.array | None = None,
+        places: RowIndex | None = None,
     ) -> None:
         self.offsets = offsets
         self.sources = sources
@@ -206,6 +210,7 @@ class Segments(Cached):
         self.n_in = n_in
         self.width = width
         self.keys = keys
+        self.places = places
         self.traced = not settle(offsets, sources, weights, keys)
         self._cache = {}
 

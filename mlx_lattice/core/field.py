@@ -105,7 +105,8 @@ def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.S
     if not linear:
         return backend.segments_from_table(containing_rows(located, geometry), geometry.capacity)
     rows, weights = corner_rows(located, geometry)
-    return backend.segments_from_table(rows, geometry.capacity, weights)
+    places = backend.RowIndex(located.cells)
+    return backend.segments_from_table(rows, geometry.capacity, weights, places)
 
 
 def _own_cells(located: Located) -> tuple[Geometry, Merged]:

@@ -42,10 +42,21 @@ LATTICE_INLINE void with_tile_vectors(int width, const Body& body) {
   else with_constant<kTileVectors>(width / kLanes, body);
 }
 
-// What a tile fetches for later ones, a little at each step, so that memory and arithmetic overlap.
-struct Lookahead {
-  const char* rows[8];
-  int row_step;
+// The rows that one register tile multiplies, and what it fetches for later tiles: a little at each
+// step, so that memory and arithmetic overlap.
+struct TileRows {
+  const char* inputs;
+  int64_t input_stride;
+  const int32_t* sources;
+  int depth;
+  const float* tile;
+  Sums sums;
+  const uint16_t* slots;
+
+  const char* upcoming;
+  int64_t upcoming_stride;
+  const int32_t* upcoming_sources;
+  int upcoming_step;
   const char* weights;
   int weight_lines;
 };
@@ -53,31 +64,39 @@ struct Lookahead {
 constexpr int kStepChannels = 16;
 
 template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_rows(const float* const* inputs, int depth,
-                                             const float* tile, int tile_width,
-                                             float* const* outputs, int column,
-                                             const Lookahead& ahead) {
-  const int width = kTileVectors * kLanes == kTileWidth ? Vectors * kLanes : tile_width;
+__attribute__((noinline)) void multiply_rows(const TileRows& job, int column) {
+  const int width = kTileVectors * kLanes == kTileWidth ? Vectors * kLanes : job.sums.width;
+  float* const sums = job.sums.data + column;
+  const auto sums_of = [&](int row) LATTICE_LAMBDA {
+    return sums + (job.slots[row] - int64_t{job.sums.first_slot}) * width;
+  };
   RegisterTile<Rows, Vectors> registers;
   registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
-    sum = load(outputs[row] + column, at);
+    sum = Vec{};
+    if (at % kWidthStep == 0) fetch(sums_of(row) + at);
   });
   const float* rows[Rows];
   LATTICE_UNROLL
-  for (int row = 0; row < Rows; ++row) rows[row] = inputs[row];
-  const float* weights = tile + column;
+  for (int row = 0; row < Rows; ++row) {
+    rows[row] = reinterpret_cast<const float*>(job.inputs + job.sources[row] * job.input_stride);
+  }
+  const float* weights = job.tile + column;
   const auto add_channel = [&](int64_t channel) LATTICE_LAMBDA {
     registers.add([&](int row) LATTICE_LAMBDA { return rows[row][channel]; }, weights);
     weights += width;
   };
 
   int64_t channel = 0;
-  for (int step = 0; channel + kStepChannels <= depth; ++step) {
+  for (int step = 0; channel + kStepChannels <= job.depth; ++step) {
+    asm volatile("" ::: "memory");  // Hoisting these addresses would spill the loop's registers.
     if (column == 0) {
+      const char* line = beyond(job.upcoming, step * job.upcoming_step);
       LATTICE_UNROLL
-      for (int row = 0; row < Rows; ++row) fetch(beyond(ahead.rows[row], step * ahead.row_step));
-      for (int line = 0; line < ahead.weight_lines; ++line) {
-        fetch_to_l2(beyond(ahead.weights, (step * ahead.weight_lines + line) * kCacheLine));
+      for (int row = 0; row < Rows; ++row) {
+        fetch(beyond(line, job.upcoming_sources[row] * job.upcoming_stride));
+      }
+      for (int at = step * job.weight_lines, end = at + job.weight_lines; at < end; ++at) {
+        fetch_to_l2(beyond(job.weights, at * kCacheLine));
       }
     }
     for (const int64_t end = channel + kStepChannels; channel < end; channel += 4) {
@@ -86,10 +105,14 @@ __attribute__((noinline)) void multiply_rows(const float* const* inputs, int dep
     }
   }
   _Pragma("GCC unroll 1")
-  for (; channel < depth; ++channel) add_channel(channel);
+  for (; channel < job.depth; ++channel) add_channel(channel);
 
+  asm volatile("" ::: "memory");
+  float* outputs[Rows];
+  LATTICE_UNROLL
+  for (int row = 0; row < Rows; ++row) outputs[row] = sums_of(row);
   registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
-    store(outputs[row] + column, at, sum);
+    store(outputs[row], at, load(outputs[row], at) + sum);
   });
 }
 
@@ -104,50 +127,56 @@ LATTICE_INLINE void widen_row(const char* from, int columns, float* to) {
 template <typename T, int Vectors>
 void multiply_links(const TapProduct& product) {
   constexpr int kRows = tile_rows(Vectors);
+  static constexpr int32_t kInOrder[] = {0, 1, 2, 3, 4, 5, 6, 7};
   const Matrix feats = product.feats;
   const Links links = product.links;
-  const Sums sums = product.sums;
   const int depth = feats.columns;
   alignas(kCacheLine) float widened[kRows][kTileDepth];
 
-  Lookahead ahead;
-  ahead.row_step = kStepChannels * sizeof(T);
-  ahead.weights = reinterpret_cast<const char*>(product.next_tile);
-  ahead.weight_lines = 0;
-  if (product.next_tile) {
-    ahead.weight_lines = lesser<int>(16, ceil_div(sums.width, ceil_div(links.count, kRows)));
-  }
+  TileRows job{feats.data, feats.stride, kInOrder, depth, product.tile, product.sums, nullptr,
+               feats.data, feats.stride, kInOrder, kStepChannels * sizeof(T),
+               reinterpret_cast<const char*>(product.next_tile), 0};
+  if (sizeof(T) != 4) job.inputs = reinterpret_cast<char*>(widened), job.input_stride = sizeof widened[0];
+  if (job.weights) job.weight_lines = lesser<int>(16, ceil_div(job.sums.width, ceil_div(links.count, kRows)));
   // A shallow tile is over sooner than memory answers, so it looks further ahead.
-  const int distance = kRows * (depth <= 64 ? 3 : 1);
+  const int distance = kRows * (depth <= 64 ? 2 : 1);
+  // The steps miss the last line of a row that starts or ends inside one.
+  const bool is_ragged = depth % kStepChannels ||
+                         (reinterpret_cast<uintptr_t>(feats.data) | feats.stride) % kCacheLine;
 
   for (int first = 0; first < links.count; first += kRows) {
     const int count = lesser(kRows, links.count - first);
-    const float* inputs[kRows];
-    float* outputs[kRows];
-    LATTICE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const int link = lesser(first + row, links.count - 1);
-      const char* input = feats.row(links.sources[link]);
-      if constexpr (sizeof(T) == 4) {
-        inputs[row] = reinterpret_cast<const float*>(input);
-      } else {
-        widen_row<T>(input, depth, widened[row]);
-        inputs[row] = widened[row];
+    job.slots = links.slots + first;
+    job.upcoming_sources = links.sources + first;
+    if (const int over = first + distance + count - links.count; over <= 0) {
+      job.upcoming_sources += distance;
+    } else if (product.next_links.count >= count) {
+      const int at = lesser(over > count ? over - count : 0, product.next_links.count - count);
+      job.upcoming = product.next_feats.data;
+      job.upcoming_stride = product.next_feats.stride;
+      job.upcoming_sources = product.next_links.sources + at;
+    } else {
+      job.upcoming = feats.data, job.upcoming_stride = feats.stride;
+    }
+    for (int row = 0; is_ragged && row < count; ++row) {
+      fetch(beyond(job.upcoming, job.upcoming_sources[row] * job.upcoming_stride + depth * sizeof(T) - 1));
+    }
+    if constexpr (sizeof(T) == 4) {
+      job.sources = links.sources + first;
+    } else {
+      for (int row = 0; row < count; ++row) {
+        widen_row<T>(feats.row(links.sources[first + row]), depth, widened[row]);
       }
-      outputs[row] = sums.at(links.slots[link]);
-      ahead.rows[row] = feats.row(links.sources[lesser(link + distance, links.count - 1)]);
-      fetch(ahead.rows[row] + depth * sizeof(T) - 1);
     }
     with_constant<kRows>(count, [&](auto rows) LATTICE_LAMBDA {
-      for (int column = 0; column < sums.width; column += Vectors * kLanes) {
-        multiply_rows<rows.value, Vectors>(inputs, depth, product.tile, sums.width, outputs, column,
-                                           ahead);
+      for (int column = 0; column < job.sums.width; column += Vectors * kLanes) {
+        multiply_rows<rows.value, Vectors>(job, column);
       }
     });
-    ahead.weights = beyond(ahead.weights, ahead.weight_lines * (depth / kStepChannels) * kCacheLine);
+    job.weights = beyond(job.weights, job.weight_lines * (depth / kStepChannels) * kCacheLine);
     if (product.finish) {
       const int slot = links.slots[first];
-      finish_slots(sums, slot, slot + count, links.slots[0] + links.count, *product.finish);
+      finish_slots(job.sums, slot, slot + count, links.slots[0] + links.count, *product.finish);
     }
   }
 }

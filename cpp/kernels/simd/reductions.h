@@ -9,7 +9,8 @@ namespace lattice::LATTICE_ISA {
 template <typename Body>
 LATTICE_INLINE void for_strips(int columns, const Body& body) {
   int column = 0;
-  for (; column + 4 * kLanes <= columns; column += 4 * kLanes) body(column, Constant<4>{}, Whole{});
+  for (; column + 8 * kLanes <= columns; column += 8 * kLanes) body(column, Constant<8>{}, Whole{});
+  if (column + 4 * kLanes <= columns) body(column, Constant<4>{}, Whole{}), column += 4 * kLanes;
   if (column + 2 * kLanes <= columns) body(column, Constant<2>{}, Whole{}), column += 2 * kLanes;
   for (; column < columns; column += kLanes) {
     body(column, Constant<1>{}, lesser(kLanes, columns - column));
@@ -22,41 +23,53 @@ LATTICE_INLINE void repeat(Constant<Count>, const Body& body) {
   for (int index = 0; index < Count; ++index) body(index);
 }
 
-// Mode is sum, which also serves mean, or max, or match.
-template <typename T, Reduction Mode>
+enum class Fold { sum, max, match, product };
+
+template <typename T, Fold Mode>
 void reduce_segments(const SegmentReduction& operands) {
+  constexpr int kSegmentsAhead = 4;
   const SegmentReduction job = operands;
   const Segments& segments = job.segments;
-  const int64_t fetched = lesser<int64_t>(job.values.row_bytes(), 16 * kCacheLine);
-  const int distance = fetched > 4 * kCacheLine ? kReduceLookahead / 2 : kReduceLookahead;
+  const RowSet rows{segments.count, 0, job.rows};
+  const int distance = job.values.row_bytes() > 4 * kCacheLine ? kReduceLookahead / 2 : kReduceLookahead;
+  const bool is_ragged = (reinterpret_cast<uintptr_t>(job.values.data) | job.values.stride) % kCacheLine;
   for (int64_t segment = 0; segment < segments.count; ++segment) {
     const int first = segments.offsets[segment], last = segments.offsets[segment + 1];
     float divisor = 1;
     if (job.mode == Reduction::mean) {
       divisor = segments.weights ? 0 : last - first;
-      for (int entry = first; segments.weights && entry < last; ++entry) {
-        divisor += segments.weights[entry];
-      }
+      for (int entry = first; segments.weights && entry < last; ++entry) divisor += segments.weights[entry];
     }
-    char* out = job.out.row(segment);
+    char* out = job.out.row(rows[segment]);
+    fetch_row(job.out.row(rows[lesser(segment + kSegmentsAhead, segments.count - 1)]),
+              lesser<int64_t>(job.out.row_bytes(), 16 * kCacheLine));
     for_strips(job.values.columns, [&](int column, auto vectors, auto lanes) LATTICE_LAMBDA {
       Vec totals[vectors.value];
-      const Vec start = Mode == Reduction::max && first < last ? splat(-__builtin_inff()) : Vec{};
-      repeat(vectors, [&](int v) LATTICE_LAMBDA { totals[v] = start; });
+      repeat(vectors, [&](int v) LATTICE_LAMBDA {
+        totals[v] = Mode == Fold::max && first < last ? splat(-__builtin_inff()) : Vec{};
+        if (Mode == Fold::product && job.shift) totals[v] = load(job.shift, column + v * kLanes, lanes);
+      });
+      const Matrix values = job.values.column_range(column, 0);
       for (int entry = first; entry < last; ++entry) {
-        if (column == 0) fetch_row(job.values.row(segments.sources[entry + distance]), fetched);
         const int source = segments.sources[entry];
-        const Vec weight = splat(segments.weights ? segments.weights[entry] : 1);
+        const char *row = values.row(source), *soon = values.row(segments.sources[entry + distance]);
+        const char* factors = Mode == Fold::product ? job.factors.row(job.taps[entry]) : nullptr;
+        const Vec weight = splat(Mode == Fold::sum && segments.weights ? segments.weights[entry] : 1);
+        if (is_ragged) fetch(beyond(soon, ((vectors.value - 1) * kLanes + lanes) * sizeof(T) - 1));
         repeat(vectors, [&](int v) LATTICE_LAMBDA {
+          if (v * kLanes * sizeof(T) % kCacheLine == 0) fetch(soon + v * kLanes * sizeof(T));
           const int at = column + v * kLanes;
-          const Vec value = load<T>(job.values.row(source), at, lanes);
-          if constexpr (Mode == Reduction::sum) {
+          const Vec value = load<T>(row, v * kLanes, lanes);
+          if constexpr (Mode == Fold::sum) {
             totals[v] = multiply_add(value, weight, totals[v]);
-          } else if constexpr (Mode == Reduction::max) {
+          } else if constexpr (Mode == Fold::product) {
+            totals[v] = multiply_add(value, load<T>(factors, at, lanes), totals[v]);
+          } else if constexpr (Mode == Fold::max) {
             totals[v] = select(value != value, value, select(value > totals[v], value, totals[v]));
           } else {
             const Vec carried = job.payload ? load(job.payload.row(source), at, lanes) : splat(1);
-            totals[v] += select(value == load<T>(job.wanted.row(segment), at, lanes), carried, Vec{});
+            const Vec wanted = load<T>(job.wanted.row(rows[segment]), at, lanes);
+            totals[v] += select(value == wanted, carried, Vec{});
           }
         });
       }
@@ -72,36 +85,10 @@ void reduce_segments(const SegmentReduction& operands) {
 
 inline void reduce(const SegmentReduction& job) {
   with_type(job.values.dtype, [&]<typename T>(T) {
-    if (job.mode == Reduction::max) reduce_segments<T, Reduction::max>(job);
-    else if (job.mode == Reduction::match) reduce_segments<T, Reduction::match>(job);
-    else reduce_segments<T, Reduction::sum>(job);
-  });
-}
-
-constexpr int kLinksAhead = 6;
-
-inline void multiply_depthwise(const Matrix& input, const Links& tap, const Matrix& weight,
-                               const Sums& running) {
-  const Matrix feats = input;
-  const Links links = tap;
-  const Sums sums = running;
-  with_type(feats.dtype, [&]<typename T>(T) LATTICE_LAMBDA {
-    for_strips(feats.columns, [&](int column, auto vectors, auto lanes) LATTICE_LAMBDA {
-      Vec factors[vectors.value];
-      repeat(vectors, [&](int v) LATTICE_LAMBDA {
-        factors[v] = load<T>(weight.data, column + v * kLanes, lanes);
-      });
-      for (int link = 0; link < links.count; ++link) {
-        const char* soon = feats.row(links.sources[lesser(link + kLinksAhead, links.count - 1)]);
-        const char* from = feats.row(links.sources[link]);
-        float* to = sums.at(links.slots[link]);
-        repeat(vectors, [&](int v) LATTICE_LAMBDA {
-          const int at = column + v * kLanes;
-          if (v * kLanes * sizeof(T) % kCacheLine == 0) fetch(soon + at * sizeof(T));
-          store(to, at, multiply_add(load<T>(from, at, lanes), factors[v], load(to, at)));
-        });
-      }
-    });
+    if (job.factors) reduce_segments<T, Fold::product>(job);
+    else if (job.mode == Reduction::max) reduce_segments<T, Fold::max>(job);
+    else if (job.mode == Reduction::match) reduce_segments<T, Fold::match>(job);
+    else reduce_segments<T, Fold::sum>(job);
   });
 }
 

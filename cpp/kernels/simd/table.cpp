@@ -15,7 +15,6 @@ extern const MicroKernels kernels = {
     .load_tile = load_tile,
     .multiply = multiply,
     .multiply_outer = multiply_outer,
-    .multiply_depthwise = multiply_depthwise,
     .correlate_depthwise = correlate_depthwise,
     .finish = finish,
     .gather = gather,

@@ -99,8 +99,8 @@ LATTICE_INLINE const char* beyond(const void* address, int64_t bytes) {
 }
 
 LATTICE_INLINE void fetch_row(const char* row, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kCacheLine) fetch(row + at);
-  fetch(row + bytes - 1);
+  const int64_t skipped = reinterpret_cast<uintptr_t>(row) % kCacheLine;
+  for (int64_t at = -skipped; at < bytes; at += kCacheLine) fetch(beyond(row, at));
 }
 
 // Call body(row) on each row, while those of the given matrices that come soon are fetched. The

@@ -63,11 +63,13 @@ def depthwise(
 def depthwise_weight_gradient(
     feats: mx.array, cotangent: mx.array, kernel_map: _Map, volume: int, /
 ) -> mx.array: ...
+def order_segments(
+    offsets: mx.array, sources: mx.array, weights: _Operand, order: mx.array, /
+) -> mx.array: ...
 def segment_reduce(
     values: mx.array,
-    offsets: mx.array,
-    sources: mx.array,
-    weights: _Operand,
+    segments: Sequence[_Operand],
+    count: int,
     mode: str,
     wanted: _Operand,
     payload: _Operand,

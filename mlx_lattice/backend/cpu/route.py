@@ -31,6 +31,7 @@ from mlx_lattice.backend.structures import (
 
 _HAS_FAST_MATMUL = sys.platform == "darwin"
 _NOT_PACKED = (0, 0, False)
+_CACHED_BYTES = 4 << 20
 
 
 def _hashed(index: RowIndex) -> mx.array:
@@ -75,6 +76,19 @@ def _build_plan(kernel_map: KernelMap) -> tuple[mx.array, bool]:
 def _plan(kernel_map: KernelMap | None) -> tuple[mx.array | None, bool]:
     """The handle of the map's plan, and whether that numbers the taps in reverse."""
     return (None, False) if kernel_map is None else kernel_map.cached(_build_plan)
+
+
+def _ordered(segments: Segments) -> mx.array:
+    assert segments.places is not None
+    order = segments.places.cached(_sorted)[0]
+    return native.order_segments(segments.offsets, segments.sources, segments.weights, order)
+
+
+def _layout(segments: Segments, values: mx.array) -> Sequence[mx.array | None]:
+    """The segments' arrays, or their ordered copy if the values are too many for the cache."""
+    if segments.places is None or segments.places.traced or values.nbytes < _CACHED_BYTES:
+        return (segments.offsets, segments.sources, segments.weights, None)
+    return (None, None, None, segments.cached(_ordered))
 
 
 def _concatenate(cotangent: mx.array | None, *parts: mx.array) -> list[mx.array]:
@@ -179,14 +193,14 @@ class CpuRoute(Route):
         return native.depthwise_weight_gradient(feats, cotangent, plan, kernel_map.volume)
 
     def segment_reduce(self, values: mx.array, segments: Segments, mode: Reduction) -> mx.array:
-        offsets, sources, weights = segments.offsets, segments.sources, segments.weights
-        return native.segment_reduce(values, offsets, sources, weights, mode, None, None)
+        layout = _layout(segments, values)
+        return native.segment_reduce(values, layout, segments.n_out, mode, None, None)
 
     def segment_match(
         self, values: mx.array, segments: Segments, wanted: mx.array, payload: mx.array | None
     ) -> mx.array:
-        offsets, sources = segments.offsets, segments.sources
-        return native.segment_reduce(values, offsets, sources, None, "match", wanted, payload)
+        layout = _layout(segments, values)
+        return native.segment_reduce(values, layout, segments.n_out, "match", wanted, payload)
 
     def channel_affine(
         self, values: mx.array, center: mx.array | None, epilogue: Epilogue

@@ -137,7 +137,10 @@ class PointVoxelMap(_KeepsSegments):
         def build() -> backend.Segments:
             rows = checked_rows(self.rows, n_active, "point_voxel_map.rows", absent=True)
             width = 1 if self._built_for.get("interpolation") == "nearest" else _CORNERS
-            return backend.segments_from_table(rows[:, :width], n_rows, self.weights[:, :width])
+            cells = self._built_for.get("cells")
+            places = None if cells is None else backend.RowIndex(cells)
+            weights = self.weights[:, :width]
+            return backend.segments_from_table(rows[:, :width], n_rows, weights, places)
 
         return self._kept((n_rows, n_active), (self.rows, self.weights), build)
 
@@ -191,7 +194,9 @@ def point_map(located: Located, voxels: Geometry, interpolation: Interpolation) 
             f"points have 3 axes and the voxels have {voxels.ndim}; use a TensorField."
         )
     if interpolation == "linear":
-        return PointVoxelMap(*corner_rows(located, voxels))
+        result = PointVoxelMap(*corner_rows(located, voxels))
+        result._built_for["cells"] = located.cells
+        return result
     own = containing_rows(located, voxels)[:, None]
     rows = mx.pad(own, [(0, 0), (0, _CORNERS - 1)], constant_values=-1)
     result = PointVoxelMap(rows, (rows >= 0).astype(mx.float32))
