@@ -134,7 +134,9 @@ class Tracer:
     def _target(self, result: SparseTensor) -> Value:
         support = self._recording.support(result)
         if support is None:
-            raise InexpressibleError("target coordinates that are not those of a traced tensor")
+            raise InexpressibleError(
+                "target coordinates that are stored, grown or cropped by the model"
+            )
         return support
 
     def _added_input(self, owner: Value, role: str) -> Value:
