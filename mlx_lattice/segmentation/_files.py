@@ -79,7 +79,7 @@ def _write(
     model: SegmentationModel, job: _Job, predicted: np.ndarray, scores: dict[str, Any]
 ) -> dict[str, str]:
     """Write what a job asks for, and say where it went."""
-    written = {}
+    written: dict[str, str] = {}
     if job.out:
         field = write_predictions(str(job.source), job.out, predicted, field=job.field)
         written.update(output=str(job.out), field=field)

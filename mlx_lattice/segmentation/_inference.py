@@ -134,7 +134,9 @@ def predict_scene(
     if tiles is None:
         tiles = Tiling().plan(model, scene, at_least=rank_and_size(group)[1])
     classes = np.array(model.classes)
-    classes = classes.astype(np.result_type(*map(np.min_scalar_type, model.classes)))
+    classes = classes.astype(
+        np.result_type(*map(np.min_scalar_type, (classes.min(), classes.max())))
+    )
     predicted, own = np.zeros(scene.rows, classes.dtype), ConfusionMatrix()
     for tile in shard(tiles, group):
         rows, outputs, labels = predict_tile(model, scene, tile)

@@ -92,6 +92,11 @@ class SegmentationModel:
         """The size of the weights in memory."""
         return sum(array.nbytes for array in flat_weights(self.network).values())
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any layer has packed weights."""
+        return bool(_quantized_layers(self.network))
+
     def scene(self, source: Source, **options: Any) -> Scene:
         """Prepare a file or a cloud for this model. The options are those of :class:`Scene`."""
         return Scene(source, self.voxel_size, self.features, self.labels, unit=self.unit, **options)
@@ -210,7 +215,7 @@ def quantize_model(
         bits: 4 or 8.
         group_size: Input channels that share a scale: 32, 64 or 128, or else by layer width.
     """
-    if _quantized_layers(model.network):
+    if model.is_quantized:
         raise ValueError("The model is already quantised; start from the float one.")
     network = copy.deepcopy(model.network)
 

@@ -81,7 +81,7 @@ def prepare(
     """The model to train, the training scenes and the validation scenes."""
     base = resumed or (load_model(settings.init) if settings.init else None)
     # Most formats are read whole for each look at them.
-    peek = functools.lru_cache(_SAMPLED_FILES)(first_points)
+    peek: Any = functools.lru_cache(_SAMPLED_FILES)(first_points)
     features, unit = _inputs([*files, *val], settings, base, peek)
     # A file that declares no unit is taken to be in metres, never silently in feet.
     is_unit_assumed = base is None and unit != "metre" and not settings.convert_units

@@ -92,6 +92,7 @@ def test_mistakes_are_reported_before_any_work(trained, towns, refusal, tmp_path
     assert "name a folder" in refusal("segment", trained, *towns, "--out", out / "one.laz")
     assert "not a model folder" in refusal("segment", tmp_path, towns[0], "--out", out)
     assert "picture" in refusal("segment", trained, towns[0], "--out", out, "--plot", "a.doc")
+    assert "overwrite" in refusal("quantize", trained, "--out", trained)
     assert "no field of labels" in refusal("evaluate", trained, bare)
     model = seg.load_model(trained)
     wide = seg.SegmentationModel(model.network, 0.6, model.features, [0, 1, 2, 3, 300])

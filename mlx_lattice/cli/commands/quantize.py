@@ -28,10 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     model = segmentation.load_model(args.model)
-    if Path(args.out).exists() and Path(args.out).samefile(args.model):
-        raise ValueError(
-            f"Writing {args.out} would overwrite the float model; name another folder."
-        )
+    if (
+        Path(args.out, "config.json").exists()
+        and not segmentation.load_model(args.out).is_quantized
+    ):
+        raise ValueError(f"Writing {args.out} would overwrite a float model; name another folder.")
     packed = segmentation.quantize_model(model, bits=args.bits, group_size=args.group_size)
     segmentation.save_model(packed, args.out)
     return {

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out-field",
         metavar="NAME",
         help="the field for the predictions; a new name keeps the true classes beside them "
-        "(default: classification in LAS, else the input's field of classes or label)",
+        "(default: a --label-field named here or in training, if the input has it; else "
+        "classification in LAS, and the input's field of classes or label elsewhere)",
     )
     parser.add_argument(
         "--plot",
