@@ -66,8 +66,10 @@ METAL_FUNC void clear_sums(thread simdgroup_float8x8* sums) {
 template <typename O>
 METAL_FUNC void accumulate_quad(
     thread simdgroup_float8x8* sums, simdgroup_matrix<O, 8, 8> left, vec<O, 4> right) {
-  simdgroup_multiply_accumulate(sums[0], left, fragment_of<O>(right.x, right.y), sums[0]);
-  simdgroup_multiply_accumulate(sums[1], left, fragment_of<O>(right.z, right.w), sums[1]);
+  simdgroup_matrix<O, 8, 8> low = fragment_of<O>(right.x, right.y);
+  simdgroup_matrix<O, 8, 8> high = fragment_of<O>(right.z, right.w);
+  simdgroup_multiply_accumulate(sums[0], left, low, sums[0]);
+  simdgroup_multiply_accumulate(sums[1], left, high, sums[1]);
 }
 
 METAL_FUNC float4 quad_of_sums(thread simdgroup_float8x8* sums) {

@@ -1,3 +1,4 @@
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from mlx_lattice.backend import current_route
 from mlx_lattice.backend.metal import selfcheck
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# Otherwise the newest Apple GPUs round float32 to 10 bits inside MLX's own matmul.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 @pytest.fixture(scope="session")
@@ -25,8 +29,10 @@ def route(request, monkeypatch):
     monkeypatch.setenv("MLX_LATTICE_BACKEND", request.param)
     with ExitStack() as stack:
         if request.param == "metal" and not mx.metal.is_available():
-            from metal.emulator import emulated
+            from metal.emulator import emulated, unavailable_reason
 
+            if reason := unavailable_reason():
+                pytest.skip(reason)
             stack.enter_context(emulated())
         if request.param == "metal":
             # A faulty shader must fail the test, not fall back to the reference.

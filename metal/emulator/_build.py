@@ -20,18 +20,23 @@ from metal.emulator import _lint
 from metal.emulator._translate import Translation
 
 _HERE = Path(__file__).resolve().parent
-_COMMON = ["-triple", "x86_64-unknown-linux-gnu", "-target-cpu", "x86-64-v3"]
+_MACHINE = platform.machine()
+_PROCESSORS = {"x86_64": ["-target-cpu", "x86-64-v3"], "aarch64": ["-target-feature", "+neon"]}
+_COMMON = ["-triple", f"{_MACHINE}-unknown-linux-gnu", *_PROCESSORS.get(_MACHINE, [])]
 _COMMON += ["-mrelocation-model", "pic", "-pic-level", "2", "-relaxed-aliasing"]
 _COMMON += ["-ffp-contract=off", "-fgnuc-version=4.2.1", "-fno-rtti", "-ferror-limit", "5"]
 _RUNTIME = [*_COMMON, "-x", "c++", "-std=c++20", "-O2", "-fwrapv", "-fvisibility=hidden"]
 _SANITIZERS = "thread,array-bounds,signed-integer-overflow,integer-divide-by-zero"
 _SHADER = [*_COMMON, "-x", "clcpp", "-cl-std=clc++2021", "-cl-single-precision-constant"]
+_SHADER += ["-cl-ext=+all"]  # Only the x86 target has half without being told.
 _SHADER += ["-O1", "-fno-unroll-loops", "-flax-vector-conversions=none", "-discard-value-names"]
 _SHADER += ["-fbfloat16-excess-precision=none", "-ftrivial-auto-var-init=pattern"]
 _SHADER += [f"-fsanitize={_SANITIZERS}", "-mllvm", "-tsan-instrument-func-entry-exit=0"]
 _SHADER += ["-mllvm", "-tsan-instrument-read-before-write", "-Wno-everything"]
 _SHADER += ["-Werror=return-type", "-Werror=c++11-narrowing", "-disable-llvm-verifier"]
 _SHADER += ["-disable-free", "-fno-validate-pch"]
+# On Arm this pass narrows loads to 12 bytes, a size that has no hook.
+_SHADER += ["-mllvm", "-disable-vector-combine"]
 # Shaders run once or twice, so quick code generation pays better than quick code.
 _SHADER += ["-mllvm", "-fast-isel", "-mllvm", "-optimize-regalloc=0", "-mllvm", "-disable-lsr"]
 _SOURCE_NAME = "shader.clcpp"
@@ -48,11 +53,20 @@ class CompileError(Exception):
 
 def unavailable_reason() -> str | None:
     """Why the emulator cannot run on this machine, or None if it can."""
-    if sys.platform != "linux" or platform.machine() != "x86_64":
-        return "the Metal emulator runs on x86-64 Linux only; a Mac runs the shaders themselves"
+    if sys.platform != "linux":
+        return "the Metal emulator runs on Linux only; a Mac runs the shaders themselves"
+    if _MACHINE not in _PROCESSORS:
+        return f"the Metal emulator runs on x86-64 and aarch64, and this is {_MACHINE}"
+    if _MACHINE == "x86_64" and not _has_avx2():
+        return "the Metal emulator needs AVX2, which this processor lacks"
     if importlib.util.find_spec("ziglang") is None:
         return "the Metal emulator needs a compiler: pip install ziglang==0.17.1"
     return None
+
+
+@functools.cache
+def _has_avx2() -> bool:
+    return b"avx2" in Path("/proc/cpuinfo").read_bytes().split()
 
 
 def runtime_library() -> Path:
@@ -135,7 +149,7 @@ def _digest(data: bytes) -> str:
 def _toolchain_digest() -> str:
     files = [*_HERE.glob("shim/*.h"), *_HERE.glob("runtime/*"), Path(__file__), _HERE / "_lint.py"]
     # The precompiled shim refers to its sources by path.
-    identity = f"{importlib.metadata.version('ziglang')} {_HERE}".encode()
+    identity = f"{importlib.metadata.version('ziglang')} {_MACHINE} {_HERE}".encode()
     return _digest(b"".join([identity, *(file.read_bytes() for file in sorted(files))]))
 
 

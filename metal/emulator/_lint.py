@@ -12,7 +12,9 @@ Violation = tuple[int, str]
 _FORBIDDEN_WORDS = {
     r"double": "Metal has no double",
     r"long\s+long|\d+[uU]?(?:ll|LL)[uU]?": "Metal has no long long; long has 64 bits",
-    r"vertex|fragment": "this word is reserved in Metal",
+    r"vertex|fragment|kernel(?!\]\])|ray_data|object_data|threadgroup_imageblock": (
+        "this word is reserved in Metal"
+    ),
     r"goto|new|virtual|try|throw": "Metal does not have this part of C++",
     r"__(?:global|local|private|constant|generic)": "this is OpenCL, not Metal",
 }

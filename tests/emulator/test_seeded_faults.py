@@ -89,6 +89,15 @@ FAULTS = {
     "64-bit CAS": build_fault("int, uint and float", CLAIM, ("uint", "ulong"), [64], **COUNTER),
     "lambda": build_fault("no lambdas", COPY, ("x[i]", "[](float v) { return v; }(x[i])")),
     "reserved word": build_fault("reserved", "uint local = i; y[i] = local;", ("local", "vertex")),
+    "kernel as a name": build_fault("reserved", "uint k = i; y[i] = k;", ("k", "kernel")),
+    "temporary matrix operand": build_fault(
+        "no matching function",
+        SQUARE,
+        ("(d, a, a)", "(d, a, simdgroup_float8x8(a))"),
+        SQUARED,
+        threads=32,
+        size=64,
+    ),
     "bare constant": build_fault(
         "declared constant",
         "y[i] = x[i] * ONE;",

@@ -5,8 +5,9 @@
 namespace emu {
 
 // Each region sits in the middle of its own slot of address space. An address then names its
-// region by a shift, and an overrun by any 32-bit index cannot land in another region.
-constexpr int kSlotBits = 37;
+// region by a shift, and an overrun by any 32-bit index cannot land in another region. Slots are
+// smaller where address space is short, as under an Arm kernel with 39-bit addresses.
+constexpr int kMostSlotBits = 37, kFewestSlotBits = 26;
 constexpr int kBufferSlots = 32;
 constexpr int kSlots = 64;
 constexpr u64 kStackBytes = (256 << 10) + 832;  // the odd part spreads stacks over cache sets
@@ -38,7 +39,7 @@ struct Region {
   bool writable, initialised;
 };
 
-static u64 arena, stacks;
+static u64 arena, stacks, slot_bits;
 static Region regions[kSlots];
 static u64 accesses;
 
@@ -51,15 +52,18 @@ static Stamp tick() { return now += 1 << 16; }
 static bool reserve_address_space() {
   constexpr int kNone = 0, kReadWrite = 3, kPrivateAnonymousUnreserved = 0x4022;
   if (arena) return true;
-  void* slots = mmap(nullptr, u64(kSlots) << kSlotBits, kNone, kPrivateAnonymousUnreserved, -1, 0);
   void* stack = mmap(nullptr, kStackBytes * kMaxThreads, kReadWrite, kPrivateAnonymousUnreserved, -1, 0);
-  if (long(slots) == -1 || long(stack) == -1) return false;
-  arena = u64(slots);
+  if (long(stack) == -1) return false;
   stacks = u64(stack);
-  return true;
+  for (slot_bits = kMostSlotBits; slot_bits >= kFewestSlotBits; --slot_bits) {
+    void* slots = mmap(nullptr, u64(kSlots) << slot_bits, kNone, kPrivateAnonymousUnreserved, -1, 0);
+    if (long(slots) != -1) return arena = u64(slots);
+  }
+  return false;
 }
 
-static u64 slot_middle(int slot) { return arena + (u64(slot) << kSlotBits) + (1ul << (kSlotBits - 1)); }
+static u64 half_slot() { return 1ul << (slot_bits - 1); }
+static u64 slot_middle(int slot) { return arena + (u64(slot) << slot_bits) + half_slot(); }
 
 static Cell* new_cells(u64 count) {
   Cell* cells = static_cast<Cell*>(calloc(count, sizeof(Cell)));
@@ -72,7 +76,7 @@ static Region& open_region(int slot, const char* name, u64 bytes, u32 element_by
   Region& region = regions[slot];
   u64 needed = (bytes + misalignment + 0xffff) & ~0xfffful;
   if (needed > region.mapped_bytes) {
-    if (mprotect(reinterpret_cast<void*>(slot_middle(slot)), needed, 3))
+    if (needed > half_slot() || mprotect(reinterpret_cast<void*>(slot_middle(slot)), needed, 3))
       fail("resources", "there is no memory left for the %lu bytes of '%s'", bytes, name);
     region.mapped_bytes = needed;
   }
@@ -166,7 +170,7 @@ static inline void record(Region& region, u64 offset, u64 bytes, Stamp me) {
 template <bool kWrite>
 [[gnu::always_inline]] static inline void check(u64 address, u64 bytes, u64 alignment, Stamp who) {
   const char* verb = kWrite ? "writes" : "reads";
-  u64 slot = (address - arena) >> kSlotBits;
+  u64 slot = (address - arena) >> slot_bits;
   if (slot >= kSlots) {
     if (address - stacks < kStackBytes * kMaxThreads) return;
     if (!kWrite && address >= launch.image_begin && address < launch.image_end) return;

@@ -115,13 +115,6 @@ static void run_thread() {
   yield();
 }
 
-// Lays out a stack so that switching to it enters `function`.
-static void* new_fiber(u64 stack_top, void (*function)()) {
-  void** frame = reinterpret_cast<void**>(stack_top) - 2;
-  *frame = reinterpret_cast<void*>(function);
-  return frame - kSavedRegisters;
-}
-
 static void run_group(Position position) {
   const u32* size = position.threads_per_threadgroup;
   thread_count = size[0] * size[1] * size[2];

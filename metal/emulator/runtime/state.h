@@ -1,6 +1,7 @@
 // The state of the launch in progress, and how a fault ends it.
 #pragma once
 #include "abi.h"
+#include "fiber.h"
 
 // Built without system headers, so that the compiler in the ziglang wheel is all it needs.
 extern "C" {
@@ -13,21 +14,7 @@ void* mmap(void*, unsigned long, int, int, int, long);
 int mprotect(void*, unsigned long, int);
 int snprintf(char*, unsigned long, const char*, ...);
 int vsnprintf(char*, unsigned long, const char*, __builtin_va_list);
-// Saves the running fiber's stack pointer in *from and resumes the fiber saved in `to`.
-void emu_switch(void** from, void* to);
 }
-
-asm(R"(
-  .text
-  .globl emu_switch
-  .hidden emu_switch
-emu_switch:
-  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
-  mov %rsp, (%rdi)
-  mov %rsi, %rsp
-  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
-)");
 
 namespace emu {
 
@@ -37,7 +24,6 @@ using u64 = unsigned long;
 constexpr int kLanes = 32;
 constexpr int kMaxThreads = 256;
 constexpr int kMaxSimdGroups = kMaxThreads / kLanes;
-constexpr int kSavedRegisters = 6;
 
 // Buffer and Launch are mirrored in _runtime.py.
 struct Buffer {

@@ -149,17 +149,19 @@ namespace metal {
 EMU_MATRIX_COPIES(__global)
 EMU_MATRIX_COPIES(__local)
 
+// Metal's specification takes every operand by a reference that is not const.
 template <typename D, typename A, typename B, typename C>
-EMU_INLINE void simdgroup_multiply_accumulate(emu::Matrix8x8<D>& d, const emu::Matrix8x8<A>& a,
-                                              const emu::Matrix8x8<B>& b, const emu::Matrix8x8<C>& c, EMU_LINE) {
+EMU_INLINE void simdgroup_multiply_accumulate(emu::Matrix8x8<D>& d, emu::Matrix8x8<A>& a,
+                                              emu::Matrix8x8<B>& b, emu::Matrix8x8<C>& c, EMU_LINE) {
   const ulong pair = emu_matrix_multiply(emu::as_floats(a), emu::as_floats(b), emu::as_floats(c), line);
   d.pair_[0] = emu::narrow<D>(uint(pair));
   d.pair_[1] = emu::narrow<D>(uint(pair >> 32));
 }
 
 template <typename D, typename A, typename B>
-EMU_INLINE void simdgroup_multiply(emu::Matrix8x8<D>& d, const emu::Matrix8x8<A>& a, const emu::Matrix8x8<B>& b, EMU_LINE) {
-  simdgroup_multiply_accumulate(d, a, b, make_filled_simdgroup_matrix<float, 8>(0), line);
+EMU_INLINE void simdgroup_multiply(emu::Matrix8x8<D>& d, emu::Matrix8x8<A>& a, emu::Matrix8x8<B>& b, EMU_LINE) {
+  simdgroup_float8x8 zeros = make_filled_simdgroup_matrix<float, 8>(0);
+  simdgroup_multiply_accumulate(d, a, b, zeros, line);
 }
 
 }  // namespace metal
