@@ -71,3 +71,15 @@ def test_an_index_is_hashed_once(counts):
     for size in (3, 5):
         ROUTE.neighbor_table(searched(index, index, cube(size)))
     assert counts.by_kernel["hash_insert"] == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 27), (9, 32), (20, 125)], ids=str)
+def test_entries_of_a_table(shaders, rng, shape):
+    table = rng.integers(0, 99, shape) * rng.integers(0, 2, shape) - 1
+    table[0, 0] = 0
+    counts = agree("count_entries", mx.array(table, mx.int32))
+    offsets = mx.array(np.cumsum([0, *np.asarray(counts)]), mx.int32)
+    entries = agree("list_entries", mx.array(table, mx.int32), offsets, table.size)
+    expected = (*np.nonzero(table >= 0), table[table >= 0])
+    for actual, wanted in zip(entries, expected, strict=True):
+        np.testing.assert_array_equal(actual, np.pad(wanted, (0, table.size - wanted.size)))

@@ -12,6 +12,7 @@ from mlx_lattice.backend import Epilogue, RowIndex, reference
 from mlx_lattice.backend.metal import launch, selfcheck, shader
 from mlx_lattice.backend.metal.route import ROUTE
 from mlx_lattice.backend.route import Route
+from mlx_lattice.backend.structures import NeighborSearch
 from tests.metal.cases import cloud, cube, floats, packed, searched, submanifold
 
 KERNELS = [
@@ -30,6 +31,7 @@ def use_every_kernel(dtype):
     long = backend.Segments(
         mx.array([0, 400]), mx.array(rng.integers(0, 30, 400), mx.int32), None, 30
     )
+    search = NeighborSearch(index, index, 2, 1)
     calls = [
         ("unique_rows", rows, None),
         ("lookup_rows", index, rows[:1]),
@@ -39,6 +41,10 @@ def use_every_kernel(dtype):
         ("neighbor_table", searched(index, index, cube(2, 2), 2).T),
         ("prepare", kernel_map),
         ("group_by", rows[:, 0], 2),
+        ("count_entries", rows),
+        ("list_entries", mx.abs(rows), mx.arange(0, 93, 3), 90),
+        ("count_neighbors", search),
+        ("nearest_neighbors", search, mx.arange(31), 30),
         ("gather_gemm", [feats], floats(rng, 3, 9, 8), kernel_map, Epilogue(shift=vector[:3])),
         ("gather_gemm", [feats[:, :3]], floats(rng, 20, 9, 3), kernel_map, Epilogue()),
         ("gather_gemm", [feats[:, :4]], packed(rng, (3, 9, 4), 8), kernel_map, Epilogue()),

@@ -69,6 +69,19 @@ def test_a_broken_shader_warns_once_and_the_reference_takes_over(edit, fault, me
     assert len(backend.backend_info()["failed_shaders"]) == 2
 
 
+def test_a_gpu_that_sums_float16_in_float16_is_found_out(edit):
+    last = "  simdgroup_multiply_accumulate(sums[1], left, high, sums[1]);"
+    element = "sums[1].thread_elements()[0]"
+    edit("fragments.h", last, f"{last} {element} = O({element});")
+    convolve, feats, _ = convolution(mx.float16)
+    with pytest.warns(ShaderWarning, match="disagrees"):
+        mx.eval(mx.grad(lambda x: convolve(x).sum())(feats))
+    assert {label.split("(")[0] for label in selfcheck.failures()} == {
+        "gather_gemm",
+        "weight_gradient",
+    }
+
+
 def test_sound_shaders_go_on_beside_a_broken_one(edit, device):
     edit(*WRONG)
     convolve, feats, _ = convolution()

@@ -116,7 +116,8 @@ def _search_table(kernel_map: KernelMap) -> mx.array:
     assert isinstance(links, SearchedLinks)
     source, target, mirrored = links.source, links.target, links.mirrored
     slots = source.cached(_index_table)
-    stride, offsets = host_ints((1, *links.stride)), np.pad(links.offsets, ((0, 0), (1, 0)))
+    stride, offsets = host_ints((1, *links.stride)), np.zeros((volume, 1 + len(links.stride)), int)
+    offsets[:, 1:] = links.offsets
     mask = optional(target.mask, mx.bool_)
     return _SEARCH(
         inputs=[slots, source.rows, target.rows, mask, stride, host_ints(offsets)],

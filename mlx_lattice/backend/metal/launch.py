@@ -63,14 +63,13 @@ def launch(
         The outputs.
     """
     _check_threads(grid, threadgroup)
-    shapes = [tuple(shape) for shape in output_shapes]
-    _check_buffers([x.shape if isinstance(x, mx.array) else () for x in inputs] + shapes)
+    _check_buffers(inputs, output_shapes)
     arguments: dict[str, Any] = {
         "inputs": list(inputs),
         "template": list(template),
         "grid": tuple(grid),
         "threadgroup": tuple(threadgroup),
-        "output_shapes": shapes,
+        "output_shapes": list(map(tuple, output_shapes)),
         "output_dtypes": list(output_dtypes),
         "init_value": init_value,
     }
@@ -80,7 +79,7 @@ def launch(
 
 
 def _check_threads(grid: Sequence[int], threadgroup: Sequence[int]) -> None:
-    if len(grid) != 3 or not all(0 < threads <= _MAX_GRID for threads in grid):
+    if len(grid) != 3 or min(grid) < 1 or max(grid) > _MAX_GRID:
         raise ValueError(
             f"[launch] grid is {tuple(grid)}; pass three thread counts from 1 to {_MAX_GRID}, "
             "and return before launching when there is no work."
@@ -96,7 +95,9 @@ def _check_threads(grid: Sequence[int], threadgroup: Sequence[int]) -> None:
         )
 
 
-def _check_buffers(shapes: Sequence[tuple[int, ...]]) -> None:
+def _check_buffers(inputs: Sequence[Any], output_shapes: Sequence[Sequence[int]]) -> None:
+    # Reading a size is much quicker than reading a shape.
+    shapes = [() if getattr(x, "size", 1) else x.shape for x in inputs] + list(output_shapes)
     if len(shapes) > MAX_BUFFERS:
         raise ValueError(
             f"[launch] there are {len(shapes)} inputs and outputs; Metal binds at most "

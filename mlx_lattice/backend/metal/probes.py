@@ -28,6 +28,8 @@ from mlx_lattice.backend.structures import (
 Cases = Iterator[tuple[Any, ...]]
 
 _CHANNELS = 7
+# Operands this large overflow float16 products and sums, which Apple does not promise to widen.
+_LARGE = 8192
 
 
 class _Source:
@@ -122,6 +124,16 @@ def group_by() -> Cases:
     yield _Source().ints(-1, 12, 40), 10
 
 
+def count_entries() -> Cases:
+    yield (_Source().ints(-1, 3, 11, 37),)
+
+
+def list_entries() -> Cases:
+    for (table,) in count_entries():
+        offsets = np.cumsum([0, *(np.asarray(table) >= 0).sum(axis=1)])
+        yield table, mx.array(offsets, mx.int32), int(offsets[-1]) + 2
+
+
 def count_neighbors(width: int) -> Cases:
     source = _Source()
     index = source.index(source.rows(width))
@@ -147,19 +159,19 @@ def gather_gemm(variant: GemmVariant) -> Cases:
             transposed = bits == 8
             weight = source.packed(shape[::-1] if transposed else shape, bits, stored)
             weight = dataclasses.replace(weight, transposed=transposed)
-        yield (
-            [source.floats(n_rows, width) for width in widths],
-            weight,
-            source.table_map(n_rows, volume) if volume > 1 else None,
-            source.epilogue(n_rows, out_channels, "relu") if bits == 4 else NO_EPILOGUE,
-        )
+        parts, epilogue = [source.floats(n_rows, width) for width in widths], NO_EPILOGUE
+        if bits == 4:
+            parts = [part * _LARGE for part in parts]
+            epilogue = source.epilogue(n_rows, out_channels, "relu")
+            epilogue = epilogue._replace(scale=source.vector(out_channels) / _LARGE)
+        yield parts, weight, source.table_map(n_rows, volume) if volume > 1 else None, epilogue
 
 
 def weight_gradient(dtype: mx.Dtype, whole: bool, tile: Tile) -> Cases:
     source = _Source(dtype)
     feats, cotangent = (source.floats(35, size + 3 + whole) for size in (tile.columns, tile.rows))
     for kernel_map in (source.table_map(35, 3), None):
-        yield feats, cotangent, kernel_map
+        yield feats * _LARGE, cotangent * 8, kernel_map
 
 
 def depthwise(dtype: mx.Dtype) -> Cases:

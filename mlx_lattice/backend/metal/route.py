@@ -5,6 +5,7 @@ from typing import Any
 from mlx_lattice.backend.metal import (
     channels,
     coordinates,
+    edges,
     neighbors,
     products,
     segments,
@@ -24,6 +25,8 @@ class MetalRoute(Route):
     search_table = staticmethod(coordinates.search_table)
     neighbor_table = staticmethod(coordinates.neighbor_table)
     group_by = staticmethod(coordinates.group_by)
+    count_entries = staticmethod(edges.count_entries)
+    list_entries = staticmethod(edges.list_entries)
     count_neighbors = staticmethod(neighbors.count_neighbors)
     nearest_neighbors = staticmethod(neighbors.nearest_neighbors)
 

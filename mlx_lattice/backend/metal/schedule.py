@@ -1,5 +1,6 @@
 """The order in which products visit output rows, and how many rows go into one launch."""
 
+import functools
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -53,25 +54,32 @@ def schedule_of(kernel_map: KernelMap | None, rows: range) -> Schedule:
     return (kernel_map.T if is_flipped(kernel_map) else kernel_map).cached(_sort_rows, rows)
 
 
-def mask_bits(kernel_map: KernelMap) -> np.ndarray:
+def _mask_bits(kernel_map: KernelMap) -> mx.array:
     """Each tap's bit in the 32-bit mask by which rows are sorted."""
-    ranks = np.arange(kernel_map.volume)
-    if isinstance(kernel_map.links, SearchedLinks):
+    links = kernel_map.links
+    offsets = links.offsets.astype(np.int64).tobytes() if isinstance(links, SearchedLinks) else None
+    return _bits_of_taps(kernel_map.volume, offsets)
+
+
+@functools.lru_cache(maxsize=64)
+def _bits_of_taps(volume: int, offset_bytes: bytes | None) -> mx.array:
+    ranks = np.arange(volume)
+    if offset_bytes is not None:
         # Far taps are the rarest, and sorting by them first wastes the least work.
-        offsets = kernel_map.links.offsets.astype(np.int64)
+        offsets = np.frombuffer(offset_bytes, np.int64).reshape(volume, -1)
         reach = 2 * offsets - offsets.min(axis=0) - offsets.max(axis=0)
         # In a large kernel, the taps in one direction tend to come together.
         reach = np.sign(reach) if len(reach) > _MASK_BITS else reach
         by_distance = np.column_stack([np.abs(reach).sum(axis=1), reach])
         ranks = np.unique(by_distance, axis=0, return_inverse=True)[1].ravel()
     n_ranks = ranks.max() + 1
-    return ranks * min(n_ranks, _MASK_BITS) // n_ranks
+    return host_ints(ranks * min(n_ranks, _MASK_BITS) // n_ranks)
 
 
 def _sort_rows(kernel_map: KernelMap, rows: range) -> Schedule:
     table, volume = kernel_map.cached(neighbor_table), kernel_map.volume
     (ranks,) = _RANK(
-        inputs=[table, host_ints(mask_bits(kernel_map))],
+        inputs=[table, _mask_bits(kernel_map)],
         sizes=[rows.start, volume],
         threads=(len(rows),),
         outputs=[((len(rows),), mx.uint32)],

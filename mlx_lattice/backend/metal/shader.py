@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.backend.metal.launch import MAX_THREADS_PER_GROUP, launch
+from mlx_lattice.backend.tracing import in_transform
 
 __all__ = ["Shader", "absent", "ceil_div", "host_ints", "optional", "sources_digest"]
 
@@ -33,6 +34,8 @@ _KERNEL = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 
+_absent_ids: dict[int, mx.array] = {}
+
 Outputs = Sequence[tuple[Sequence[int], mx.Dtype]]
 
 
@@ -46,10 +49,18 @@ def host_ints(values: Any) -> mx.array:
     return mx.array(np.resize(flat, max(flat.size, _SMALLEST_DEVICE_INPUT)))
 
 
+@functools.lru_cache(maxsize=1024)
+def _size_buffer(*sizes: int) -> mx.array:
+    """Cached, since layers repeat their sizes and each new array is a buffer on the GPU."""
+    return mx.array([int(size) for size in sizes], mx.int32)
+
+
 @functools.cache
 def absent(dtype: mx.Dtype) -> mx.array:
     """Stands in for an input that the kernel is told not to read."""
-    return mx.array([0] * _SMALLEST_DEVICE_INPUT, dtype)
+    array = mx.array([0] * _SMALLEST_DEVICE_INPUT, dtype)
+    _absent_ids[id(array)] = array
+    return array
 
 
 def optional(array: mx.array | None, dtype: mx.Dtype) -> mx.array:
@@ -94,14 +105,12 @@ def _load(folder: Path, family: str, name: str) -> Any:
     )
 
 
-def _as_input(array: mx.array) -> mx.array:
-    if array is absent(array.dtype):
-        return array
-    # A kernel has no derivative of its own, so no transform may find a path through it.
-    array = mx.stop_gradient(array)
-    if array.size >= _SMALLEST_DEVICE_INPUT:
-        return array
-    return mx.broadcast_to(array, (_SMALLEST_DEVICE_INPUT, *array.shape))
+def _as_inputs(arrays: Sequence[mx.array]) -> list[mx.array]:
+    if in_transform():
+        # A kernel has no derivative of its own, so no transform may find a path through it.
+        arrays = [x if id(x) in _absent_ids else mx.stop_gradient(x) for x in arrays]
+    least = _SMALLEST_DEVICE_INPUT
+    return [x if x.size >= least else mx.broadcast_to(x, (least, *x.shape)) for x in arrays]
 
 
 class Shader:
@@ -142,12 +151,12 @@ class Shader:
         width, height = (*threads, 1)[:2]
         across = group or min(width, MAX_THREADS_PER_GROUP)
         packed = [
-            mx.array([int(size) for size in sizes[start : start + _SIZES_PER_BUFFER]], mx.int32)
+            _size_buffer(*sizes[start : start + _SIZES_PER_BUFFER])
             for start in range(0, len(sizes), _SIZES_PER_BUFFER)
         ]
         return launch(
             _load(FOLDER, self.family, self.name),
-            inputs=[*map(_as_input, inputs), *packed],
+            inputs=_as_inputs(inputs) + packed,
             template=list((template or {}).items()),
             grid=(width, height, 1),
             threadgroup=(across, 1 if group else MAX_THREADS_PER_GROUP // across, 1),

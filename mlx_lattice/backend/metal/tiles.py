@@ -112,9 +112,8 @@ def chosen(case: str) -> Tile:
     """The overriding tile, else the one tuned on this device, else the default."""
     if forced := (_overrides.get() or {}).get(case):
         return Tile(*forced)
-    candidates = CASES[case].candidates
-    stored = tuning.stored_tiles().get(case)
-    return next((tile for tile in candidates if tile == stored), candidates[0])
+    candidates, stored = CASES[case].candidates, tuning.stored_tiles().get(case)
+    return candidates[candidates.index(stored) if stored in candidates else 0]
 
 
 def tile_for(operation: Operation, columns: int, dtype: mx.Dtype) -> Tile:
@@ -124,4 +123,5 @@ def tile_for(operation: Operation, columns: int, dtype: mx.Dtype) -> Tile:
     else:
         typical = 96 if -columns % 48 < -columns % 64 else 256
     tile = chosen(_case_name(operation, typical, dtype))
-    return tile._replace(columns=min(tile.columns, columns + -columns % 16))
+    needed = columns + -columns % 16
+    return tile if tile.columns <= needed else Tile(tile.rows, needed, tile.depth)
