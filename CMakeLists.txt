@@ -3,6 +3,7 @@ set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS that MLX sup
 project(mlx_lattice LANGUAGES CXX)
 
 option(LATTICE_PYTHON "Build the Python extensions, and not only the MLX-free kernels" ON)
+option(LATTICE_PORTABLE_ONLY "Leave out the AVX2, AVX-512 and NEON micro-kernels" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,6 +22,7 @@ if(LATTICE_PYTHON)
 endif()
 add_subdirectory(cpp/kernels)
 add_subdirectory(cpp/entropy)
+add_subdirectory(cpp/selftest)
 
 install(DIRECTORY metal/ DESTINATION mlx_lattice/backend/metal/shaders
         FILES_MATCHING PATTERN "*.metal" PATTERN "*.h"

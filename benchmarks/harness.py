@@ -30,6 +30,7 @@ from mlx_lattice.io import read_points
 THREADS_VARIABLE = "MLX_LATTICE_NUM_THREADS"
 SCANS = {"outdoor": ("kitti_sweep.bin", 0.05), "indoor": ("office.pcd", 0.02)}
 MATMUL_SIZE = 2048
+SHARE_OF_LIMIT = "of the matmul limit"
 
 Work = Callable[[], Any]
 
@@ -66,10 +67,8 @@ class Result:
         return self.ratio > self.target if self.is_ceiling else self.ratio < self.target
 
     @property
-    def verdict(self) -> str:
-        if self.target is None:
-            return ""
-        return f"{'≤' if self.is_ceiling else '≥'} {self.target:g}{' MISSED' * self.is_missed}"
+    def bound(self) -> str:
+        return "" if self.target is None else f"{'≤' if self.is_ceiling else '≥'} {self.target:g}"
 
 
 class Timing(NamedTuple):
@@ -188,7 +187,7 @@ class Bench:
         self, work: str, case: Case, flops: float, seconds: float, target: float | None
     ) -> Result:
         share = flops / seconds / self.limit
-        return Result(work, case, milliseconds(seconds), share, "of the matmul limit", target)
+        return Result(work, case, milliseconds(seconds), share, SHARE_OF_LIMIT, target)
 
     def saved(self, coords: np.ndarray) -> str:
         path = self.folder / "coords.npy"
@@ -206,9 +205,8 @@ class Bench:
 def faster_than_spconv(
     work: str, case: Case, ours: Timing, peer_ms: float, target: float
 ) -> Result:
-    against = f"× spconv's speed ({milliseconds(peer_ms / 1e3)})"
-    ratio = peer_ms / 1e3 / ours.median
-    return Result(work, case, milliseconds(ours.median), ratio, against, target)
+    measured = f"{milliseconds(ours.median)} against {milliseconds(peer_ms / 1e3)}"
+    return Result(work, case, measured, peer_ms / 1e3 / ours.median, "× spconv's speed", target)
 
 
 def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
@@ -217,8 +215,9 @@ def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
     table = rich.table.Table("work", *sizes, *engine, "measured", "ratio", "target", box=None)
     for result in results:
         cells = [*dataclasses.astuple(result.case), *(facts.get(name, "") for name in engine)]
+        verdict = result.bound + " MISSED" * result.is_missed
         ratio = f"{result.ratio:.2f} {result.against}"
-        table.add_row(result.work, *map(str, cells), result.measured, ratio, result.verdict)
+        table.add_row(result.work, *map(str, cells), result.measured, ratio, verdict)
     rich.console.Console(width=240, markup=False).print(table)
     if "matmul_gflops" in facts:
         print(f"The matmul limit is {facts['matmul_gflops']:.0f} GFLOP/s.")
@@ -257,6 +256,6 @@ def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Re
         facts["matmul_gflops"] = bench.limit / 1e9
     _print_report(results, facts)
     if options.json:
-        rows = [dataclasses.asdict(result) | {"missed": result.is_missed} for result in results]
+        rows = list(map(dataclasses.asdict, results))
         options.json.write_text(json.dumps(facts | {"results": rows}, indent=1))
     return int(any(result.is_missed for result in results))

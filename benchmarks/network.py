@@ -107,8 +107,8 @@ def _against_spconv(bench: Bench, stage: str) -> Iterator[Result]:
         if peer := bench.spconv(coords, stage, max(1, bench.repeats // 2)):
             yield harness.faster_than_spconv(name, case, timing, peer[key], speed)
             own, other = ours["rss"] / MEBIBYTE, peer["peak_rss_mb"][stage]
-            against = f"of spconv's peak RSS ({other} MiB)"
-            yield Result(name, case, f"{own:.0f} MiB", own / other, against, 0.5, True)
+            measured = f"{own:.0f} against {other} MiB"
+            yield Result(name, case, measured, own / other, "of spconv's peak RSS", 0.5, True)
 
 
 def forward(bench: Bench) -> Iterator[Result]:

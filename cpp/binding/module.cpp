@@ -9,8 +9,8 @@
 using namespace lattice;
 using namespace lattice::binding;
 
-// Whether this is, or is a view or a cast of, an argument that mx.grad is differentiating. MLX marks
-// those with a traced copy, whereas the arguments of mx.compile and mx.vmap have no data.
+// Whether this is, or is a view or a cast of, an argument of mx.grad. MLX marks those with a traced
+// copy, whereas the arguments of mx.compile and mx.vmap have no data.
 static bool is_differentiated(const mx::array& array) {
   const mx::array* node = &array;
   for (int depth = 0; depth < 8 && node->is_tracer(); ++depth) {

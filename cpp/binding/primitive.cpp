@@ -210,7 +210,7 @@ std::shared_ptr<const void>* Call::holder_in(const View& view) {
   Handle handle;
   std::memcpy(&handle, view.data, sizeof handle);
   if (reinterpret_cast<const char*>(handle.self) != view.data) {
-    throw std::invalid_argument("A cached relation was copied; rebuild it from its coordinates.");
+    throw std::runtime_error("A cached relation was copied; rebuild it from its coordinates.");
   }
   return handle.holder;
 }

@@ -59,7 +59,8 @@ const MicroKernels* chosen_micro_kernels() {
 
 std::vector<const MicroKernels*> supported_micro_kernels() {
   std::vector<const MicroKernels*> found;
-#if defined(__x86_64__)
+#if defined(LATTICE_PORTABLE_ONLY)
+#elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     found.push_back(&avx512::kernels);

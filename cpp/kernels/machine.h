@@ -29,7 +29,7 @@ struct Machine {
   }
 
   // This machine, or one thread of it if waking the others would take longer than the work.
-  Machine for_work(double multiply_adds) const { return {simd, multiply_adds < 4e6 ? 1 : threads}; }
+  Machine for_work(double multiply_adds) const { return {simd, multiply_adds < 1e7 ? 1 : threads}; }
 };
 
 // The instruction sets that this processor runs, best first.

@@ -168,19 +168,23 @@ def batch_normalize(
     """
     if not values.size:
         return standardize(values, moments, eps, epilogue)
+    if not recall.is_worth_dropping(values):
+        return _batch_normalize(values, moments, eps, epilogue)
     residual = epilogue.residual
     added = None if residual is None else recall.recipe_of(residual)
-    if not recall.is_worth_dropping(values) or not (
-        residual is None or (added and added.is_direct)
-    ):
-        return _batch_normalize(values, moments, eps, epilogue)
+    recall_residual = added.compute if added and added.is_direct else None
+    if residual is not None and recall_residual is None:
+        # Keeping this one stops a chain of residual blocks from all returning at once.
+        result = _batch_normalize(values, moments, eps, epilogue)
+        recall.offer(result, None, is_direct=False)
+        return result
     # Copies, since writing to an array rebinds the caller's object.
     own, mean, variance, scale, shift = map(copy.copy, (values, *moments, *epilogue[:2]))
     activation = epilogue.activation
 
     @functools.cache
     def again() -> mx.array:
-        tail = Epilogue(scale, shift, added.compute() if added else None, activation)
+        tail = Epilogue(scale, shift, recall_residual() if recall_residual else None, activation)
         return _batch_normalize(own, (mean, variance), eps, tail)
 
     def output_of(primal: mx.array, output: mx.array) -> mx.array:

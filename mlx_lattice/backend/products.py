@@ -59,8 +59,7 @@ def gather_gemm(
         stored, packing = (weight, None, None), None
 
     recipes = [recall.recipe_of(part) for part in parts]
-    is_large = packing is None and recall.is_worth_dropping(parts[0])
-    learns_first = is_large and recall.is_being_learned(stored[0])
+    learns_first = packing is None and any(recipes) and recall.is_being_learned(stored[0])
 
     def weight_of(o: Operands) -> Weight:
         if packing is None:

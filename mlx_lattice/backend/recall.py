@@ -23,12 +23,12 @@ class Recipe(NamedTuple):
 
     Attributes:
         original: Holds that node of the graph, even if the caller's array is written to.
-        compute: Gives its equal, as another node; the same one at every call.
+        compute: Gives its equal, the same node at every call; None if the array is to be kept.
         is_direct: Whether that needs no other recipe.
     """
 
     original: mx.array
-    compute: Callable[[], mx.array]
+    compute: Callable[[], mx.array] | None
     is_direct: bool
 
 
@@ -44,7 +44,7 @@ def is_same_node(left: mx.array, right: mx.array) -> bool:
     return graph_probe().identity_of(left) == graph_probe().identity_of(right)
 
 
-def offer(array: mx.array, compute: Callable[[], mx.array], *, is_direct: bool) -> None:
+def offer(array: mx.array, compute: Callable[[], mx.array] | None, *, is_direct: bool) -> None:
     """Let those who read ``array`` use ``compute`` in their gradients, while it lives."""
     key = graph_probe().identity_of(array)
     _recipes[key] = Recipe(copy.copy(array), compute, is_direct)
@@ -57,12 +57,18 @@ def recipe_of(array: mx.array) -> Recipe | None:
 
 def recalled(primal: mx.array, recipe: Recipe | None) -> mx.array:
     """What a gradient rule should read in place of its ``primal``."""
-    return recipe.compute() if recipe and is_same_node(primal, recipe.original) else primal
+    if recipe and recipe.compute and is_same_node(primal, recipe.original):
+        return recipe.compute()
+    return primal
 
 
 def is_being_learned(weight: mx.array) -> bool:
-    """Whether ``mx.grad`` is known to want the gradient of ``weight``."""
-    return graph_probe() is not None and graph_probe().is_differentiated(weight)
+    """Whether ``weight`` is an argument of ``mx.grad``.
+
+    MLX does not say which arguments it differentiates, so this is asked only beside a batch norm
+    that is training. A wrong guess computes a gradient that nobody reads.
+    """
+    return graph_probe().is_differentiated(weight)
 
 
 def after(array: mx.array, earlier: mx.array) -> mx.array:

@@ -1,0 +1,9 @@
+"""Every CPU benchmark of convolutions and networks, in one report. It takes several minutes."""
+
+import sys
+
+from benchmarks import bandwidth, convolution, decoder, harness, network
+
+if __name__ == "__main__":
+    suites = (*convolution.SUITES, *network.SUITES, *bandwidth.SUITES, *decoder.SUITES)
+    sys.exit(harness.main(__doc__, suites))

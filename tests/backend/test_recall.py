@@ -1,0 +1,98 @@
+"""Computing activations again in the backward pass changes memory, and no result."""
+
+import gc
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten, tree_map
+
+from mlx_lattice import SparseTensor, backend, nn
+from mlx_lattice.backend import NO_EPILOGUE, recall
+from mlx_lattice.models import MinkUNet
+from tests.backend.test_routes import cloud, ints, normal
+
+
+def training_problem(rows, channels):
+    mx.random.seed(0)
+    rng = np.random.default_rng(0)
+    x = SparseTensor(ints(cloud(rng, rows, round(rows ** (1 / 3)) + 1)), normal(rng, rows, 3))
+    net = MinkUNet(3, 2, planes=(channels, channels), stem_channels=channels, stem_kernel_size=1)
+    for module in net.modules():
+        if isinstance(module, nn.BatchNorm):
+            module.track_running_stats = False
+    parameters = net.trainable_parameters()
+    mx.eval(parameters)
+
+    def loss(values):
+        net.update(values)
+        return mx.sin(net(x).feats).mean()
+
+    return loss, parameters
+
+
+def squared_norm(tree):
+    return sum(mx.square(array).sum() for _, array in tree_flatten(tree))
+
+
+TRANSFORMS = {
+    "grad": mx.grad,
+    "compiled grad": lambda loss: mx.compile(mx.grad(loss)),
+    "grad of compiled": lambda loss: mx.grad(mx.compile(loss)),
+    "grad of checkpoint": lambda loss: mx.grad(mx.checkpoint(loss)),
+    "second derivative": lambda loss: mx.grad(lambda p: squared_norm(mx.grad(loss)(p))),
+    "vmap of grad": lambda loss: lambda p: mx.vmap(mx.grad(loss))(tree_map(lambda a: a[None], p)),
+    "grad of vmap": lambda loss: mx.grad(
+        lambda p: mx.vmap(loss)(tree_map(lambda a: a[None], p))[0]
+    ),
+}
+
+
+# MLX runs a C++ compiler for each chain of small operations that it fuses.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n == "compiled grad")) for n in TRANSFORMS],
+)
+def test_gradients_do_not_depend_on_it(monkeypatch, name):
+    results = []
+    for smallest in (0, 1 << 60):
+        monkeypatch.setattr(recall, "SMALLEST_BYTES", smallest)
+        loss, parameters = training_problem(60, 4)
+        gradients = tree_flatten(TRANSFORMS[name](loss)(parameters))
+        results.append(np.concatenate([np.ravel(array) for _, array in gradients]))
+    np.testing.assert_allclose(*results, rtol=1e-3, atol=1e-5 * abs(results[1]).max())
+
+
+def test_it_holds_less_and_leaves_nothing_behind(monkeypatch):
+    held = []
+    for smallest in (0, 1 << 60):
+        monkeypatch.setattr(recall, "SMALLEST_BYTES", smallest)
+        loss, parameters = training_problem(2000, 16)
+        gc.collect()
+        mx.synchronize()
+        before = mx.get_active_memory()
+        value, gradients = mx.value_and_grad(loss)(parameters)
+        mx.eval(value)
+        mx.synchronize()
+        held.append(mx.get_active_memory() - before)
+        del value, gradients, loss
+        assert not recall._recipes
+    assert held[0] < 0.75 * held[1]
+
+
+def test_only_a_learned_weight_has_its_gradient_hurried(monkeypatch):
+    monkeypatch.setattr(recall, "SMALLEST_BYTES", 0)
+    hurried = []
+    monkeypatch.setattr(recall, "after", lambda array, _: hurried.append(True) or array)
+    x, weight = mx.ones((3, 2)), mx.ones((2, 1, 2))
+
+    def loss(x, weight):
+        unit = backend.batch_normalize(x, backend.channel_moments(x), 1e-5, NO_EPILOGUE)
+        return backend.gather_gemm([unit], weight, None).sum()
+
+    mx.grad(lambda x: loss(x, weight))(x)
+    mx.compile(lambda frozen: [mx.grad(lambda x: loss(x, frozen))(x), frozen][1])(weight)
+    mx.grad(lambda x, weight: backend.gather_gemm([x], weight, None).sum())(x, weight)
+    assert not hurried
+    mx.grad(loss, argnums=(0, 1))(x, weight)
+    assert hurried
