@@ -35,7 +35,7 @@ def measure(rows: int, window_size: int | None) -> tuple[int, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=4096, help="the smallest size")
+    parser.add_argument("--rows", type=int, default=2048, help="the smallest size")
     parser.add_argument("--doublings", type=int, default=2)
     options, is_missed = parser.parse_args(), False
     for window_size in (None, 8):

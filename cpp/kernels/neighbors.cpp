@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <limits>
+#include <numeric>
 
 namespace lattice {
 namespace {
@@ -36,8 +37,9 @@ Sum to_box(const int32_t* box, const int32_t* cell, Axes axes) {
   return sum;
 }
 
-Distance to_far_corner(const int32_t* box, const int32_t* cell, int axes) {
-  Distance sum = 0;
+template <typename Sum, typename Axes>
+Sum to_far_corner(const int32_t* box, const int32_t* cell, Axes axes) {
+  Sum sum = 0;
   for (int axis = 0; axis < axes; ++axis) {
     sum += squared(std::max(int64_t{cell[axis]} - box[axis], int64_t{box[axes + axis]} - cell[axis]));
   }
@@ -116,35 +118,6 @@ int32_t NeighborTree::root_of(int32_t batch) const {
   return found != batches_.end() && *found == batch ? found - batches_.begin() : -1;
 }
 
-// At least min(limit, the true count), and no more than the true count.
-int64_t NeighborTree::count_within(int32_t index, const int32_t* cell, Distance reach,
-                                   int64_t limit) const {
-  const Node& node = nodes_[index];
-  if (limit <= 0 || to_box<Distance>(box(index), cell, axes_) > reach) return 0;
-  if (to_far_corner(box(index), cell, axes_) <= reach) return node.last - node.first;
-  int64_t count = 0;
-  if (node.child) {
-    count = count_within(node.child, cell, reach, limit);
-    return count + count_within(node.child + 1, cell, reach, limit - count);
-  }
-  for (int32_t at = node.first; at < node.last; ++at) {
-    count += to_point<Distance>(point(at), cell, axes_) <= reach;
-  }
-  return count;
-}
-
-void NeighborTree::count(const Machine& machine, const Rows& queries, Distance reach, int32_t limit,
-                         int32_t* counts) const {
-  const auto task = [&](int64_t first, int64_t last) {
-    for (int64_t query = first; query < last; ++query) {
-      const int32_t root = query < queries.active ? root_of(queries[query][0]) : -1;
-      const int64_t found = root < 0 ? 0 : count_within(root, queries[query] + 1, reach, limit);
-      counts[query] = static_cast<int32_t>(std::min<int64_t>(found, limit));
-    }
-  };
-  machine.for_work(queries.active * kWorkPerQuery).for_ranges(queries.count, kQueriesPerTask, task);
-}
-
 // One query at a time. A key is a squared distance with a row in its low bits, so that one
 // comparison also settles ties, and a box's key is below those of all its points.
 template <typename Key, typename Axes>
@@ -152,11 +125,27 @@ class NeighborTree::Search {
  public:
   Search(const NeighborTree& tree, Axes axes) : tree_(tree), axes_(axes), bits_(tree.row_bits_) {}
 
-  void run(int32_t root, const int32_t* cell, Distance reach, int32_t size, int32_t* rows,
-           float* distances) {
+  // The points within reach, though it may stop once it has counted `limit` of them.
+  int32_t count(int32_t index, const int32_t* cell, Key reach, int32_t limit) const {
+    const Node& node = tree_.nodes_[index];
+    if (limit <= 0 || to_box<Key>(tree_.box(index), cell, axes_) > reach) return 0;
+    if (to_far_corner<Key>(tree_.box(index), cell, axes_) <= reach) return node.last - node.first;
+    int32_t found = 0;
+    if (node.child) {
+      found = count(node.child, cell, reach, limit);
+      return found + count(node.child + 1, cell, reach, limit - found);
+    }
+    for (int32_t at = node.first; at < node.last; ++at) {
+      found += to_point<Key>(tree_.point(at), cell, axes_) <= reach;
+    }
+    return found;
+  }
+
+  void nearest(int32_t root, const int32_t* cell, Key reach, int32_t size, int32_t* rows,
+               float* distances) {
     const Key row_mask = (Key{1} << bits_) - 1;
     cell_ = cell;
-    heap_.assign(size, static_cast<Key>(reach) << bits_ | row_mask);
+    heap_.assign(size, reach << bits_ | row_mask);
     visit(root);
     for (int32_t rank = size - 1; rank >= 0; --rank) {
       rows[rank] = static_cast<int32_t>(heap_[0] & row_mask);
@@ -214,8 +203,10 @@ class NeighborTree::Search {
   std::vector<Key> heap_;
 };
 
-void NeighborTree::nearest(const Machine& machine, const Rows& queries, Distance reach,
-                           const int32_t* offsets, const NeighborList& list) const {
+// Call answer(search, query, root, reach) for each active query whose batch item has points.
+template <typename Answer>
+void NeighborTree::for_queries(const Machine& machine, const Rows& queries, Distance reach,
+                               const Answer& answer) const {
   // If there are as many queries as points they are probably the points, and in the tree's order
   // each finds its nodes in the cache. If not, that order is as good as any other.
   const bool by_tree = queries.active * queries.width == static_cast<int64_t>(points_.size());
@@ -224,21 +215,11 @@ void NeighborTree::nearest(const Machine& machine, const Rows& queries, Distance
     Search<Distance, decltype(axes)> wide(*this, axes);
     for (int64_t index = first; index < last; ++index) {
       const int32_t query = by_tree ? point(index)[axes_] : static_cast<int32_t>(index);
-      const int32_t start = offsets[query], size = offsets[query + 1] - start;
-      if (!size) continue;
       const int32_t root = root_of(queries[query][0]);
-      const int32_t* cell = queries[query] + 1;
-      const Distance farthest = to_far_corner(box(root), cell, axes_);
-      const auto search = [&](auto& keyed) {
-        keyed.run(root, cell, std::min(reach, farthest), size, list.source_rows + start,
-                  list.distances + start);
-      };
-      if (farthest >> (64 - row_bits_)) search(wide);
-      else search(narrow);
-      for (int32_t rank = 0; rank < size; ++rank) {
-        list.query_rows[start + rank] = query;
-        list.ranks[start + rank] = rank;
-      }
+      if (root < 0) continue;
+      const Distance farthest = to_far_corner<Distance>(box(root), queries[query] + 1, axes);
+      if (farthest >> (64 - row_bits_)) answer(wide, query, root, std::min(reach, farthest));
+      else answer(narrow, query, root, std::min(reach, farthest));
     }
   };
   const auto task = [&](int64_t first, int64_t last) {
@@ -246,6 +227,26 @@ void NeighborTree::nearest(const Machine& machine, const Rows& queries, Distance
     else run(axes_, first, last);
   };
   machine.for_work(queries.active * kWorkPerQuery).for_ranges(queries.active, kQueriesPerTask, task);
+}
+
+void NeighborTree::count(const Machine& machine, const Rows& queries, Distance reach, int32_t limit,
+                         int32_t* counts) const {
+  std::fill_n(counts, queries.count, 0);
+  for_queries(machine, queries, reach, [&](auto& search, int32_t query, int32_t root, Distance to) {
+    counts[query] = std::min(search.count(root, queries[query] + 1, to, limit), limit);
+  });
+}
+
+void NeighborTree::nearest(const Machine& machine, const Rows& queries, Distance reach,
+                           const int32_t* offsets, const NeighborList& list) const {
+  for_queries(machine, queries, reach, [&](auto& search, int32_t query, int32_t root, Distance to) {
+    const int32_t start = offsets[query], size = offsets[query + 1] - start;
+    if (!size) return;
+    search.nearest(root, queries[query] + 1, to, size, list.source_rows + start,
+                   list.distances + start);
+    std::fill_n(list.query_rows + start, size, query);
+    std::iota(list.ranks + start, list.ranks + start + size, 0);
+  });
 }
 
 }  // namespace lattice

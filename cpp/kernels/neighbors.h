@@ -41,7 +41,8 @@ class NeighborTree {
 
   void split(const Rows&, int32_t node, uint64_t* order);
   int32_t root_of(int32_t batch) const;
-  int64_t count_within(int32_t node, const int32_t* cell, Distance reach, int64_t limit) const;
+  template <typename Answer>
+  void for_queries(const Machine&, const Rows& queries, Distance reach, const Answer&) const;
 
   const int32_t* box(int32_t node) const { return boxes_.data() + int64_t{node} * 2 * axes_; }
   const int32_t* point(int64_t index) const { return points_.data() + index * (axes_ + 1); }

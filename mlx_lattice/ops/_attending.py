@@ -4,6 +4,7 @@ Groups of like size are padded into dense buckets. A bucket is computed in chunk
 another, and its gradient computes each chunk's scores again instead of keeping them.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Segments
-from mlx_lattice.backend.autodiff import Operands, differentiable, jvp_of
+from mlx_lattice.backend.autodiff import Operands, defined_by, differentiable, jvp_of
 
 _SCORES_AT_ONCE = {mx.cpu: 1 << 20, mx.gpu: 1 << 25}
 _FEWEST_QUERIES = 32
@@ -102,10 +103,10 @@ def plan_for(query_groups: mx.array, key_groups: mx.array, n_groups: int) -> Pla
 
 def _chunks(queries: mx.array, keys: mx.array) -> Iterator[tuple[slice, list[slice]]]:
     """Runs of groups, each with its runs of queries."""
-    groups, n_queries, heads, _ = queries.shape
-    rows = max(
-        _SCORES_AT_ONCE[mx.default_device().type] // (heads * keys.shape[1]), _FEWEST_QUERIES
-    )
+    groups, n_queries, heads, width = queries.shape
+    rows = _SCORES_AT_ONCE[mx.default_device().type] // (heads * keys.shape[1])
+    # However many keys there are, the scores may take twice the room that the keys do.
+    rows = max(rows, 2 * width, _FEWEST_QUERIES)
     runs = [slice(start, start + rows) for start in range(0, n_queries, rows)]
     step = max(rows // n_queries, 1)
     return ((slice(start, start + step), runs) for start in range(0, groups, step))
@@ -147,41 +148,39 @@ def _forward(o: Operands, scale: float, *, in_turn: bool = True) -> mx.array:
     return mx.concatenate(results)
 
 
-def _backward(o: Operands, cotangent: mx.array, scale: float) -> Operands:
-    wide, results = backend.accumulator(cotangent.dtype), []
-    last: Any = cotangent
+def _backward(o: Operands, scale: float, *, in_turn: bool = True) -> list[mx.array]:
+    """The gradients of queries, keys and values, from the operands and then the cotangent."""
+    cotangent, wide, results = o[5], backend.accumulator(o[0].dtype), []
+    last: Any = cotangent if in_turn else None
     for groups, runs in _chunks(o[0], o[1]):
         sides = [_after(side[groups], last).astype(wide) for side in o[1:3]]
         pieces: list[mx.array] = []
         totals: list[mx.array] = []
         for run in runs:
             queries, pulled = (_after(a[groups, run], last).astype(wide) for a in (o[0], cotangent))
-            mask = _mask(o[3:], groups, run, last)
-            _, (piece, *parts) = mx.vjp(
-                lambda *operands, mask=mask: _attend_chunk(scale, mask, *operands),
-                [queries, *sides],
-                [pulled],
-            )
+            chunk = functools.partial(_attend_chunk, scale, _mask(o[3:], groups, run, last))
+            _, (piece, *parts) = mx.vjp(chunk, [queries, *sides], [pulled])
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if totals else parts
             pieces.append(piece)
-            last = [piece, *totals]
+            last = [piece, *totals] if in_turn else None
         results.append([mx.concatenate(pieces, axis=1), *totals])
-    return [*(mx.concatenate(list(parts)) for parts in zip(*results, strict=True)), None, None]
+    return [mx.concatenate(list(parts)) for parts in zip(*results, strict=True)]
 
 
 def _attend_bucket(operands: Operands, scale: float) -> mx.array:
     """Queries, keys and values of shape ``(groups, rows, heads, width)``, and then the labels."""
 
+    # Chunks that wait for one another cannot be transformed, so other derivatives use plain ones.
+    def vjp(_: None, o: Operands, cotangents: Operands, __: Operands) -> Operands:
+        kernel = functools.partial(_backward, scale=scale)
+        gradients = defined_by(functools.partial(kernel, in_turn=False), kernel, [*o, *cotangents])
+        return [*gradients, None, None]
+
     def jvp(_: None, o: Operands, tangents: Operands) -> list[mx.array]:
         moving = [*tangents[:3], None, None]
         return jvp_of(lambda moved: [_forward(moved, scale, in_turn=False)], o, moving)
 
-    return differentiable(
-        lambda _, o: [_forward(o, scale)],
-        operands,
-        vjp=lambda _, o, cotangents, __: _backward(o, cotangents[0], scale),
-        jvp=jvp,
-    )[0]
+    return differentiable(lambda _, o: [_forward(o, scale)], operands, vjp=vjp, jvp=jvp)[0]
 
 
 def _bucketed(

@@ -55,7 +55,7 @@ def sinusoidal_embedding(
     require_float(x)
     dims = x.channels if dims is None else dims
     table = mx.concatenate(list(_waves_for(x, dims, base, "dims")), axis=2).flatten(1)
-    table = mx.pad(table.astype(x.dtype), ((0, 0), (0, dims - table.shape[1])))
+    table = mx.pad(table.astype(x.dtype), [(0, 0), (0, dims - table.shape[1])])
     return map_feats(x, lambda _: table)
 
 

@@ -2,10 +2,16 @@
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from mlx_lattice import SparseTensor
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
+
+# The emulator turns mx.compile off, and compiling the reference's many operations takes long.
+compiled_routes = pytest.mark.parametrize(
+    "route", ["cpu", pytest.param("reference", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def random_rows(n, ndim=3, extent=4, batches=2, seed=0, distinct=True):

@@ -117,6 +117,21 @@ def test_traced_coordinates_and_masks(small_chunks, monkeypatch, compiled):
         np.testing.assert_allclose(traced, plain, atol=1e-5, equal_nan=False)
 
 
+def test_checkpoint_vmap_and_second_derivatives(small_chunks):
+    x, layer = tensor_on(ROWS, normal(len(ROWS), 6)), nn.SelfAttention(6, 1, rotary=True)
+    step = mx.array(normal(*x.shape, seed=1))
+
+    def slope(feats, module=layer):
+        return mx.grad(lambda v: module(x.replace(feats=v)).feats.square().sum())(feats)
+
+    np.testing.assert_allclose(slope(x.feats, mx.checkpoint(layer)), slope(x.feats), atol=1e-6)
+    both = mx.vmap(slope)(mx.stack([x.feats, step]))
+    np.testing.assert_allclose(both, mx.stack([slope(x.feats), slope(step)]), atol=1e-6)
+    curvature = mx.grad(lambda v: (slope(v) * step).sum())(x.feats)
+    difference = (slope(x.feats + 0.01 * step) - slope(x.feats - 0.01 * step)) / 0.02
+    np.testing.assert_allclose(curvature, difference, atol=1e-3)
+
+
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
 def test_half_precision_with_float32_parameters(dtype):
     x, layer = tensor_on(ROWS, normal(len(ROWS), 12)), nn.SelfAttention(12, HEADS, rotary=True)
@@ -192,6 +207,7 @@ def test_rotary_attention_depends_on_relative_positions_only():
     assert np.abs(mirrored - near).max() > 1e-2
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_training_memory_is_linear_in_the_rows(monkeypatch):
     monkeypatch.setattr(_attending, "_SCORES_AT_ONCE", {mx.cpu: 1, mx.gpu: 1})
 

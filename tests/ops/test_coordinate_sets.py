@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from mlx_lattice import ops
-from tests.ops.clouds import HIGHEST, LOWEST, first_seen, random_rows
+from mlx_lattice.backend.morton import curve_order
+from tests.ops.clouds import HIGHEST, LOWEST, compiled_routes, first_seen, random_rows
 
 
 @pytest.mark.parametrize("dtype", [mx.int32, mx.int64])
@@ -76,8 +77,8 @@ def test_morton_order_is_stable_over_all_of_int32(ndim, extent):
     assert result.order.tolist() == expected
     assert result.coords.tolist() == rows[expected].tolist()
     assert result.inverse_rows.tolist() == np.argsort(expected).tolist()
-    if extent == 4:
-        assert mx.compile(ops.morton_order)(mx.array(rows)).tolist() == expected
+    # Traced rows cannot be measured, and are sorted by all of their bits.
+    assert curve_order(mx.array(rows)).tolist() == expected
 
 
 @pytest.mark.parametrize("ndim", [1, 3, 5])
@@ -109,6 +110,7 @@ def test_occupancy_expand_ignores_padding():
     assert result.coords.tolist() == [[0, -1, 0, 4], [0, -2, 0, 5]]
 
 
+@compiled_routes
 def test_traced_coordinates_give_padded_results(route):
     def round_trip(coords):
         level = ops.occupancy_downsample(coords)

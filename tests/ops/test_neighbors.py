@@ -7,7 +7,7 @@ import pytest
 
 from mlx_lattice import SparseTensor, ops
 from mlx_lattice.core import NeighborRelation
-from tests.ops.clouds import HIGHEST, LOWEST, normal, random_rows, tensor_on
+from tests.ops.clouds import HIGHEST, LOWEST, compiled_routes, normal, random_rows, tensor_on
 
 
 def nearest(sources, queries, limit=None, reach=math.inf):
@@ -97,8 +97,7 @@ def test_nothing_to_find(route):
     check(ops.build_knn_relation(one, query_active_rows=mx.array([0]), k=3), [], 0)
 
 
-@pytest.mark.parametrize("traced", [False, True])
-def test_gathered_features_and_their_gradient(route, traced):
+def check_gathered_features(transform):
     rows = random_rows(40, extent=2)
     feats, active = normal(len(rows), 3), len(rows) - 4
     picks = [edge[1] for edge in nearest(rows[:active], rows[:active], reach=2)]
@@ -111,14 +110,24 @@ def test_gathered_features_and_their_gradient(route, traced):
         return gathered(values), mx.grad(lambda v: gathered(v).sum())(values)
 
     inputs = mx.array(rows), mx.array(feats), mx.array([active])
-    values, gradient = (mx.compile(run) if traced else run)(*inputs)
+    values, gradient = transform(run)(*inputs)
     np.testing.assert_array_equal(values[: len(picks)], feats[picks])
     assert not np.asarray(values)[len(picks) :].any()
     np.testing.assert_array_equal(gradient[:, 0], np.bincount(picks, minlength=len(rows)))
 
 
-def test_too_many_edges_are_refused_before_they_are_listed():
-    with pytest.raises(ValueError, match="2,500,000,000 entries"), mx.stream(mx.cpu):
+def test_gathered_features_and_their_gradient(route):
+    check_gathered_features(lambda run: run)
+
+
+@compiled_routes
+def test_traced_coordinates(route):
+    check_gathered_features(mx.compile)
+
+
+@pytest.mark.parametrize("route", ["cpu"], indirect=True)
+def test_too_many_edges_are_refused_before_they_are_listed(route):
+    with pytest.raises(ValueError, match="2,500,000,000 entries"):
         ops.build_radius_relation(mx.zeros((50_000, 2), mx.int32), radius=1)
 
 

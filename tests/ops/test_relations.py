@@ -11,7 +11,7 @@ import pytest
 from mlx_lattice import SparseTensor, backend, ops
 from mlx_lattice.core import CoordinateManager, KernelRelation
 from mlx_lattice.core.coords import build_target_transposed_implicit_gemm_view
-from tests.ops.clouds import first_seen, normal, random_rows, tensor_on
+from tests.ops.clouds import compiled_routes, first_seen, normal, random_rows, tensor_on
 
 ROWS = random_rows(50, extent=3)
 TARGET = random_rows(40, extent=2, seed=1)
@@ -139,21 +139,25 @@ def test_submanifold_relation_keeps_the_input_arrays(route):
         ops.submanifold_kernel_relation(x, kernel_size=2)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        ops.build_kernel_relation,
-        ops.build_submanifold_kernel_relation,
-        ops.build_transposed_kernel_relation,
-        ops.build_generative_relation,
-    ],
-)
-def test_no_rows_and_traced_rows(route, build):
+BUILDERS = [
+    ops.build_kernel_relation,
+    ops.build_submanifold_kernel_relation,
+    ops.build_transposed_kernel_relation,
+    ops.build_generative_relation,
+]
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_no_rows(route, build):
     empty = build(mx.zeros((0, 4), mx.int32))
     assert (listed(empty), empty.counts.tolist()) == ([], [0, 0])
     assert empty.in_row_offsets.tolist() == [0]
     assert empty.require_sorted_implicit_gemm().tile_masks.tolist() == []
 
+
+@compiled_routes
+@pytest.mark.parametrize("build", BUILDERS)
+def test_traced_rows(route, build):
     def arrays(coords, count):
         relation = build(coords, count)
         return relation.counts, *vars(relation.edges).values(), relation.in_edge_ids

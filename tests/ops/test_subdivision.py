@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import SparseTensor, nn, ops
-from tests.ops.clouds import HIGHEST, first_seen, normal, random_rows, tensor_on
+from tests.ops.clouds import HIGHEST, compiled_routes, first_seen, normal, random_rows, tensor_on
 
 FACTORS = [(2,), (2, 2, 2), (3, 1, 2), (2, 2, 2, 2)]
 
@@ -102,6 +102,7 @@ def test_nothing_kept_keeps_the_batch(route):
     assert ops.child_mask(y, ops.subdivide(y)).shape == (0, 4)
 
 
+@compiled_routes
 def test_a_traced_mask_gives_padded_children(route):
     coords = mx.array([[0, 0], [0, 5]])
 
@@ -114,6 +115,7 @@ def test_a_traced_mask_gives_padded_children(route):
     assert (cells[:2].tolist(), feats[:2].tolist()) == ([[0, 1], [0, 10]], [[2], [3]])
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_dropped_children_take_no_memory():
     rows = random_rows(4000, extent=50)
     x = tensor_on(rows, mx.ones((len(rows), 256), mx.float16), stride=2)

@@ -34,7 +34,7 @@ def _boxes(index: RowIndex) -> mx.array:
     if index.mask is not None:
         bounds = mx.where(index.mask[:, None], bounds, _NO_BOUND)
     n_leaves = 1 << (ceil_div(len(index), _LEAF) - 1).bit_length()
-    filler = ((0, n_leaves * _LEAF - len(index)), (0, 0))
+    filler = [(0, n_leaves * _LEAF - len(index)), (0, 0)]
     bounds = mx.pad(bounds, filler, constant_values=_NO_BOUND)
     levels = [bounds.reshape(n_leaves, _LEAF, -1).min(axis=1)]
     while levels[-1].shape[0] > 1:
