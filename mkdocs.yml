@@ -1,0 +1,66 @@
+site_name: mlx-lattice
+site_description: Sparse convolution for MLX
+exclude_docs: |
+  *.py
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_", "^__call__$"]
+            merge_init_into_class: true
+            show_bases: false
+            show_source: false
+nav:
+  - index.md
+  - Start:
+      - tutorial.md
+      - concepts.md
+      - fast-networks.md
+      - caveats.md
+  - Networks:
+      - attention-and-decoders.md
+      - coordinates-and-relations.md
+  - Point clouds:
+      - files.md
+      - training.md
+      - least-squares.md
+  - Deploying:
+      - quantization.md
+      - artifacts.md
+      - entropy-coding.md
+  - Migrating:
+      - migrating/minkowski.md
+      - migrating/spconv.md
+      - migrating/torchsparse.md
+      - migrating/mlx-lattice-0.6.md
+      - converting-checkpoints.md
+  - Inside:
+      - performance.md
+      - doctor-and-bench.md
+      - architecture.md
+      - metal.md
+      - emulator.md
+  - Reference:
+      - commands.md
+      - api/core.md
+      - api/ops.md
+      - api/nn.md
+      - api/models.md
+      - api/io.md
+      - api/segmentation.md
+      - api/artifact.md
+      - api/convert.md
+      - api/least-squares.md
