@@ -44,6 +44,13 @@ def route(request, monkeypatch):
 
 
 @pytest.fixture
+def on_cpu():
+    """For tests of peak memory: a GPU frees an array only when its command buffer ends."""
+    with mx.stream(mx.cpu):
+        yield
+
+
+@pytest.fixture
 def rng():
     mx.random.seed(0)
     return np.random.default_rng(0)

@@ -100,6 +100,8 @@ def test_bits_do_not_depend_on_the_run_or_the_threads():
 
 
 def test_bits_do_not_depend_on_the_run(route, rng):
+    if route == "reference" and mx.default_device() == mx.gpu:
+        pytest.skip("on a GPU the reference sums with atomics")
     x, weight = tensor(rng, 8, count=200, extent=6), normal(rng, 27, 8, 8)
 
     def run(feats, weight):
