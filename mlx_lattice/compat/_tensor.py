@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
 
@@ -25,8 +25,9 @@ class Context(int):
         vars(context).update(fields)
         return context
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Context, (int(self),), vars(self)
@@ -102,7 +103,7 @@ class Tensor(tuple):
         return self
 
     def _become(self, other: "Tensor") -> Self:
-        return self._fill(*other[0], other._step)
+        return self._fill(other._context, other._payload, other._step)
 
     @property
     def native(self) -> SparseTensor:
@@ -127,7 +128,7 @@ class Tensor(tuple):
 
     def _mapped(self, function: Callable[..., Any], kinds: Kinds = (), *others: "Tensor") -> Self:
         """A function of native tensors or of plain features, which keeps the rows."""
-        tensors = (self, *others)
+        tensors: list[Tensor] = [self, *others]
         if not all(isinstance(x._payload, SparseTensor) for x in tensors):
             return self._with_features(function(*(x._features for x in tensors)))
         return self._of(self._context, *fold(function, [x._operand for x in tensors], kinds))
@@ -161,7 +162,8 @@ class Tensor(tuple):
         self._require_rows(others)
         if all(map(self._shares_rows, others)) and others:
             return self._mapped(lambda *tensors: ops.cat(tensors), (), *others)
-        return self._with_features(mx.concatenate([x._features for x in (self, *others)], axis=1))
+        parts = [self._features, *(x._features for x in others)]
+        return self._with_features(mx.concatenate(parts, axis=1))
 
     def _cast(self, dtype: mx.Dtype) -> Self:
         if dtype == self._payload.dtype:

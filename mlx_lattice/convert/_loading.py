@@ -16,7 +16,7 @@ from mlx_lattice.models import MinkUNet
 
 
 def _by_coordinate(x: SparseTensor) -> tuple[np.ndarray, mx.array]:
-    coords = np.asarray(x.physical_coords)[: x.active_rows.item()]  # type: ignore[misc]
+    coords = np.asarray(x.physical_coords)[: x.active_rows.item()]
     order = np.lexsort(coords.T[::-1])
     return coords[order], x.feats[mx.array(order)]
 

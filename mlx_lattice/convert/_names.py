@@ -1,6 +1,6 @@
 """Naming a model's arrays as PyTorch would, and the result of loading them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -50,6 +50,13 @@ def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Slot]]:
 def slots_of(model: mlx.nn.Module) -> dict[str, Slot]:
     """Each parameter and buffer by dotted name. ``mlx.nn.Sequential`` adds no ``layers``."""
     return dict(_walk(model, ""))
+
+
+def nesting_prefix(slots: Mapping[str, Slot], keys: Iterable[str]) -> str:
+    """The prefix that reading took for nesting, if the model itself keeps everything under it."""
+    tops = {key.partition(".")[0] for key in slots}
+    is_nested = tops in ({"model"}, {"module"}) and tops != {k.partition(".")[0] for k in keys}
+    return f"{tops.pop()}." if is_nested else ""
 
 
 def listed(keys: Sequence[str], limit: int = 200) -> str:

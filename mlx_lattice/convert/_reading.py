@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,9 @@ def _read_torch(path: Path) -> Any:
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
-    except (ValueError, EOFError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(
             f"Cannot read {path} ({error}); save one plain array for each key, as in "
             f"numpy.savez(file, **arrays)."
@@ -123,4 +124,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> dict[str, mx.array]:
             f"{where} holds no tensors at its top or under {', '.join(_NESTS)}, but {found}; save "
             f"the model's state_dict() alone."
         )
-    return {key: to_mlx(value, f"{key} of {where}") for key, value in arrays.items()}
+    tensors = {key: to_mlx(value, f"{key} of {where}") for key, value in arrays.items()}
+    # A GPU could not permute float64.
+    wide = {key: value for key, value in tensors.items() if value.dtype == mx.float64}
+    return tensors | {key: value.astype(mx.float32, stream=mx.cpu) for key, value in wide.items()}

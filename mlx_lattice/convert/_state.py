@@ -16,7 +16,7 @@ from mlx_lattice.convert._kernels import (
     cube_of,
     read_kernels,
 )
-from mlx_lattice.convert._names import COUNTER, Slot, listed, slots_of
+from mlx_lattice.convert._names import COUNTER, Slot, listed, nesting_prefix, slots_of
 from mlx_lattice.convert._reading import Checkpoint, read_checkpoint
 from mlx_lattice.core._checks import require_choice
 from mlx_lattice.core.relations.specs import KernelSpec
@@ -31,7 +31,8 @@ _POLICIES = {
     "torchsparse": "torchsparse_k_i_o_volume_parity",
 }
 # MinkowskiEngine wraps a PyTorch layer in a module that holds nothing else.
-_WRAPPED = ("bn", "linear")
+_WRAPPED = ("bn", "linear", "module")
+_LARGEST_USUAL_SIZE = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,15 +91,16 @@ def _target_keys(
         for depth, part in enumerate(parts):
             children[".".join(parts[:depth])].add(part)
     targets: dict[str, str] = {}
+    prefix = "" if rename else nesting_prefix(slots, state)
     for key in state:
         module, leaf = _split(key)
         if source != "spconv" and leaf == "kernel":
             leaf = "weight"
         parent, name = _split(module)
         is_wrapped = source == "minkowski" and name in _WRAPPED and children[parent] == {name}
-        target = _joined(_renamed(module, rename), leaf)
+        target = prefix + _joined(_renamed(module, rename), leaf)
         if is_wrapped and parent and target not in slots:
-            target = _joined(_renamed(parent, rename), leaf)
+            target = prefix + _joined(_renamed(parent, rename), leaf)
         if targets.setdefault(target, key) != key:
             raise ValueError(f"{targets[target]} and {key} would both become {target}; rename one.")
     return {key: target for target, key in targets.items()}
@@ -144,7 +146,8 @@ def _spec_in(slot: Slot | None, ndim: int) -> KernelSpec | None:
 def _evident_spec(source: Source, kernel: mx.array, ndim: int, cubic: bool) -> KernelSpec | None:
     """The shape where the tensor leaves no choice."""
     if source == "spconv":
-        return KernelSpec(kernel.shape[1:-1], ndim=kernel.ndim - 2)
+        size = kernel.shape[1:-1]
+        return None if cubic and len(set(size)) > 1 else KernelSpec(size, ndim=len(size))
     volume = kernel.shape[0] if kernel.ndim > 2 else 1
     return cube_of(volume, ndim) if cubic or volume == 1 else None
 
@@ -155,6 +158,11 @@ def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str 
         return (
             f"{key} was read as a 1×1 layer of stride 1. If it has a stride, list it in the kernel "
             f'sizes as {{"kernel_size": {list(spec.size)}, "stride": 2}}.'
+        )
+    if source == "spconv" and spec.size[-1] > _LARGEST_USUAL_SIZE >= kernel.shape[0]:
+        return (
+            f"{key} has shape {kernel.shape}, read as (C_out, sizes, C_in). If spconv before 2.2 "
+            f"wrote it, load and save it with a later one first."
         )
     rows = kernel.shape[0]
     if source == "minkowski" and kernel.ndim == 2 and rows in (k**spec.ndim for k in (3, 5, 7)):
@@ -236,7 +244,11 @@ def convert_state_dict(
         if not known and (doubt := _doubt(source, key, kernel, spec)):
             notes.append(doubt)
     if unknown:
-        hint = f"They are not cubes of {ndim} axes" if cubic else "If all are cubes, pass --cubic"
+        hint = (
+            f"They are not cubes of {ndim} axes (--ndim)"
+            if cubic
+            else "If all are cubes, pass --cubic"
+        )
         raise ValueError(
             f"These kernels need a shape, which their tensors do not tell: {listed(unknown)}. "
             f'{hint}; list sizes with --kernels FILE.json, as in {{"{unknown[0]}": [3, 3, 3]}}. '

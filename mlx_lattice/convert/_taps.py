@@ -14,7 +14,7 @@ def box_cells(size: Sizes, *, first_axis_fastest: bool) -> np.ndarray:
     """``(K, D)``: the cells of a box that starts at 0."""
     window_of(KernelSpec(size, ndim=len(size))).check_volume()
     order = "F" if first_axis_fastest else "C"
-    return np.stack([axis.ravel(order) for axis in np.indices(size)], axis=1)  # type: ignore[call-overload]
+    return np.stack([axis.ravel(order) for axis in np.indices(size)], axis=1)
 
 
 def minkowski_offsets(size: Sizes, *, cross: bool = False) -> np.ndarray:

@@ -11,7 +11,6 @@ import numpy as np
 from mlx_lattice import ops
 from mlx_lattice.compat import nn
 from mlx_lattice.compat._arrays import as_array
-from mlx_lattice.compat._tensor import require_kind
 from mlx_lattice.compat.minkowski._base import MinkowskiTensor
 from mlx_lattice.compat.minkowski._network import MinkowskiModuleBase
 from mlx_lattice.compat.minkowski._tensors import SparseTensor, TensorField, as_sparse
@@ -41,10 +40,10 @@ def _of_one_key(arguments: Sequence[Any], name: str) -> list[Any]:
     tensors = list(arguments[0] if is_list else arguments)
     if not tensors:
         raise ValueError(f"{name} needs at least one tensor.")
-    if not isinstance(tensors[0], TensorField):
-        require_kind(tensors[0], SparseTensor, f"The first argument of {name}")
-    tensors[0]._require_key(tensors[1:], name)
-    return tensors
+    first = tensors[0] if isinstance(tensors[0], TensorField) else as_sparse(tensors[0])
+    others = [first._adopted(x) for x in tensors[1:]]
+    first._require_key(others, name)
+    return [first, *others]
 
 
 def cat(*sparse_tensors: Any) -> Any:

@@ -68,6 +68,7 @@ def require_one_source(coordinates: Any, key: Any, manager: Any, name: str) -> N
 
 def _arithmetic(op: BinaryOp) -> tuple[Any, Any, Any]:
     def plain(self: "MinkowskiTensor", other: Any) -> Any:
+        other = self._adopted(other)
         if isinstance(other, Tensor) and not self._has_key_of(other):
             return self._across_keys(other, op)
         return self._row_by_row(other, op)
@@ -76,6 +77,7 @@ def _arithmetic(op: BinaryOp) -> tuple[Any, Any, Any]:
         return self._row_by_row(other, op, reflected=True)
 
     def in_place(self: "MinkowskiTensor", other: Any) -> Any:
+        other = self._adopted(other)
         if isinstance(other, Tensor):
             self._require_key([other], "An in-place operation")
         return self._become(self._row_by_row(other, op))
@@ -123,6 +125,10 @@ class MinkowskiTensor(Tensor):
         check_feats(values, len(self))
         return super()._with_features(values)
 
+    def _adopted(self, other: Any) -> Any:
+        """An operand, with a native tensor turned into one of ours."""
+        return other
+
     def _has_key_of(self, other: Any) -> bool:
         if not isinstance(other, MinkowskiTensor):
             return False
@@ -165,6 +171,8 @@ class MinkowskiTensor(Tensor):
     @property
     def coordinates(self) -> mx.array:
         """``(N, 1 + D)`` physical coordinates, the batch index first."""
+        if set(self._layout.stride) == {1}:
+            return mx.array(self._layout.geometry.rows)
         return self.native.physical_coords
 
     @property
@@ -213,6 +221,10 @@ class MinkowskiTensor(Tensor):
     def device(self) -> mx.Device:
         """MLX's default device."""
         return mx.default_device()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Has no effect: MLX differentiates the arguments of a function."""
+        return self
 
     def size(self, dim: int | None = None) -> Any:
         """`shape`, or one entry of it."""

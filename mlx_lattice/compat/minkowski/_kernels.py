@@ -83,9 +83,8 @@ class KernelGenerator:
         self.kernel_dilation = list(self._shape.dilation)
         self.kernel_volume = self._shape.volume
         self.region_type, self.axis_types = region_type, axis_types
-        self.region_offsets = mx.array(
-            [] if isinstance(region, str) else self._shape.region, mx.int32
-        )
+        offsets = self._shape.region
+        self.region_offsets = mx.array(() if isinstance(offsets, str) else offsets, mx.int32)
         self.expand_coordinates = expand_coordinates
 
     def _with_offsets(self, offsets: Any) -> KernelSpec:

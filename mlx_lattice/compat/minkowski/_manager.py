@@ -145,6 +145,9 @@ class CoordinateManager:
         self, layout: Layout, string_id: str = "", root: str | None = None, *, keep: bool = False
     ) -> CoordinateMapKey:
         """A key for a new map, with another id if that one is taken. Without a root it is one."""
+        known = self._find(layout.stride, string_id)
+        if known is not None and known._layout.support is layout.support:
+            return known
         return self._name(
             CoordinateMapKey(layout.stride, string_id), layout, root, self._maps, keep
         )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn
 
 from mlx_lattice import ops
 from mlx_lattice.compat import nn
@@ -43,7 +44,13 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
         self.convert_sync_batchnorm(self, process_group)
 
-    convert_sync_batchnorm = staticmethod(nn.SyncBatchNorm.convert_sync_batchnorm)
+    @classmethod
+    def convert_sync_batchnorm(cls, module: mlx.nn.Module, process_group: Any = None) -> Any:
+        """Synchronise each batch norm of ``module`` in place, and return it."""
+        for each in module.modules():
+            if type(each) is MinkowskiBatchNorm:
+                each.__class__ = cls
+        return nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
 
 
 class MinkowskiInstanceNorm(MinkowskiModuleBase):

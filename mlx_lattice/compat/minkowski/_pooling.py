@@ -1,6 +1,5 @@
 """Local and global pooling, and broadcasting a pooled tensor back."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -138,7 +137,7 @@ class MinkowskiGlobalMaxPooling(MinkowskiGlobalPooling):
 
 
 class _Broadcast(MinkowskiModuleBase):
-    _combine: ClassVar[Callable[[mx.array, mx.array], mx.array]]
+    _combine: ClassVar[Any]
     _needs_same_width = False
 
     def forward(self, input: SparseTensor | TensorField, input_glob: SparseTensor) -> Any:

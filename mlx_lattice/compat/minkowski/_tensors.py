@@ -117,6 +117,9 @@ class SparseTensor(MinkowskiTensor):
         manager = self._manager
         return self._on(manager._add(x._layout, manager._fresh_id(stem), self._key._root), x)
 
+    def _adopted(self, other: Any) -> Any:
+        return self.with_native(other) if isinstance(other, core.SparseTensor) else other
+
     def _across_keys(self, other: Any, op: BinaryOp) -> SparseTensor:
         require_kind(other, SparseTensor, "The other operand")
         if self.tensor_stride != other.tensor_stride:
@@ -165,6 +168,8 @@ class SparseTensor(MinkowskiTensor):
         """
         field = X._as_field() if isinstance(X, SparseTensor) else X
         require_kind(field, TensorField, "X")
+        if self._has_key_of(X) and len(field) == len(self):
+            return field._with_features(self.F)
         return field._with_features(backend.gather_rows(self.F, field._reader(self._key)))
 
     def cat_slice(self, X: TensorField | SparseTensor) -> TensorField:

@@ -15,6 +15,7 @@ from mlx_lattice.core.types import PerAxis
 
 def _given(x: SparseTensor, coordinates: Any, stride: tuple[int, ...]) -> CoordinateMapKey:
     manager = x._manager
+    key: CoordinateMapKey
     if isinstance(coordinates, SparseTensor):
         key = coordinates._key
     elif isinstance(coordinates, CoordinateMapKey):
@@ -26,9 +27,10 @@ def _given(x: SparseTensor, coordinates: Any, stride: tuple[int, ...]) -> Coordi
             f"coordinates has tensor stride {list(key._stride)}, but this layer turns "
             f"{x.tensor_stride} into {list(stride)}; pass a target of that stride."
         )
-    if manager._find(key._stride, key._id) is key:
-        return key
-    return manager._add(x._layout.derived(key._layout.geometry, stride), manager._fresh_id("onto"))
+    if manager._find(key._stride, key._id) is not key:
+        layout = x._layout.derived(key._layout.geometry, stride)
+        return manager._add(layout, manager._fresh_id("onto"))
+    return key
 
 
 class WindowLayer(MinkowskiModuleBase):
@@ -83,6 +85,8 @@ class WindowLayer(MinkowskiModuleBase):
             key = manager._add(layout.derived(geometry, stride, strided=True), "", x._key._root)
             return key, {"coordinates": onto(layout, key._layout)}
         key = manager._strided(x._key, spec.stride)
+        if key is x._key:
+            return key, {"coordinates": onto(layout, layout)}
         natural = layout.support.derived(layout.geometry.coarsened(spec.stride), stride)
         is_natural = key._layout.support is natural
         return key, {"coordinates": None if is_natural else onto(layout, key._layout)}

@@ -148,7 +148,7 @@ class BatchNorm1d(RowLayer):
     def _track(self, statistics: Statistics) -> None:
         mean, variance, count = statistics
         rows = mx.array(count).astype(mx.float32)
-        self.num_batches_tracked = self.num_batches_tracked + 1
+        self["num_batches_tracked"] = self["num_batches_tracked"] + 1
         share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
         # No rows tell nothing of the mean, and one row nothing of the variance.
         for name, value, fewest in (

@@ -1,15 +1,15 @@
 """An MLX module with the habits of a PyTorch one."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice.compat._arrays import as_array, cast, dtype_among
-from mlx_lattice.convert._names import LoadReport, assign_all, slots_of
-from mlx_lattice.convert._reading import Checkpoint, is_array, read_checkpoint, to_mlx
+from mlx_lattice.convert._names import LoadReport, assign_all, nesting_prefix, slots_of
+from mlx_lattice.convert._reading import Checkpoint, read_checkpoint, to_mlx
 
 
 def state_dict(model: mlx.nn.Module) -> dict[str, mx.array]:
@@ -29,14 +29,11 @@ def load_state_dict(
         strict: Whether a missing or unexpected key is an error.
     """
     slots = slots_of(model)
-    is_plain = hasattr(state_dict, "items") and all(map(is_array, state_dict.values()))  # type: ignore[union-attr]
-    if is_plain and (not state_dict or any(key in slots for key in state_dict)):  # type: ignore[union-attr]
-        state = {key: to_mlx(value, key) for key, value in state_dict.items()}  # type: ignore[union-attr]
+    if isinstance(state_dict, Mapping) and (not state_dict or slots.keys() & state_dict.keys()):
+        state = {key: to_mlx(value, key) for key, value in state_dict.items()}
     else:
         state = read_checkpoint(state_dict)
-        # The model may itself keep everything under a name that looks like nesting.
-        prefixes = ("", "model.", "module.")
-        prefix = max(prefixes, key=lambda p: sum(p + key in slots for key in state))
+        prefix = nesting_prefix(slots, state)
         state = {prefix + key: value for key, value in state.items()}
     report = assign_all(slots, state, strict)
     mx.eval(model.parameters())
@@ -117,7 +114,7 @@ class Module(mlx.nn.Module):
         self._buffers = self._buffers | {name}
         self._no_grad.add(name)
 
-    def unfreeze(self, **options: Any) -> Self:  # type: ignore[override]
+    def unfreeze(self, **options: Any) -> Self:
         """As in MLX, but buffers stay frozen."""
         super().unfreeze(**options)
         for module in self.modules():

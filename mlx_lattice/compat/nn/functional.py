@@ -52,7 +52,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 def _native(input: Any, kind: Kind, inplace: bool = False, **options: Any) -> Any:
     def function(x: Any) -> Any:
-        return (ops.activation if isinstance(x, mx.array) else activate)(x, kind=kind, **options)  # type: ignore[operator]
+        return (ops.activation if isinstance(x, mx.array) else activate)(x, kind=kind, **options)
 
     return on_rows(input, function, INTO_ACTIVATION if kind in ("relu", "silu") else (), inplace)
 
@@ -263,6 +263,6 @@ def linear(input: Any, weight: Any, bias: mx.array | None = None) -> Any:
     """``x @ weight.T + bias``."""
 
     def function(x: Any) -> Any:
-        return (ops.linear_features if isinstance(x, mx.array) else ops.linear)(x, weight, bias)  # type: ignore[operator]
+        return (ops.linear_features if isinstance(x, mx.array) else ops.linear)(x, weight, bias)
 
     return on_rows(input, lambda x: as_matrix(x, -1, function), INTO_PRODUCT)

@@ -113,6 +113,9 @@ __all__ = [
     "utils",
 ]
 
+__version__ = "2.3.8"
+"""The release whose conventions these names follow, for code that checks it."""
+
 # There, these names live in the subpackage spconv.pytorch.
 pytorch = sys.modules[f"{__name__}.pytorch"] = sys.modules[__name__]
 for _module in (conv, functional, modules, pool, tables, utils):

@@ -189,10 +189,10 @@ class SparseConvTensor(Tensor):
         array = ops.to_dense(self.native, shape=self.spatial_shape)
         return mx.moveaxis(array, -1, 1) if channels_first else array
 
-    def __add__(self, other: Any) -> Self:  # type: ignore[override]
+    def __add__(self, other: Any) -> Self:
         return self._row_by_row(other, "add")
 
-    def __iadd__(self, other: Any) -> Self:  # type: ignore[override]
+    def __iadd__(self, other: Any) -> Self:
         return self._become(self + other)
 
     __radd__ = __add__

@@ -40,7 +40,9 @@ class PointToVoxel:
         device: Any = None,
     ) -> None:
         self.ndim = ndim = len(vsize_xyz)
-        self._size = np.float32(floats_per_axis(vsize_xyz, ndim, "vsize_xyz", positive=True))
+        self._size = np.array(
+            floats_per_axis(vsize_xyz, ndim, "vsize_xyz", positive=True), np.float32
+        )
         corners = np.array(
             floats_per_axis(coors_range_xyz, 2 * ndim, "coors_range_xyz"), np.float32
         )

@@ -68,8 +68,9 @@ class SparseTensor(Tensor):
             self._fill(_context(steps, box, caches, rows), values)
 
     def _change(self, **parts: Any) -> None:
-        now = {"feats": self.feats, "coords": self.coords, "stride": self.stride}
-        self._hold(**now | {"limits": self.spatial_range, "caches": self._caches} | parts)
+        now: dict[str, Any] = {"feats": self.feats, "coords": self.coords, "stride": self.stride}
+        now.update(limits=self.spatial_range, caches=self._caches)
+        self._hold(**now | parts)
 
     @classmethod
     def from_native(cls, x: core.SparseTensor) -> Self:
@@ -160,7 +161,7 @@ class SparseTensor(Tensor):
         layout = layout_for(self.native._layout.support, self.spatial_range[0])
         return ops.to_dense(wrap(layout, self.feats), shape=self.spatial_range[1:])
 
-    def __add__(self, other: Any) -> Self:  # type: ignore[override]
+    def __add__(self, other: Any) -> Self:
         return self._row_by_row(other, "add")
 
 

@@ -38,7 +38,7 @@ def batched_coordinates(
 
 
 def _joined(samples: Sequence[Any], name: str) -> mx.array:
-    arrays = [mx.atleast_1d(as_array(sample, name)) for sample in samples]
+    arrays: list[Any] = [mx.atleast_1d(as_array(sample, name)) for sample in samples]
     if len({array.shape[1:] for array in arrays}) > 1:
         raise ValueError(f"{name} has the shapes {[a.shape for a in arrays]}; all need one width.")
     return mx.concatenate(arrays)

@@ -30,7 +30,7 @@ def _spec(size: Axes, stride: Axes, padding: Axes | None = None, sign: int = 1) 
     shift = [(k - 1) // 2 for k in size] if padding is None else padding
     if prod(size) == 1 and not any(shift):
         return KernelSpec(1, stride)
-    return KernelSpec(1, stride, region=sign * (torchsparse_cells(size) - np.array(shift)))  # type: ignore[arg-type]
+    return KernelSpec(1, stride, region=sign * (torchsparse_cells(size) - np.array(shift)))
 
 
 def _floor(x: SparseTensor) -> Axes:
@@ -56,10 +56,11 @@ def _strided(x: SparseTensor, size: Axes, stride: Axes, padding: Axes, config: A
     spec = _spec(size, stride) if mode == "hashmap" else padded
     if mode == "hashmap" and (rounding == "minkowski" or all(s in (1, k) for k, s, _ in axes)):
         return spec, None, limits
+    lengths = x.spatial_range[1:] if x.spatial_range else stride
+    if all((k, p, n % s) == (s, 0, 0) for n, (k, s, p) in zip(lengths, axes, strict=True)):
+        return spec, None, limits
     if limits is not None:
         box: Box = ((0, 0, 0), tuple(n - 1 for n in limits[1:]))
-    elif all((k, p) == (s, 0) for k, s, p in axes):
-        return spec, None, None
     else:
         box = (_floor(x), last_cells(extent(layout.geometry)[1][1:]))
     return spec, onto(layout, reached_within(layout, padded, "forward", box)), limits
