@@ -14,6 +14,7 @@ _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
 _POINT_KEYS = ("xyz", "points", "coords", "coord", "pos", "positions", "vertices", "arr_0")
 _COLOUR_KEYS = ("color", "colors", "colour", "colours")
+_USUAL_COLUMNS = 16
 _DEFLATE_MAX_RATIO = 1032
 
 
@@ -41,6 +42,8 @@ def _point_columns(array: np.ndarray) -> Columns:
             f"its array has shape {array.shape} and type {array.dtype}; points are numbers of "
             "shape (N, 3) or wider, x, y and z first"
         )
+    if len(array) == 3 and array.shape[1] > _USUAL_COLUMNS:
+        raise ValueError(f"its array has shape {array.shape}; transpose it to a row for each point")
     values = list(array.T)
     return dict(zip(_fields.positional_names(values), values, strict=True))
 

@@ -1,5 +1,6 @@
 """The record that files are read into, and the table that stands between it and a format."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,10 +54,20 @@ class Table:
         return records
 
 
+def bare_name(name: str) -> str:
+    """A field's name without the case, separators and prefix in which formats differ."""
+    return re.sub(r"^scalar_|[\s_-]", "", name.lower())
+
+
+def find_column(columns: Columns, name: str) -> str | None:
+    """The column called ``name``, or else the first with another spelling of it."""
+    spellings = (other for other in columns if bare_name(other) == bare_name(name))
+    return name if name in columns else next(spellings, None)
+
+
 def find_label_field(columns: Columns) -> str | None:
     """The column that holds classes, going by its name."""
-    by_lower_case = {name.lower(): name for name in reversed(columns)}
-    return next((by_lower_case[name] for name in _LABEL_FIELDS if name in by_lower_case), None)
+    return next(filter(None, (find_column(columns, name) for name in _LABEL_FIELDS)), None)
 
 
 def columns_of(records: np.ndarray) -> Columns:
@@ -109,6 +120,10 @@ class PointCloud:
     def label_field(self) -> str | None:
         """The field that holds classes, going by its name."""
         return find_label_field(self.fields)
+
+    def find_field(self, name: str) -> str | None:
+        """The cloud's spelling of a field: ``scalar_Class`` finds ``class``, and the reverse."""
+        return find_column(self.fields, name)
 
     def select(self, rows: np.ndarray | slice) -> "PointCloud":
         """The points at ``rows`` (indices, a mask or a slice), in the same coordinate system."""

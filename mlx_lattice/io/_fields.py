@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_lattice.io._cloud import Columns, PointCloud, Table
+from mlx_lattice.io._cloud import Columns, PointCloud, Table, bare_name
 
 AXES = ("x", "y", "z")
 CHANNELS = ("red", "green", "blue")
@@ -32,23 +32,19 @@ _SYNONYMS = (
 _COMPONENT = re.compile(r"(.+)__\d{4}")
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"^scalar_|[\s_-]", "", name.lower())
-
-
 def is_standard(name: str) -> bool:
     """Whether ``name`` is some spelling of a well-known field."""
-    return _bare(name) in _KNOWN
+    return bare_name(name) in _KNOWN
 
 
 def standard_names(names: Iterable[str]) -> dict[str, str]:
     """Map each of a file's column names to ours. Unknown and clashing names stay as they are."""
     renamed = {name: name for name in names}
     for name in renamed:
-        standard = _KNOWN.get(_bare(name))
+        standard = _KNOWN.get(bare_name(name))
         if standard and standard not in renamed.values():
             renamed[name] = standard
-    by_bare = {_bare(name): name for name in renamed}
+    by_bare = {bare_name(name): name for name in renamed}
     for synonyms, standards in _SYNONYMS:
         if set(synonyms) <= by_bare.keys() and not set(standards) & set(renamed.values()):
             renamed.update(zip((by_bare[name] for name in synonyms), standards, strict=True))

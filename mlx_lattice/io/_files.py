@@ -31,8 +31,8 @@ _FORMATS = {
     ".npz": Format(_arrays.read_npz, _arrays.write_npz),
     **dict.fromkeys([".xyz", ".txt", ".csv", ".pts"], Format(_text.read, _text.write)),
 }
-# What data sets keep beside their scans under a suffix of ours.
-_NOT_CLOUDS = {"calib.txt", "poses.txt", "times.txt", "readme.txt", "license.txt", "metrics.csv"}
+# Rows of numbers that data sets keep beside their scans.
+_NOT_CLOUDS = {"calib.txt", "poses.txt", "readme.txt", "license.txt", "metrics.csv"}
 
 
 def format_of(path: Path) -> Format:
@@ -156,8 +156,30 @@ def write_points(
     write_table(Path(path), table)
 
 
+def _is_cloud(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix not in _FORMATS or path.name.lower() in _NOT_CLOUDS:
+        return False
+    return suffix not in (".txt", ".csv") or _text.is_table(path)
+
+
+def _clouds_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Unlike ``rglob``, this enters linked folders, and reports one that it cannot list."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if not path.is_dir():
+            yield from filter(_is_cloud, [path])
+        elif path.resolve() not in seen:
+            yield from _clouds_under(path, seen)
+
+
 def find_point_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    """Expand folders, at any depth and in sorted order, into the point clouds that they hold."""
+    """Expand folders, at any depth and in sorted order, into the point clouds that they hold.
+
+    Links are followed. Hidden files, label files and text files without a table are left out.
+    """
     found: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if not path.exists():
@@ -165,14 +187,7 @@ def find_point_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
         if not path.is_dir():
             found.append(path)
             continue
-        inside = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in _FORMATS
-            and file.name.lower() not in _NOT_CLOUDS
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            and file.is_file()
-        ]
+        inside = list(_clouds_under(path, set()))
         if not inside:
             raise ValueError(f"{path} holds no point clouds ({', '.join(_FORMATS)}).")
         found += inside

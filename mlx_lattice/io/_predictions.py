@@ -9,7 +9,7 @@ import numpy as np
 
 from mlx_lattice._support.files import PathLike, atomic_path
 from mlx_lattice.io import _arrays, _fields, _files, _las
-from mlx_lattice.io._cloud import Table, find_label_field
+from mlx_lattice.io._cloud import Table, find_column, find_label_field
 
 
 def _target_format(path: Path) -> _files.Format | None:
@@ -52,10 +52,11 @@ def check_predictions(
         field: As in :func:`write_predictions`.
     """
     source, path = Path(source), Path(path)
+    is_named = field is not None
     field = _checked_field(source, path, np.asarray(classes), field)
     target = _target_format(path)
-    if target is not None and target is not _files.format_of(source):
-        # A trial on the first points shows whether the other fields fit.
+    if target is not None and (is_named or target is not _files.format_of(source)):
+        # A trial on the first points shows whether the format holds every field.
         sample = next(_files.iter_points(source, 1000))
         with tempfile.TemporaryDirectory() as folder, _files.naming("write", path):
             table = _fields.table_from_cloud(sample)
@@ -68,8 +69,9 @@ def _with_field(table: Table, field: str, labels: np.ndarray, *, fill: int) -> T
     finite = _fields.finite_rows(table)
     if len(labels) != finite.sum():
         raise ValueError(f"there are {len(labels)} labels for {finite.sum()} points")
-    stored = {ours: theirs for theirs, ours in _fields.standard_names(table.columns).items()}
-    name = stored.get(field, field)
+    name = find_column(table.columns, field) or field
+    if _fields.standard_names(table.columns).get(name) in _fields.AXES:
+        raise ValueError(f"classes cannot go into the field '{field}', which holds coordinates")
     old = table.columns.get(name)
     if old is not None and old.ndim == 1 and _fields.holds(old.dtype, labels):
         values = np.array(old)
@@ -117,8 +119,9 @@ def write_predictions(
     with _files.naming("write", path):
         table = _with_field(table, field, labels, fill=0 if target in (None, _files.SWEEP) else -1)
     if target is None:
-        with atomic_path(path) as scratch:
-            _arrays.pack_labels({"label": _fields.standard_columns(table)[field]}).tofile(scratch)
+        with _files.naming("write", path), atomic_path(path) as scratch:
+            classes = table.columns[find_column(table.columns, field) or field]
+            _arrays.pack_labels({"label": classes}).tofile(scratch)
     else:
         _files.write_table(path, table)
     return field

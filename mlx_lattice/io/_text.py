@@ -21,9 +21,13 @@ _BLANK = ' \t\r\n,;|"\x1a\xa0\ufeff'
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 _UNIT = re.compile(r"\s*(\([^()]{0,40}\)|\[[^\[\]]{0,40}\])")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_NUMERIC = {
+    *_fields.AXES, *_fields.CHANNELS, "intensity", "return_number", "number_of_returns", "withheld"
+}  # fmt: skip
 _PREAMBLE_LINES = 1000
 _LINE_LIMIT = 1 << 16
 _BATCH = 50_000
+_NUMBERED_ROWS = 4
 
 
 @dataclass
@@ -219,16 +223,30 @@ def _lines(path: Path) -> Iterator[_Line]:
                 yield number, line.rstrip("\n")
 
 
+def is_table(path: Path) -> bool:
+    """Whether a text file is meant as a table of points, sound or not, rather than as notes."""
+    with path.open("rb") as file:
+        start = file.read(_LINE_LIMIT)
+    lines = start.decode(json.detect_encoding(start[:4]), errors="replace").splitlines()
+    for line in lines:
+        for separator in _SEPARATORS:
+            cells = [cell.strip(_BLANK) for cell in line.split(separator)]
+            numbers = sum(map(_is_number, cells))
+            # A sentence has spaces too, but more words than numbers.
+            if numbers >= 3 and (separator != " " or 2 * numbers >= sum(map(bool, cells))):
+                return True
+    return any(map(_as_header, lines))
+
+
 def read(path: Path) -> Table:
     pts = path.suffix.lower() == ".pts"
     lines = _lines(path)
     dialect, first = _find_data(lines)
     data = _data_lines(itertools.chain(first, lines), dialect, pts=pts)
     standard = list(_fields.standard_names(dialect.names or ()).values())
-    numeric = {*_fields.AXES, *_fields.CHANNELS, "intensity"}
     if dialect.names:
         renamed = dict(zip(dict.fromkeys(dialect.names), standard, strict=True))
-        text_ok = [renamed[name] not in numeric for name in dialect.names]
+        text_ok = [renamed[name] not in _NUMERIC for name in dialect.names]
     else:
         cells = _cells(first[0][1], dialect.separator) if first else ["0"] * dialect.width
         text_ok = [i > 2 and not _is_number(cell) for i, cell in enumerate(cells[: dialect.width])]
@@ -244,7 +262,19 @@ def read(path: Path) -> Table:
             f"it is truncated or its count is wrong: {len(values[0])} points follow a line "
             f"that claims {dialect.claimed}"
         )
+    if first and not dialect.names:
+        _check_numbering(values, *first[0])
     return Table(_named(values, dialect.names, pts=pts), Layout("text", dialect.separator))
+
+
+def _check_numbering(values: list[np.ndarray], number: int, line: str) -> None:
+    """Survey instruments put a point's number first, and then either axis."""
+    kinds, first = "".join(column.dtype.kind for column in values[:4]), values[0]
+    if kinds == "ifff" and len(first) >= _NUMBERED_ROWS and (np.diff(first) == 1).all():
+        raise ValueError(
+            f"line {number} ({line[:60]!r}) seems to start with a point number; add a header that "
+            "names the columns, such as id,x,y,z or id,northing,easting,elevation"
+        )
 
 
 def _named(values: list[np.ndarray], names: list[str] | None, *, pts: bool) -> dict:

@@ -235,3 +235,63 @@ def test_import_loads_no_file_or_plotting_library():
         "print({'laspy', 'lazrs', 'plyfile', 'pypcd4', 'pandas', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("keys", "units"),
+    [
+        ({3072: 2263}, ("US survey foot", "US survey foot")),
+        ({3072: 2992, 4096: 5703}, ("foot", "metre")),
+        ({3072: 26910, 4096: 6360}, ("metre", "US survey foot")),
+        ({3072: 2992, 4096: 5105}, ("foot", "foot")),
+        ({3072: 26910, 3076: 9002}, ("foot", "foot")),
+        ({3072: 32767}, None),
+    ],
+)
+def test_units_of_epsg_codes(tmp_path, keys, units):
+    directory = GeoKeyDirectoryVlr()
+    directory.geo_keys = [GeoKeyEntryStruct(key, 0, 1, code) for key, code in keys.items()]
+    directory.geo_keys_header.number_of_keys = len(keys)
+    assert io.read_points(make_las(tmp_path / "a.las", vlrs=[directory])).units == units
+
+
+def test_a_folder_gives_its_linked_clouds_and_not_its_notes(tmp_path):
+    texts = {
+        "scans/notes.txt": "Flown on 3 May 2024, at 900 m, in 4 strips.\n",
+        "scans/classes.csv": "id,name\n1,ground\n2,roof\n",
+        "scans/blank.txt": "",
+        "scans/damaged.txt": "x y z\n1 two 3\n",
+        "scans/titled.csv": 'Block 7\n"1,5";"2";"3";oak\n',
+        "elsewhere/linked.xyz": "1 2 3\n",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "scans/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "scans")
+    found = io.find_point_files(tmp_path / "scans")
+    assert [path.name for path in found] == ["damaged.txt", "linked.xyz", "titled.csv"]
+
+
+def test_a_transposed_array_is_refused(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((3, 50)))
+    with pytest.raises(ValueError, match="transpose"):
+        io.read_points(tmp_path / "a.npy")
+
+
+def test_predictions_go_into_a_field_under_any_spelling_but_never_into_an_axis(tmp_path):
+    source, out = tmp_path / "a.csv", tmp_path / "b.csv"
+    source.write_text("X,Y,Elevation,Tree Kind\n1,2,3,4\n")
+    io.write_predictions(source, out, [9], field="Tree_kind")
+    assert out.read_text() == "x,y,elevation,tree kind\n1,2,3,9\n"
+    with pytest.raises(ValueError, match="coordinates"):
+        io.write_predictions(source, out, [9], field="elevation")
+
+
+@pytest.mark.parametrize("suffix", [".las", ".ply", ".pcd"])
+def test_a_field_name_that_the_format_cannot_hold_is_found_beforehand(tmp_path, suffix):
+    io.write_points(tmp_path / f"a{suffix}", make_cloud())
+    with pytest.raises(ValueError, match="Cannot write"):
+        io.check_predictions(
+            tmp_path / f"a{suffix}", tmp_path / f"b{suffix}", [1], field="long name " * 4
+        )

@@ -48,6 +48,8 @@ def test_variant_reads_like_the_clean_table(tmp_path, text, encoding):
         ("x,y,z,X\n1,2,3,4\n", "line 1 names two columns"),
         ("lon,lat,h\n1,2,3\n", "line 1 names the columns lon, lat, h"),
         ("1 2\n3 4\n", "no row of three numbers"),
+        ("".join(f"{i},10.5,20.5,3.5,TREE\n" for i in range(100, 105)), "line 1.*point number"),
+        ("x,y,z,ReturnNumber\n1,2,3,1\n1,2,3,l\n", "line 3 has 'l'"),
         ("", "empty"),
         pytest.param("1 " * 50_000, "line 1 is longer", id="long line"),
     ],
