@@ -29,6 +29,15 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def check_writable(path: PathLike) -> None:
+    """Refuse now a file that could not be written after the work."""
+    folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"Cannot write {path}: {folder} is not a folder that you can write in.")
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder; give the name of a file to write.")
+
+
 def write_text(path: PathLike, text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic_path(path) as scratch:

@@ -31,7 +31,6 @@ from mlx_lattice.segmentation._model import (
     save_model,
 )
 from mlx_lattice.segmentation._plots import (
-    check_picture_path,
     plot_confusion,
     plot_curves,
     plot_segmentation,
@@ -42,7 +41,7 @@ from mlx_lattice.segmentation._step import LossScale, StepResult, loss_and_gradi
 from mlx_lattice.segmentation._survey import choose_voxel_size, describe, voxel_statistics
 from mlx_lattice.segmentation._synthetic import SCENE_CLASSES, generate_scene
 from mlx_lattice.segmentation._tiles import Tile
-from mlx_lattice.segmentation._training import TrainResult, stored_settings, train
+from mlx_lattice.segmentation._training import TrainResult, train
 
 __all__ = [
     "MODEL_SIZES",
@@ -65,7 +64,6 @@ __all__ = [
     "TrainResult",
     "TrainSettings",
     "build_network",
-    "check_picture_path",
     "choose_voxel_size",
     "class_weights",
     "collate",
@@ -87,7 +85,6 @@ __all__ = [
     "save_model",
     "segment_files",
     "shard",
-    "stored_settings",
     "train",
     "voxel_statistics",
 ]

@@ -16,7 +16,12 @@ def passing_bar(*, enabled: bool) -> "Progress":
     return bar
 
 
+def say(bar: "Progress", text: str) -> None:
+    """Print a line above the bar."""
+    bar.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
 def log_line(bar: "Progress", text: str) -> None:
     """Tell a log file, where no bar moves, how far the work is."""
     if not bar.console.is_terminal:
-        bar.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        say(bar, text)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.segmentation._distributed import Group, rank_and_size
-from mlx_lattice.segmentation._features import Feature
+from mlx_lattice.segmentation._features import Feature, turn_normals
 from mlx_lattice.segmentation._scene import Patch, Scene
 from mlx_lattice.segmentation._voxels import network_coords, unique_rows, voxel_indices, voxel_means
 
@@ -25,7 +25,7 @@ _WEIGHTING_POWERS = {"none": 0.0, "sqrt": 0.5, "inverse": 1.0}
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Random changes to a crop that leave its classes true.
+    """Random changes to a crop that leave its classes true. Normals move with the points.
 
     Attributes:
         rotate: Turn it by any angle about the vertical.
@@ -56,12 +56,15 @@ class Augmentation:
         turn = [[np.cos(angle), np.sin(angle), 0], [-np.sin(angle), np.cos(angle), 0], [0, 0, 1]]
         stretch = rng.uniform(1 - self.scale, 1 + self.scale, 3)
         stretch[0] *= rng.choice([-1, 1]) if self.flip else 1
+        matrix = stretch[:, None] * turn
         # einsum, since a BLAS call would wake threads that compete with the training step.
-        xyz = np.einsum("ni,ij->nj", patch.xyz - centre, stretch[:, None] * turn)
+        xyz = np.einsum("ni,ij->nj", patch.xyz - centre, matrix)
         xyz += voxel_size * (rng.normal(0, self.jitter, xyz.shape) + rng.uniform(0, 64, 3))
         drifts = np.repeat([f.knee is not None for f in features], [f.width for f in features])
         offsets = (rng.normal(0, self.shift, len(drifts)) * drifts).astype(np.float32)
-        return replace(patch, xyz=xyz, feats=patch.feats + offsets)
+        feats = patch.feats + offsets
+        turn_normals(feats, features, matrix)
+        return replace(patch, xyz=xyz, feats=feats)
 
 
 @dataclass(frozen=True, eq=False)

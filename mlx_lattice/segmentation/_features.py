@@ -9,8 +9,15 @@ from mlx_lattice.io import PointCloud
 
 # Features that need no field, with their widths.
 DERIVED = {"ones": 1, "height": 1, "x": 1, "y": 1, "z": 1, "xyz": 3}
-_SYNONYMS = {"colour": "rgb", "color": "rgb"}
+# The ways in which files hold a normal: as three fields, or as one of three channels.
+_NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"), ("normal",), ("normals",))
+_SYNONYMS = {
+    **dict.fromkeys(("colour", "color"), (("rgb",),)),
+    **dict.fromkeys(("normal", "normals"), _NORMALS),
+}
 _USEFUL_FIELDS = ("intensity", "number_of_returns", "return_number", "rgb")
+# Intensities of 8 and of 12 bits are 16 times apart.
+_RANGE_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -73,16 +80,9 @@ class Feature:
         )
 
 
-def find_field(cloud: PointCloud, name: str) -> str | None:
-    """The cloud's spelling of ``name``; formats differ in letter case."""
-    if name in cloud.fields:
-        return name
-    return next((field for field in cloud.fields if field.lower() == name.lower()), None)
-
-
 def field_values(cloud: PointCloud, feature: Feature, where: str) -> np.ndarray:
     """A feature's raw ``(N, width)`` values."""
-    name = find_field(cloud, feature.name)
+    name = cloud.find_field(feature.name)
     if name is None:
         raise ValueError(
             f"{where} has no field '{feature.name}', which the model takes as a feature; it has "
@@ -107,15 +107,59 @@ def choose_features(
             name
             for name in _USEFUL_FIELDS
             if name != label_field
-            and all(name in sample.fields for sample in samples)
+            and all(name in s.fields and s.fields[name].dtype.kind in "fiub" for s in samples)
             and any(np.ptp(s.fields[name], axis=0).any() for s in samples if len(s))
         ]
     features = []
-    for typed in dict.fromkeys(names):
-        name = _SYNONYMS.get(typed.lower(), typed.lower())
-        if name == label_field.lower():
-            raise ValueError(f"'{typed}' holds the labels, so it cannot also be a feature.")
-        field = None if name in DERIVED else find_field(samples[0], _SYNONYMS.get(name, typed))
-        shape = samples[0].fields[field].shape[1:] if field else ()
-        features.append(Feature(field or name, width=shape[0] if shape else 0))
-    return tuple(features)
+    for name in (name for typed in names for name in _spelled_out(typed, samples[0])):
+        if name == label_field:
+            raise ValueError(f"'{name}' holds the labels, so it cannot also be a feature.")
+        is_field = name not in DERIVED and name in samples[0].fields
+        shape = samples[0].fields[name].shape[1:] if is_field else ()
+        features.append(Feature(name, width=shape[0] if shape else 0))
+    return tuple(dict.fromkeys(features))
+
+
+def _spelled_out(typed: str, cloud: PointCloud) -> list[str]:
+    """The features that a user's word stands for."""
+    if typed.lower() in DERIVED:
+        return [typed.lower()]
+    for names in ((typed,), *_SYNONYMS.get(typed.lower(), ())):
+        if all(map(cloud.find_field, names)):
+            return [cloud.find_field(name) or name for name in names]
+    return [typed]
+
+
+def range_problem(feature: Feature, values: np.ndarray) -> str | None:
+    """Say so if raw ``(N, width)`` values are of another magnitude than those in training."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    # Without an offset, the feature was not fitted to data.
+    if not len(values) or not np.any(feature.offset):
+        return None
+    compressed = np.arcsinh(values / feature.knee) if feature.knee else values
+    squares = [np.mean(compressed**2), np.mean(np.hypot(feature.offset, feature.scale) ** 2)]
+    found, expected = feature.knee * np.sinh(np.sqrt(squares)) if feature.knee else np.sqrt(squares)
+    if expected / _RANGE_FACTOR <= found <= expected * _RANGE_FACTOR:
+        return None
+    return (
+        f"its '{feature.name}' is about {found:.3g}, where the model expects about {expected:.3g}, "
+        "so its classes may be wrong; rescale that field, or train without it (--features)."
+    )
+
+
+def turn_normals(feats: np.ndarray, features: Sequence[Feature], matrix: np.ndarray) -> None:
+    """Change the normals among scaled ``feats``, in place, to suit points ``xyz @ matrix``."""
+    widths = [feature.width for feature in features]
+    names = np.repeat([feature.name.lower() for feature in features], widths)
+    for parts in _NORMALS:
+        channels = np.concatenate([np.flatnonzero(names == name) for name in parts])
+        if len(channels) != 3:
+            continue
+        offset, scale = (
+            np.concatenate([np.broadcast_to(getattr(f, key), f.width) for f in features])[channels]
+            for key in ("offset", "scale")
+        )
+        before = feats[:, channels] * scale + offset
+        after = np.einsum("ni,ji->nj", before, np.linalg.inv(matrix))
+        lengths = np.linalg.norm([before, after], axis=2, keepdims=True)
+        feats[:, channels] = (after * lengths[0] / lengths[1].clip(1e-12) - offset) / scale

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._support.files import PathLike, check_writable
 from mlx_lattice.io import check_predictions, find_point_files, write_predictions
-from mlx_lattice.segmentation._bars import log_line, passing_bar
+from mlx_lattice.segmentation._bars import log_line, passing_bar, say
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size, shard
-from mlx_lattice.segmentation._inference import Tiling, expand, predict_scene
+from mlx_lattice.segmentation._inference import Tiling, predict_scene
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
 from mlx_lattice.segmentation._model import SegmentationModel
 from mlx_lattice.segmentation._plots import (
@@ -22,8 +22,8 @@ from mlx_lattice.segmentation._plots import (
     plot_confusion,
     plot_segmentation,
 )
-from mlx_lattice.segmentation._preparation import check_input, check_writable, first_points
-from mlx_lattice.segmentation._scene import Source, chunks_of, name_of
+from mlx_lattice.segmentation._preparation import check_input
+from mlx_lattice.segmentation._sources import Source, chunks_of, expand, first_points, name_of
 
 _LAS = (".las", ".laz")
 
@@ -111,6 +111,8 @@ def _run(
             if progress and tile_rank == 0:
                 amount = f"{scene.points:,} points" + f" in {len(tiles)} tiles" * (len(tiles) > 1)
                 log_line(bar, f"file {index + 1}/{len(jobs)}: {scene.name}, {amount}")
+                for warning in scene.warnings:
+                    say(bar, f"Warning: {warning}")
             tile_task = bar.add_task("Tiles", total=len(shard(tiles, tile_group)), status="")
             advance = functools.partial(bar.advance, tile_task)
             predicted, scores = predict_scene(
@@ -124,6 +126,7 @@ def _run(
                     "points": scene.points,
                     "dropped": scene.dropped,
                     "tiles": len(tiles),
+                    "warnings": scene.warnings,
                     "within_memory": all(
                         t.memory <= tiling.tile_memory(model, scene) for t in tiles
                     ),
@@ -165,7 +168,8 @@ def segment_files(
 
     Returns:
         ``points``, ``dropped`` and ``tiles``; where there are true classes, the entries of
-        :meth:`ConfusionMatrix.summary`; and under ``files`` the same for each file.
+        :meth:`ConfusionMatrix.summary`; and under ``files`` the same for each file, with its
+        ``warnings``.
     """
     files = find_point_files(inputs)
     if not files:
@@ -180,16 +184,17 @@ def segment_files(
     for file, path, picture in zip(files, outs, plots, strict=True):
         sample = first_points(file)
         check_input(sample, str(file), model.features, model.unit, convert_units=convert_units)
+        model.labels.read(sample, str(file))
         if path.resolve() in sources:
             raise ValueError(f"Writing {path} would overwrite an input; name another place.")
         check_writable(path)
         if picture:
             check_picture_path(picture)
-            check_writable(picture)
         becomes_las = path.suffix.lower() in _LAS and file.suffix.lower() not in _LAS
         trained_on = model.labels.find(sample) if model.labels.field and not becomes_las else None
-        check_predictions(file, path, model.classes, field=field or trained_on)
-        jobs.append(_Job(file, path, field or trained_on, picture))
+        target = trained_on if field is None else sample.find_field(field) or field
+        check_predictions(file, path, model.classes, field=target)
+        jobs.append(_Job(file, path, target, picture))
     return _run(model, jobs, tiling or Tiling(), convert_units, group, progress)
 
 
@@ -208,12 +213,13 @@ def evaluate(
     The arguments and the result are those of :func:`segment_files`, except that ``plot`` is a
     picture of the confusion matrix.
     """
-    if plot:
+    if plot and rank_and_size(group)[0] == 0:
         check_picture_path(plot)
     sources = expand(inputs)
     for source in sources:
         sample, where = first_points(source), name_of(source)
         model.labels.require(sample, where)
+        model.labels.read(sample, where)
         check_input(sample, where, model.features, model.unit, convert_units=convert_units)
     report = _run(
         model, list(map(_Job, sources)), tiling or Tiling(), convert_units, group, progress

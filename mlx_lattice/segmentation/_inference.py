@@ -1,7 +1,6 @@
 """Labelling clouds of any size, a tile at a time."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +9,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.core import SparseTensor
-from mlx_lattice.io import PointCloud, find_point_files
 from mlx_lattice.segmentation._architecture import bytes_per_voxel
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size, shard, sum_over
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
 from mlx_lattice.segmentation._model import SegmentationModel
-from mlx_lattice.segmentation._scene import Scene, Source, within
+from mlx_lattice.segmentation._scene import Scene, within
+from mlx_lattice.segmentation._sources import Source
 from mlx_lattice.segmentation._tiles import Tile, plan_tiles
 from mlx_lattice.segmentation._voxels import network_coords, unique_rows, voxel_indices, voxel_means
 
@@ -38,10 +37,10 @@ class Tiling:
     halo: int | None = None
 
     def __post_init__(self) -> None:
-        if self.memory <= 0 or (self.halo or 0) < 0:
+        if self.memory <= 0 or not 0 <= (self.halo or 0) < 2**30:
             raise ValueError(
                 f"memory is {self.memory} and halo {self.halo}; memory must be positive, and "
-                "halo 0 or more."
+                "halo from 0 to 2**30."
             )
 
     def tile_memory(self, model: SegmentationModel, scene: Scene) -> int:
@@ -168,10 +167,3 @@ def predict(
         source, model.voxel_size, model.features, unit=model.unit, convert_units=convert_units
     )
     return predict_scene(model, scene, (tiling or Tiling()).plan(model, scene))[0].astype(np.int64)
-
-
-def expand(sources: Source | Iterable[Source]) -> list[Source]:
-    """Files, folders and clouds, as a list of files and clouds."""
-    items = [sources] if isinstance(sources, str | os.PathLike | PointCloud) else list(sources)
-    clouds = [item for item in items if isinstance(item, PointCloud)]
-    return [*find_point_files([i for i in items if not isinstance(i, PointCloud)]), *clouds]

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from mlx_lattice.io import PointCloud
-from mlx_lattice.segmentation._features import find_field
 
 UNLABELLED = -1
 
@@ -17,7 +16,7 @@ class LabelScheme:
 
     Attributes:
         field: The field that holds them. ``None`` takes ``label``, ``classification`` or the like.
-        ignore: Classes that are neither learnt nor scored.
+        ignore: Classes that are neither learnt nor scored, before or after ``class_map``.
         class_map: Classes to replace with others, which merges them.
     """
 
@@ -31,7 +30,7 @@ class LabelScheme:
 
     def find(self, cloud: PointCloud) -> str | None:
         """The cloud's field of classes, if it has one."""
-        return cloud.label_field if self.field is None else find_field(cloud, self.field)
+        return cloud.label_field if self.field is None else cloud.find_field(self.field)
 
     def require(self, cloud: PointCloud, where: str) -> str:
         """The cloud's field of classes, or an error that lists the fields it has."""
@@ -51,11 +50,10 @@ class LabelScheme:
         raw = cloud.fields[name]
         if raw.dtype.kind == "f":
             raw = np.where(np.isnan(raw), UNLABELLED, raw)
-        is_numeric = raw.dtype.kind in "fiub" and raw.shape[1:] in ((), (1,))
-        if not is_numeric or not ((raw == raw // 1) & (np.abs(raw) < 2.0**31)).all():
+        if len(wrong := _not_classes(raw)):
             raise ValueError(
-                f"Field '{name}' of {where} does not hold one whole number a point; "
-                "number the classes, or name another field with --label-field."
+                f"Field '{name}' of {where} has {wrong[0].tolist()!r}, not one whole number a "
+                "point; number the classes, or name another field with --label-field."
             )
         raw = raw.reshape(-1).astype(np.int32)
         labels = raw.copy()
@@ -64,6 +62,14 @@ class LabelScheme:
         skipped = np.isin(raw, self.ignore) | np.isin(labels, self.ignore) | (labels < 0)
         labels[skipped | withheld(cloud)] = UNLABELLED
         return labels
+
+
+def _not_classes(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "U" and not np.char.isdecimal(values).all():
+        return values[~np.char.isdecimal(values)]
+    if values.dtype.kind not in "fiub" or values.shape[1:] not in ((), (1,)):
+        return values
+    return values[(values != np.round(values * 1.0)) | (np.abs(values) >= 2.0**31)]
 
 
 def withheld(cloud: PointCloud) -> np.ndarray:
@@ -92,6 +98,8 @@ _ASPRS = {
 }
 
 
-def standard_class_names(label_field: str) -> dict[int, str]:
-    """The names that LAS gives to the values of ``classification``."""
-    return _ASPRS if label_field == "classification" else {}
+def standard_class_names(label_field: str, class_map: Mapping[int, int]) -> dict[int, str]:
+    """The names that LAS gives to the values of ``classification`` that keep their meaning."""
+    changed = {new for old, new in class_map.items() if new != old}
+    names = _ASPRS if label_field == "classification" else {}
+    return {value: name for value, name in names.items() if value not in changed}

@@ -18,7 +18,8 @@ from mlx_lattice._support.files import PathLike, atomic_path, write_text
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.segmentation._features import Feature
 from mlx_lattice.segmentation._labels import LabelScheme
-from mlx_lattice.segmentation._scene import Scene, Source
+from mlx_lattice.segmentation._scene import Scene
+from mlx_lattice.segmentation._sources import Source
 
 CONFIG = "config.json"
 WEIGHTS = "weights.safetensors"

@@ -1,17 +1,19 @@
 """Pictures of labelled clouds and of training, drawn without a display."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlx_lattice._support.extras import require
-from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice._support.files import PathLike, atomic_path, check_writable
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
 from mlx_lattice.segmentation._render import VIEWS, render
 
 MAX_DRAWN_POINTS = 300_000
 
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 _COLOURS = (
     "#d3c4a2", "#d1495b", "#3a9d5d", "#2b7bba", "#f2a007", "#8e5ea2", "#00b3b0", "#e377c2",
     "#7a4b2a", "#a6c939", "#1b2f6b", "#ff9d8a", "#0b5d3b", "#9cc9f0", "#ffe14d", "#5b1a4a",
@@ -23,9 +25,10 @@ _UNLABELLED_COLOUR = "#e3e3e3"
 
 def check_picture_path(path: PathLike) -> None:
     """Raise now if a picture could not be drawn at ``path`` later."""
-    formats = require("matplotlib.backend_bases", extra="plot").FigureCanvasBase.filetypes
-    if str(path).rpartition(".")[2].lower() not in formats:
-        raise ValueError(f"{path} is not the name of a picture; end it in .png, .pdf or .svg.")
+    require("matplotlib", extra="plot")
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path} is not the name of a picture; end it in {', '.join(_SUFFIXES)}.")
+    check_writable(path)
 
 
 def _figure(width: float, height: float) -> Any:

@@ -1,10 +1,8 @@
 """From a user's files to scenes and an untrained model, with every check made first."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -16,18 +14,14 @@ from mlx_lattice.segmentation._data import count_classes, fit_features
 from mlx_lattice.segmentation._features import DERIVED, Feature, choose_features, field_values
 from mlx_lattice.segmentation._labels import standard_class_names
 from mlx_lattice.segmentation._model import SegmentationModel, load_model
-from mlx_lattice.segmentation._scene import Scene, Source, chunks_of, name_of
+from mlx_lattice.segmentation._scene import Scene
 from mlx_lattice.segmentation._settings import TrainSettings
+from mlx_lattice.segmentation._sources import Source, first_points, name_of
 from mlx_lattice.segmentation._survey import choose_voxel_size
 from mlx_lattice.segmentation._units import unit_factors
 
 _MAX_CLASSES = 1000
 _SAMPLED_FILES = 50
-
-
-def first_points(source: Source) -> PointCloud:
-    """Enough of a cloud to tell its fields and units."""
-    return next(chunks_of(source, 20_000))
 
 
 def check_input(
@@ -38,13 +32,6 @@ def check_input(
     for feature in features:
         if feature.name not in DERIVED:
             field_values(sample, feature, where)
-
-
-def check_writable(path: Path) -> None:
-    """Refuse now a file that could not be written after the work."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"Cannot write {path}: {folder} is not a folder that you can write in.")
 
 
 def _inputs(
@@ -83,7 +70,7 @@ def prepare(
     # Most formats are read whole for each look at them.
     peek: Any = functools.lru_cache(_SAMPLED_FILES)(first_points)
     features, unit = _inputs([*files, *val], settings, base, peek)
-    # A file that declares no unit is taken to be in metres, never silently in feet.
+    # A file that declares no unit is never silently taken to be in feet.
     is_unit_assumed = base is None and unit != "metre" and not settings.convert_units
     with passing_bar(enabled=progress) as bar:
 
@@ -96,6 +83,7 @@ def prepare(
         for source in tracked("Checking"):
             sample, where = peek(source), name_of(source)
             settings.labels.require(sample, where)
+            settings.labels.read(sample, where)
             check_input(sample, where, features, unit, convert_units=settings.convert_units)
             if is_unit_assumed and sample.units is None:
                 raise ValueError(
@@ -130,7 +118,11 @@ def prepare(
             base.network if base.classes == classes else with_new_head(base.network, len(classes))
         )
     label_field = settings.labels.require(peek(files[0]), name_of(files[0]))
-    names = {**standard_class_names(label_field), **known, **settings.class_names}
+    names = {
+        **standard_class_names(label_field, settings.class_map),
+        **known,
+        **settings.class_names,
+    }
     model = SegmentationModel(network, voxel_size, features, classes, None, unit, settings.labels)
     if names.keys() & set(classes):
         model = replace(model, class_names=tuple(names.get(value, "") for value in classes))

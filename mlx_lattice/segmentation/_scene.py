@@ -6,22 +6,19 @@ import tempfile
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mlx_lattice._support.files import PathLike
-from mlx_lattice.io import PointCloud, iter_points
-from mlx_lattice.segmentation._features import DERIVED, Feature, field_values
+from mlx_lattice.segmentation._features import DERIVED, Feature, field_values, range_problem
 from mlx_lattice.segmentation._ground import COLUMN, corner_levels, ground_level
 from mlx_lattice.segmentation._labels import UNLABELLED, LabelScheme, withheld
+from mlx_lattice.segmentation._sources import Source, chunks_of, name_of
 from mlx_lattice.segmentation._units import unit_factors
 from mlx_lattice.segmentation._voxels import unique_rows, voxel_indices
 
-Source = PathLike | PointCloud
-
-_CHUNK = 500_000
+_SAMPLED_POINTS = 256
 # A run is the points of one column that came in one chunk of the file.
 _RUN = np.dtype(
     [
@@ -33,18 +30,6 @@ _RUN = np.dtype(
         ("ground", "f4", 4),
     ]
 )
-
-
-def chunks_of(source: Source, size: int = _CHUNK) -> Iterator[PointCloud]:
-    """A file or a cloud, in at least one piece."""
-    if not isinstance(source, PointCloud):
-        return iter_points(source, size)
-    return (source.select(slice(i, i + size)) for i in range(0, max(len(source), 1), size))
-
-
-def name_of(source: Source) -> str:
-    """What messages call a source."""
-    return "The cloud" if isinstance(source, PointCloud) else str(source)
 
 
 class _Scratch:
@@ -138,6 +123,7 @@ class Scene:
         self._record = np.dtype(
             [("xyz", "f8", 3), ("row", "i8"), ("label", "i4"), *dict.fromkeys(fields)]
         )
+        self._sample = {f.name: [np.empty((0, f.width), np.float32)] for f in stored}
         runs, lowest, first_row = [np.empty(0, _RUN)], [np.empty(0)], 0
         for chunk in chunks_of(source):
             records = np.empty(len(chunk), self._record)
@@ -183,9 +169,18 @@ class Scene:
         classes, counts = np.unique(records["label"][is_labelled], return_counts=True)
         self.class_counts.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
         self.checksum = zlib.crc32(records.view(np.uint8).data, self.checksum)
+        for name, parts in self._sample.items():
+            parts.append(records[f"field {name}"][:: -(-len(records) // _SAMPLED_POINTS)].copy())
         self.points += len(records)
         self.voxels += len(distinct)
         return runs, np.minimum.reduceat(records["xyz"][:, 2], starts)
+
+    @property
+    def warnings(self) -> list[str]:
+        """A sentence for each field whose values are far from those its feature was scaled for."""
+        stored = (feature for feature in self.features if feature.name in self._sample)
+        problems = (range_problem(f, np.concatenate(self._sample[f.name])) for f in stored)
+        return [f"{self.name}: {problem}" for problem in problems if problem]
 
     @property
     def _runs(self) -> np.ndarray:

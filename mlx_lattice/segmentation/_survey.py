@@ -9,7 +9,7 @@ import numpy as np
 
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.ops import subm_conv3d
-from mlx_lattice.segmentation._scene import Source, chunks_of
+from mlx_lattice.segmentation._sources import Source, chunks_of
 from mlx_lattice.segmentation._units import unit_factors
 from mlx_lattice.segmentation._voxels import bounds, network_coords, unique_rows, voxel_indices
 

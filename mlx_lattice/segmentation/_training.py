@@ -11,22 +11,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_lattice._support.files import PathLike, write_text
+from mlx_lattice._support.extras import require
+from mlx_lattice._support.files import PathLike, check_writable, write_text
 from mlx_lattice._support.progress import progress_bar
-from mlx_lattice.segmentation._bars import log_line
+from mlx_lattice.segmentation._bars import log_line, say
 from mlx_lattice.segmentation._checkpoint import CHECKPOINT, Checkpoint
 from mlx_lattice.segmentation._data import prefetch
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size
-from mlx_lattice.segmentation._inference import Tiling, expand, predict_scene
+from mlx_lattice.segmentation._inference import Tiling, predict_scene
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
 from mlx_lattice.segmentation._model import CONFIG, SegmentationModel, model_from_config, save_model
-from mlx_lattice.segmentation._plots import check_picture_path, plot_confusion, plot_curves
-from mlx_lattice.segmentation._preparation import check_writable, prepare
+from mlx_lattice.segmentation._plots import plot_confusion, plot_curves
+from mlx_lattice.segmentation._preparation import prepare
 from mlx_lattice.segmentation._run import Run
-from mlx_lattice.segmentation._scene import Scene, Source
+from mlx_lattice.segmentation._scene import Scene
 from mlx_lattice.segmentation._settings import TrainSettings
+from mlx_lattice.segmentation._sources import Source, expand
 
-_LOG = "metrics.jsonl"
+_LOG, _CURVES, _CONFUSION = "metrics.jsonl", "curves.png", "confusion.png"
+_SHOWN_WARNINGS = 5
 # Without validation files, the final table scores about this many training voxels.
 _REPORT_VOXELS = 1_000_000
 
@@ -85,8 +88,10 @@ def _check_folder(out: Path, *, may_exist: bool, group: Group) -> None:
     if rank_and_size(group)[0] == 0:
         if out.exists() and not out.is_dir():
             problem = f"{out} is a file; name a folder for the model."
-        elif not may_exist and ((out / CONFIG).exists() or (out / CHECKPOINT).exists()):
-            problem = f"{out} already holds a model or a run; pass --resume or --overwrite."
+        elif not may_exist and (out / CHECKPOINT).exists():
+            problem = f"{out} already holds a run; pass --resume or --overwrite."
+        elif not may_exist and (out / CONFIG).exists():
+            problem = f"{out} already holds a model, and no checkpoint; pass --overwrite."
         else:
             check_writable(out / CONFIG)
     if problem := gather(problem, group)[0]:
@@ -133,19 +138,26 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def _introduction(run: Run) -> str:
+    model = run.model
+    warnings = [w for scene in (*run.sampler.scenes, *run.val_scenes) for w in scene.warnings]
+    lines = [f"Warning: {warning}" for warning in warnings[:_SHOWN_WARNINGS]]
+    if warnings[_SHOWN_WARNINGS:]:
+        lines.append(f"There are {len(warnings) - _SHOWN_WARNINGS} more such warnings.")
+    lines.append(
+        f"{f'Resuming after step {run.step}' if run.step else 'A new run'}: voxel size "
+        f"{model.voxel_size:g} ({model.unit}); features "
+        f"{', '.join(feature.name for feature in model.features)}; "
+        f"classes {', '.join(map(str, model.classes))}."
+    )
+    return "\n".join(lines)
+
+
 def _steps(run: Run, progress: bool) -> Generator[dict[str, Any], None, None]:
     """Take the remaining steps under a progress bar."""
     with progress_bar(enabled=progress) as bar:
         if progress:
-            model = run.model
-            bar.console.print(
-                f"Voxel size {model.voxel_size:g} (unit: {model.unit}); features "
-                f"{', '.join(feature.name for feature in model.features)}; "
-                f"classes {', '.join(map(str, model.classes))}.",
-                markup=False,
-                emoji=False,
-                highlight=False,
-            )
+            say(bar, _introduction(run))
         task = bar.add_task("Training", total=run.steps, completed=run.step, status="")
         smooth_loss = None
         for batch in prefetch(run.sampler, range(run.step, run.steps)):
@@ -167,8 +179,10 @@ def _record_steps(
     checkpoint = out / CHECKPOINT
     with _deferred_interrupt() as interrupted:
         run.checkpoint().save(checkpoint)
-        for leftover in checkpoint.parent.glob(f".*.{checkpoint.name}"):
-            leftover.unlink()
+        # What a killed write left behind, and the pictures of an earlier run.
+        unfinished = checkpoint.parent.glob(f".*.{checkpoint.name}")
+        for leftover in (*unfinished, *([] if run.step else [out / _CURVES, out / _CONFUSION])):
+            leftover.unlink(missing_ok=True)
         write_text(out / _LOG, "".join(json.dumps(record) + "\n" for record in run.history))
         with (out / _LOG).open("a", buffering=1) as log:
             for record in steps:
@@ -215,7 +229,7 @@ def train(
     if checkpoint_every < 1:
         raise ValueError(f"checkpoint_every is {checkpoint_every}; it must be at least 1.")
     if plots:
-        check_picture_path("curves.png")
+        require("matplotlib", extra="plot")
     val = expand(val)
     sources = _split(expand(files), val)
     stored = Checkpoint.load(out / CHECKPOINT, group) if resume else None
@@ -243,8 +257,8 @@ def train(
         ConfusionMatrix().add_summary(run.best) if run.best else _training_scores(model, scenes)
     )
     if is_writer and plots:
-        plot_curves(out / "curves.png", run.history)
-        plot_confusion(out / "confusion.png", scores, names=model.names)
+        plot_curves(out / _CURVES, run.history)
+        plot_confusion(out / _CONFUSION, scores, names=model.names)
     best_step = run.best["step"] if run.best else run.steps
     seconds = time.perf_counter() - started
     return TrainResult(model, run.steps, best_step, scores, run.history, seconds)

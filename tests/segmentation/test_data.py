@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import io, segmentation as seg
-from mlx_lattice.segmentation import _scene
+from mlx_lattice.segmentation import _sources
 
 TOWN = seg.generate_scene(0, size=40, density=3)
 FEATURES = [seg.Feature("height"), seg.Feature("intensity", 100, 50), seg.Feature("xyz")]
@@ -18,7 +18,7 @@ def scene_of(cloud=TOWN, **options):
 
 def test_a_box_of_a_scene_holds_its_points_however_the_file_is_chunked(monkeypatch):
     whole = scene_of().read()
-    monkeypatch.setattr(_scene.chunks_of, "__defaults__", (777,))
+    monkeypatch.setattr(_sources.chunks_of, "__defaults__", (777,))
     box = scene_of().read((-3, 10), (37, 41))
     cells = np.floor(TOWN.xyz / 0.5)
     inside = (cells[:, 0] >= -3) & (cells[:, 0] < 37) & (cells[:, 1] >= 10) & (cells[:, 1] < 41)
@@ -51,8 +51,30 @@ def test_labels_are_merged_and_ignored():
     cloud = io.PointCloud(np.zeros((6, 3)), {"Kind": np.array([0, 1, 2, 3, -1, np.nan])})
     scheme = seg.LabelScheme("kind", ignore=[0], class_map={1: 2, 2: 1, 3: 0})
     assert scheme.read(cloud).tolist() == [-1, 2, 1, -1, -1, -1]
-    with pytest.raises(ValueError, match="whole number"):
-        scheme.read(cloud.with_fields(Kind=np.full(6, 0.5)))
+    for wrong in (0.5, np.inf, 2**40, "oak"):
+        with pytest.raises(ValueError, match=f"has {wrong!r}, not one whole number"):
+            scheme.read(cloud.with_fields(Kind=np.array([1, 2, 3, 4, wrong, 5])))
+
+
+def test_a_label_field_is_found_under_the_name_in_the_file():
+    cloud = io.PointCloud(np.zeros((1, 3)), {"classification": np.array([4])})
+    assert seg.LabelScheme("scalar_Classification").read(cloud).tolist() == [4]
+
+
+@pytest.mark.parametrize("names", [("nz", "nx", "ny"), ("normals",)])
+def test_augmented_normals_stay_perpendicular_to_their_surface(names):
+    normal = np.array([2, -1, 2]) / 3
+    xyz = np.random.default_rng(0).normal(size=(100, 3))
+    xyz -= np.outer(xyz @ normal, normal)
+    order = [2, 0, 1] if len(names) == 3 else [0, 1, 2]
+    features = [seg.Feature(name, 0.25, 0.5, width=3 // len(names)) for name in names]
+    feats = np.tile((normal[order] - 0.25) / 0.5, (100, 1)).astype(np.float32)
+    patch = seg.Patch(xyz, feats, np.zeros(100), np.arange(100))
+    for seed in range(4):
+        moved = seg.Augmentation(jitter=0)(patch, 1, features, np.random.default_rng(seed))
+        turned = moved.feats[0, np.argsort(order)] * 0.5 + 0.25
+        assert np.linalg.norm(turned) == pytest.approx(1)
+        np.testing.assert_allclose((moved.xyz - moved.xyz[0]) @ turned, 0, atol=1e-5)
 
 
 def test_fitted_features_are_standardised():

@@ -168,3 +168,34 @@ def test_info_agrees_with_the_figures_of_a_real_tile(shared, cli):
     assert {key: counts[key] for key in ("voxels", "edges")} == expected["voxelisation"][0][
         "float64"
     ]
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_reported"), [(1, 0), (3, 0), (256, 1), (1 / 255, 1), (0, 1)]
+)
+def test_intensity_of_another_range_is_reported(
+    trained, towns, capsys, tmp_path, factor, is_reported
+):
+    cloud, path = io.read_points(towns[2]).select(slice(0, None, 20)), tmp_path / "a.npz"
+    io.write_points(path, cloud, {"intensity": cloud.fields["intensity"] * float(factor)})
+    assert main(["evaluate", str(trained), str(path), "--json"]) == 0
+    output = capsys.readouterr()
+    assert len(json.loads(output.out)["files"][0]["warnings"]) == is_reported
+    assert output.err.count("its 'intensity' is about") == is_reported
+
+
+def test_out_field_in_another_case_is_the_same_field(trained, towns, cli, tmp_path):
+    out = tmp_path / "a.laz"
+    cli("segment", trained, towns[2], "--out", out, "--out-field", "Classification")
+    assert not list(laspy.read(out).point_format.extra_dimension_names)
+
+
+def test_a_label_field_that_no_input_has_is_reported(trained, towns, capsys, tmp_path):
+    main(["segment", str(trained), str(towns[2]), "-o", str(tmp_path), "--label-field", "clas"])
+    assert "no input has classes in a field 'clas'" in capsys.readouterr().err
+
+
+def test_a_picture_that_cannot_be_written_is_refused_first(trained, towns, refusal):
+    assert "Cannot write" in refusal("evaluate", trained, towns[2], "--plot", towns[0] / "a.png")
+    assert "Cannot write" in refusal("demo", "--out", towns[0] / "a.png")
+    assert "picture" in refusal("demo", "--out", "png")

@@ -168,3 +168,23 @@ def test_default_settings_reach_the_targets_on_real_lidar(shared, cli, tmp_path)
         cli("quantize", tmp_path / "model", "--bits", bits, "--out", tmp_path / "packed")
         packed = cli("evaluate", tmp_path / "packed", data / "test.laz")
         assert packed["accuracy"] >= report["accuracy"] - loss
+
+
+def test_normals_renumbered_classes_and_a_stray_validation_file(capsys, tmp_path):
+    town = seg.generate_scene(0, size=15, density=3)
+    fields = dict(zip(("nx", "ny", "nz"), np.sin(town.xyz.T), strict=True))
+    fields["classification"] = town.fields["label"] % 3 + 2
+    for name, factor in (("a.ply", 1), ("b.ply", 100)):
+        intensity = town.fields["intensity"] * float(factor)
+        io.write_points(tmp_path / name, town.xyz, {**fields, "intensity": intensity})
+    out = tmp_path / "model"
+    out.mkdir()
+    (out / "curves.png").write_text("of an earlier run")
+    files = (tmp_path / "a.ply", "--val", tmp_path / "b.ply", "--out", out)
+    options = ("--steps", 1, "--features", "Normals,Intensity", "--class-map", "3,4=0")
+    assert main(["train", *map(str, (*files, *options)), *QUICK_FLAGS]) == 0
+    model = seg.load_model(out)
+    assert [feature.name for feature in model.features] == ["nx", "ny", "nz", "intensity"]
+    assert (model.classes, model.names) == ((0, 2), {2: "ground"})
+    assert "b.ply: its 'intensity'" in capsys.readouterr().err
+    assert not (out / "curves.png").exists()

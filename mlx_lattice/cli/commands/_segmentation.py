@@ -14,11 +14,14 @@ from mlx_lattice import segmentation
 
 
 def memory_size(text: str) -> int:
-    """Bytes in a size such as ``2GB``, ``1.5g`` or ``800MiB``. A bare number is megabytes."""
+    """Bytes in a size such as ``2GB``, ``1.5g`` or ``800MiB``.
+
+    A bare number is megabytes, unless it is so large that it can only be bytes.
+    """
     match = re.fullmatch(r"(\d*\.?\d+)\s*(?:([kmgt])(i?))?(b?)", text.strip().lower())
     if match:
         number, prefix, binary, is_bytes = match.groups()
-        power = " kmgt".index(prefix or (" " if is_bytes else "m"))
+        power = " kmgt".index(prefix or (" " if is_bytes or float(number) >= 1e6 else "m"))
         if 1 <= (size := float(number) * (1024 if binary else 1000) ** power) < math.inf:
             return int(size)
     raise argparse.ArgumentTypeError(f"{text!r} is no amount of memory; write 800MB or 2GB")
@@ -37,14 +40,21 @@ def class_number(text: str, option: str) -> int:
 
 
 def pairs(values: list[str], option: str, example: str) -> dict[int, str]:
-    """Items written ``CLASS=VALUE`` or ``CLASS:VALUE``."""
+    """Items written ``CLASS=VALUE``, with ``:`` or ``->`` too. ``3,4=5`` is ``3=5 4=5``."""
     found: dict[int, str] = {}
-    for word in words(values):
-        parts = re.split("[=:]", word, maxsplit=1)
-        if len(parts) != 2:
-            raise ValueError(f"{option} has {word!r}; write pairs such as {example}.")
-        if found.setdefault(class_number(parts[0], option), parts[1]) != parts[1]:
-            raise ValueError(f"{option} gives class {parts[0]} two values; keep one.")
+    for text in values:
+        # Items also end at a space before the next class, when they are quoted as one.
+        items = words(re.split(r"\s(?=-?\d+\s*(?:[=:]|->))", text))
+        waiting: list[str] = []
+        for item in items:
+            key, *value = map(str.strip, re.split("[=:]|->", item, maxsplit=1))
+            waiting.append(key)
+            while value and waiting:
+                number = class_number(waiting.pop(), option)
+                if found.setdefault(number, value[0]) != value[0]:
+                    raise ValueError(f"{option} gives class {number} two values; keep one.")
+        if waiting:
+            raise ValueError(f"{option} has {text!r}; write pairs such as {example}.")
     return found
 
 
@@ -60,7 +70,10 @@ def add_label_options(parser: Any, default: str) -> None:
         **many,
     )
     parser.add_argument(
-        "--class-map", metavar="FROM=TO", help="merge or renumber classes: 3=5 4=5", **many
+        "--class-map",
+        metavar="FROM=TO",
+        help="merge or renumber classes: 3=5 4=5, or 3,4=5",
+        **many,
     )
 
 
@@ -83,7 +96,8 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
         type=memory_size,
         metavar="SIZE",
         default=segmentation.Tiling().memory,
-        help="cut large clouds into tiles to stay under this, such as 800MB (default: 1.5GB)",
+        help="cut large clouds into tiles to stay under this, such as 800MB or 4GB; a bare number "
+        "is MB, or from a million up bytes (default: 1.5GB)",
     )
     parser.add_argument(
         "--halo",

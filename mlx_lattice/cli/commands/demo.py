@@ -12,6 +12,7 @@ from rich.console import Console
 
 from mlx_lattice import segmentation
 from mlx_lattice.cli.commands import _segmentation as shared
+from mlx_lattice.segmentation._plots import check_picture_path
 
 _TOWNS = 6
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     started, names = time.perf_counter(), segmentation.SCENE_CLASSES
-    segmentation.check_picture_path(args.out)
+    check_picture_path(args.out)
     settings = segmentation.TrainSettings(
         voxel_size=0.4,
         features=("ones", "height"),

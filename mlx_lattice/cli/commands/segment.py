@@ -8,6 +8,7 @@ the input has true classes, prints the accuracy and the IoU of each class.
 """
 
 import argparse
+import sys
 from typing import Any
 
 from rich.console import Console
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     report = segmentation.segment_files(
         model, args.files, args.out, field=args.out_field, plot=args.plot or False, **options
     )
+    if args.label_field and "accuracy" not in report:
+        print(f"Warning: no input has classes in a field '{args.label_field}'.", file=sys.stderr)
     return shared.finish(report, model, options["group"])
 
 

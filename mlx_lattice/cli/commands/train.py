@@ -17,6 +17,7 @@ from rich.console import Console
 from mlx_lattice import segmentation
 from mlx_lattice.cli.commands import _segmentation as shared
 from mlx_lattice.segmentation import TrainSettings
+from mlx_lattice.segmentation._training import stored_settings
 
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
@@ -37,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--features",
         metavar="NAME",
-        help="fields, and height, ones, x, y or z (default: ones, height, and the intensity, "
-        "returns and rgb that all files have)",
+        help="fields, and normals, height, ones, x, y or z (default: ones, height, and the "
+        "intensity, returns and rgb that all files have)",
         **_MANY,
     )
     shared.add_label_options(data, "label or classification")
@@ -136,7 +137,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.init and args.model_size:
         raise ValueError("--init keeps its model's architecture; drop --model-size.")
     group = mx.distributed.init()
-    stored = segmentation.stored_settings(args.out, group) if args.resume else None
+    stored = stored_settings(args.out, group) if args.resume else None
     result = segmentation.train(
         args.files,
         args.out,
