@@ -2,9 +2,11 @@
 
 The copy reads half of the bytes that the operation must touch and writes the other half, on the
 same number of threads. An operation touches its input, its output and the row numbers and weights
-that link them. One that needs statistics of all rows reads its input twice.
+that link them. One that needs statistics of all rows reads its input twice. The copy writes to
+memory that it has used before, so MLX is allowed to cache its buffers too.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Iterator
@@ -62,8 +64,18 @@ def _copy(pool: ThreadPoolExecutor, sources: np.ndarray, targets: np.ndarray) ->
     list(pool.map(np.copyto, targets, sources))
 
 
+@contextlib.contextmanager
+def _reusing_buffers() -> Iterator[None]:
+    before = mx.set_cache_limit(1 << 30)
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(before)
+        mx.clear_cache()
+
+
 def bandwidth(bench: Bench) -> Iterator[Result]:
-    with ThreadPoolExecutor(bench.threads) as pool:
+    with ThreadPoolExecutor(bench.threads) as pool, _reusing_buffers():
         for scan, coords in bench.scans.items():
             for name, operation in (_on_voxels(coords) | _on_points(*bench.points[scan])).items():
                 out = operation.work()

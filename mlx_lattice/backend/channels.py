@@ -19,6 +19,19 @@ def widened(vector: mx.array | None, dtype: mx.Dtype) -> mx.array | None:
     return None if vector is None else vector.astype(accumulator(dtype))
 
 
+def rounded(values: mx.array, dtype: mx.Dtype) -> mx.array:
+    """A parameter rounded to ``dtype`` and `widened` again.
+
+    Its gradient is a sum over all rows, which need not fit ``dtype``, and so is not rounded.
+    """
+    wide = accumulator(dtype)
+    if dtype in (wide, values.dtype):
+        return values.astype(wide)
+    return defined_by(
+        lambda o: [o[0].astype(wide)], lambda o: [o[0].astype(dtype).astype(wide)], [values]
+    )[0]
+
+
 def channel_sums(
     cotangent: mx.array,
     gate: mx.array | None = None,
@@ -216,10 +229,12 @@ def _batch_normalize(
         cotangent, gate = _through_activation(
             cotangents[0], activation, output, lambda: definition(o, None)[0]
         )
+        if o[5] is not None:
+            # The residual needs the gated cotangent anyway, and the gate is then free to go.
+            cotangent, gate = _gated(cotangent, gate), None
         scale = mx.ones_like(o[1]) if o[3] is None else o[3]
         gradients = _batch_normalize_vjp((cotangent, gate, o[0], o[1], o[2], scale), eps)
-        passed = None if o[5] is None else _gated(cotangent, gate)
-        return [gradients[0], None, None, gradients[1], gradients[2], passed]
+        return [gradients[0], None, None, gradients[1], gradients[2], cotangent]
 
     vectors = [widened(vector, dtype) for vector in (epilogue.scale, epilogue.shift)]
     return differentiable(
