@@ -9,7 +9,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 from mlx_lattice.least_squares import _graph
-from mlx_lattice.least_squares._arrays import cast, stream_for, to_floats, widest
+from mlx_lattice.least_squares._arrays import alias, cast, stream_for, to_floats, widest
 from mlx_lattice.least_squares._lie import LieGroup, Tangent
 from mlx_lattice.least_squares._refusals import TracingError
 from mlx_lattice.least_squares._tracked import Operand, Tracked, constant_like, is_tracked, untyped
@@ -24,8 +24,8 @@ def psjac(function: Callable[..., Any]) -> Callable[..., Any]:
     MLX arrays, in the precision of the parameters.
 
     Args:
-        function: Returns an array, a Lie group or a tuple of them. It must have no side effects,
-            since it runs again for its derivative.
+        function: Returns an array, a Lie group or a tuple of them. It runs again for its
+            derivative, so it must have no side effects, and take what may change as an argument.
 
     Returns:
         A function whose result is tracked if any argument is.
@@ -66,9 +66,14 @@ def _record(
     def output(position: int, *arrays: mx.array) -> mx.array:
         nonlocal latest
         given = iter(arrays)
-        args, kwargs = _map_leaves(
-            lambda leaf: _typed_like(leaf, next(given)) if is_tracked(leaf) else leaf, arguments
-        )
+
+        # New objects each time, since the function may assign to its arguments.
+        def argument(leaf: Any) -> Any:
+            if is_tracked(leaf):
+                return _typed_like(leaf, alias(next(given)))
+            return _typed_like(leaf, alias(leaf)) if isinstance(leaf, mx.array) else leaf
+
+        args, kwargs = _map_leaves(argument, arguments)
         result = function(*args, **kwargs)
         if latest is None:
             latest = result

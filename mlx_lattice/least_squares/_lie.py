@@ -123,7 +123,7 @@ class LieGroup(Operand):
 
     def tensor(self) -> Any:
         """The stored numbers without a Lie type, still tracked if this value is."""
-        return self._stored
+        return self._stored if isinstance(self._stored, Tracked) else alias(self._stored)
 
     def __getitem__(self, key: Any) -> Any:
         """Select elements; a key that reaches the last axis gives plain numbers."""

@@ -15,7 +15,7 @@ from mlx_lattice.least_squares._arrays import (
 )
 from mlx_lattice.least_squares._graph import Leaf, Node
 from mlx_lattice.least_squares._lie import SE2, SE3, SO3, LieGroup, Tangent
-from mlx_lattice.least_squares._tracked import Operand, Tracked
+from mlx_lattice.least_squares._tracked import Operand, Tracked, enable_reflected_operators
 
 
 class Parameter(Operand):
@@ -34,6 +34,7 @@ class Parameter(Operand):
     """
 
     def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        enable_reflected_operators()
         if cls is not Parameter:
             return super().__new__(cls)
         group = data._group() if isinstance(data, LieGroup) else None

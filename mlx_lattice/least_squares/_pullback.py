@@ -5,7 +5,7 @@ import numpy as np
 
 from mlx_lattice.least_squares._arrays import cast, stream_for, to_host, widest
 from mlx_lattice.least_squares._graph import Map, Node
-from mlx_lattice.least_squares._refusals import mixes_factors
+from mlx_lattice.least_squares._refusals import TracingError, mixes_factors
 
 _POWERS = 2.0 ** np.arange(-12, 13)
 _SCALES = np.concatenate([_POWERS, -_POWERS])
@@ -29,10 +29,14 @@ def pull_back(
     function scales with it, without rounding.
     """
     cotangents = cast(cotangents, node.value.dtype)
+    if check_rows:
+        _require_repeatable(node)
     if not check_rows or node.rows < 2:
         return _reverse_passes(node, positions, cotangents)
     random = np.random.default_rng(0)
-    scales = np.resize(random.permutation(_SCALES), node.rows)
+    # Neighbours differ, and no period lets a shift of the rows go unseen.
+    rounds = np.tile(_SCALES, (-(-node.rows // len(_SCALES)), 1))
+    scales = random.permuted(rounds, axis=1).ravel()[: node.rows]
     probe = random.uniform(0.5, 1.5, (node.width, 1, node.rows))
     probes = mx.array(np.concatenate([probe, probe * scales], axis=1), cotangents.dtype)
     pulled = _reverse_passes(node, positions, mx.concatenate([cotangents, probes], axis=1))
@@ -59,6 +63,19 @@ def _reverse_passes(node: Map, positions: list[int], cotangents: mx.array) -> li
         # Some of MLX's gradients have no vmap rule. A real fault is raised again here.
         gradients = [mx.stack(list(each)) for each in zip(*map(one_pass, passes), strict=True)]
     return [each.reshape(len(passes), node.rows, -1).transpose(2, 0, 1) for each in gradients]
+
+
+def _require_repeatable(node: Map) -> None:
+    """The derivative is that of the function as it is now, which must be as it was."""
+    again = node.function(*(source.value for source in node.inputs))
+    before, now = (to_host(cast(each, widest(each.dtype))) for each in (node.value, again))
+    epsilon = mx.finfo(widest(again.dtype)).eps
+    rounding = 100 * epsilon * np.abs(before[np.isfinite(before)]).max(initial=0)
+    if before.shape != now.shape or not np.allclose(before, now, 0, rounding, equal_nan=True):
+        raise TracingError(
+            f"{node.name} gave another result when it ran again for its derivative. It draws "
+            "random numbers, or reads a variable that has changed since: pass that as an argument."
+        )
 
 
 def _require_scaling(node: Map, probed: np.ndarray, scales: np.ndarray) -> None:

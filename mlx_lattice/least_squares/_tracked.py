@@ -265,20 +265,21 @@ def _call_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: Any)
     return function(*read(args), **{key: read(value) for key, value in kwargs.items()})
 
 
-def _defer_to_operands(name: str) -> None:
-    """Make ``array - tracked`` reach ``tracked.__rsub__``.
+@functools.cache
+def enable_reflected_operators() -> None:
+    """Make ``array - tracked`` reach ``tracked.__rsub__``. This waits for the first parameter.
 
     MLX's operators raise on a type that they do not know, where Python's protocol is to return
-    ``NotImplemented``, and MLX has no hook for it. Other operands behave as before.
+    ``NotImplemented``. The only other way in is to subclass ``mx.array``, and then every MLX
+    function would take a tracked value and drop its derivative.
     """
-    original = getattr(mx.array, name)
+    for name in ("__add__", "__sub__", "__mul__", "__iadd__", "__isub__", "__imul__"):
+        setattr(mx.array, name, _deferring(getattr(mx.array, name)))
 
+
+def _deferring(original: Callable[[mx.array, Any], Any]) -> Callable[[mx.array, Any], Any]:
     @functools.wraps(original)
     def method(array: mx.array, other: Any) -> Any:
         return NotImplemented if isinstance(other, Operand) else original(array, other)
 
-    setattr(mx.array, name, method)
-
-
-for _name in ("__add__", "__sub__", "__mul__", "__iadd__", "__isub__", "__imul__"):
-    _defer_to_operands(_name)
+    return method

@@ -146,6 +146,16 @@ def test_faults_are_named_with_their_place(tmp_path, capsys, text, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_outputs_that_would_be_lost_or_unreadable_are_refused(samples, tmp_path, capsys):
+    picture, graph = str(tmp_path / "a.png"), str(tmp_path / "a.g2o")
+    for flags, message in [
+        (["--out", picture, "--plot", picture], "its own file"),
+        (["--out", graph], "would hold a BAL problem"),
+    ]:
+        assert main(["solve", str(samples / "cameras.txt"), *flags]) == 1
+        assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
 def test_damaged_bytes_and_numbers_beyond_float32(tmp_path):
     for name, data, message in [
         ("a.bz2", bz2.compress((PAIR + EDGE).encode())[:-9], "cut short"),

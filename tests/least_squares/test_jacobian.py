@@ -2,6 +2,8 @@
 
 import copy
 import operator
+import subprocess
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -318,3 +320,37 @@ def test_products_match_scipy(route, dtype):
     np.testing.assert_array_equal(J.values(), expected.data)
     with pytest.raises(ValueError, match=r"shape \(5,\); pass \(18,\)"):
         J @ np.ones(5)
+
+
+def test_a_function_may_assign_to_its_arguments():
+    @psjac
+    def scaled_square(x, gain, pose):
+        shift = pose.tensor()
+        gain *= 2
+        shift += 1
+        x[..., 0] = x[..., 0] * x[..., 0]
+        return x * gain * shift
+
+    start = np.array([[3.0, 5.0, 7.0]])
+    table, gain, pose = Parameter(start), f64(np.ones(3)), SE2(np.ones(3))
+    residual = scaled_square(table, gain, pose)
+    (J,) = jacobian(residual, [table])
+    np.testing.assert_array_equal(residual.numpy(), [[36, 20, 28]])
+    np.testing.assert_array_equal(J.to_dense(), np.diag([24, 4, 4]))
+    assert (table.tolist(), gain.tolist(), pose.tolist()) == (start.tolist(), [1] * 3, [1] * 3)
+
+
+def test_mlx_is_left_alone_until_the_first_parameter():
+    program = """
+import mlx.core as mx
+original = mx.array.__sub__
+from mlx_lattice.least_squares import SE2, Parameter, Tracked
+x = mx.ones((1, 3))
+assert (x - SE2(2 * x)).tolist() == [[-1, -1, -1]] and mx.array.__sub__ is original
+assert isinstance(x - Parameter(x), Tracked) and isinstance(x - Parameter(x), Tracked)
+assert mx.array.__sub__.__wrapped__ is original
+same = x
+x -= 3
+assert x is same and (x - 1).tolist() == [[-3, -3, -3]]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

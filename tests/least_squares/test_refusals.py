@@ -79,6 +79,24 @@ def test_a_function_that_mixes_factors_is_named(name, rows, dtype):
         jacobian(culprit(table), [table])
 
 
+@pytest.mark.parametrize("shift", [25, 50, 100, 150])
+def test_a_shift_of_the_rows_is_found_whatever_its_length(shift):
+    table = Parameter(np.ones((300, 1)))
+    with pytest.raises(ValueError, match="mixes factors"):
+        jacobian(psjac(lambda x: mx.roll(x, shift, axis=0))(table), [table])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_function_that_changed_since_its_call_is_refused(rows):
+    table, gain = Parameter(np.ones((rows, 2))), 1.0
+    residual = psjac(lambda x: gain * x)(table)
+    gain = 5.0
+    noisy = psjac(lambda x: x * mx.random.normal(x.shape))(table)
+    for each in (residual, noisy):
+        with pytest.raises(ValueError, match="another result when it ran again"):
+            jacobian(each, [table])
+
+
 def test_mixing_is_found_upstream_of_an_index_and_in_broadcasting():
     table, column = Parameter(np.ones((3, 2))), Parameter(np.ones(3))
     with pytest.raises(ValueError, match="mixes factors"):

@@ -67,6 +67,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError("--loss-scale needs --loss huber or --loss cauchy.")
     _check_outputs(args)
     problem = least_squares.read_problem(args.file, getattr(mx, args.dtype))
+    if args.out and problem.format == "bal" and ".g2o" in args.out.name.lower():
+        raise ValueError(
+            f"--out {args.out} would hold a BAL problem; end its name in .txt or .bz2."
+        )
     for kind, indices in problem.untouched.items():
         print(
             f"mlx-lattice solve: warning: no factor touches these {kind}, so they stay where they "
@@ -109,6 +113,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
         if path and path.is_dir():
             raise ValueError(f"{flag} {path} is a folder; give the name of a file to write.")
     if args.plot:
+        if args.out and args.out.resolve() == args.plot.resolve():
+            raise ValueError(f"--out and --plot are both {args.out}; give each its own file.")
         require("matplotlib", extra="plot")
         if args.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
             raise ValueError(f"--plot is {args.plot}; end its name in .png, .pdf or .svg.")
