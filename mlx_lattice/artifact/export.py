@@ -73,7 +73,24 @@ def _checked_trace(subject: "_Subject") -> LatticeArtifact:
         program = load_lattice_program(scratch)
     _compare(program, subject.inputs, expected, "the example")
     _compare(program, other, subject(other), "a second cloud")
+    _require_no_history(subject, expected)
     return artifact
+
+
+def _require_no_history(subject: "_Subject", expected: dict[str, Any]) -> None:
+    """A strided tensor remembers the finer rows that it came from; an artifact does not."""
+    for name, x in subject.given.items():
+        if isinstance(x, mx.array) or x._layout.ancestor is None or x._layout.geometry.is_padded:
+            continue
+        inputs = _probes.copied(subject.inputs) | {name: x.replace(feats=mx.array(x.feats))}
+        results = subject.outputs(inputs)
+        if any(_mismatch(want, results[key], 0) for key, want in expected.items()):
+            raise ValueError(
+                f"cannot export: the model's result depends on the finer coordinates that example "
+                f"input {name!r} was downsampled from, which an artifact does not receive. Make "
+                "them an input and pass it as the transposed layer's coordinates, or set "
+                "expand=True to generate rows."
+            )
 
 
 class _Subject:
@@ -91,6 +108,7 @@ class _Subject:
         natives = {name: _unboxed(each) for name, each in example.items()}
         for name, value in natives.items():
             _check_input(name, value)
+        self.given = natives
         self.inputs = _probes.copied(natives)
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, mx.array] = {}
@@ -188,9 +206,12 @@ def _trace(subject: _Subject, inputs: Inputs, *, infer_batch_size: bool) -> Latt
         values = {name: tracer.output(result) for name, result in outputs.items()}
         return recording.builder.finish(values)
     except InexpressibleError as error:
+        advice = "Replace it, or export the parts of the model before and after it."
+        if any(each.training and type(each) is nn.Dropout for each in subject.modules.values()):
+            advice = "The model has a Dropout in training mode: call model.eval() first."
         raise ValueError(
             f"cannot export: the artifact format cannot express {error}{_place(subject, error)}. "
-            "Replace it, or export the parts of the model before and after it."
+            f"{advice}"
         ) from error
 
 

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from math import prod
+from numbers import Integral
 from typing import Literal, get_args
 
 import mlx.core as mx
 
 from mlx_lattice.backend import PackedWeight
-from mlx_lattice.core._checks import require_array
+from mlx_lattice.core._checks import first_true, require_array
 from mlx_lattice.core.types import Triple, per_axis
 
 __all__ = ["QuantizedWeight", "QuantizedWeightLayout", "dequantize_weight", "quantize_weight"]
@@ -18,9 +19,9 @@ _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
 
 def _check_packing(group_size: int, bits: int) -> None:
-    if bits not in (4, 8):
+    if not isinstance(bits, Integral) or bits not in (4, 8):
         raise ValueError(f"bits is {bits!r}; it must be 4 or 8.")
-    if group_size not in (32, 64, 128):
+    if not isinstance(group_size, Integral) or group_size not in (32, 64, 128):
         raise ValueError(f"group_size is {group_size!r}; it must be 32, 64 or 128.")
 
 
@@ -140,6 +141,12 @@ def quantize_weight(
         raise ValueError(
             f"weight has shape {weight.shape}; pass a non-empty (C_out, C_in), (K, C_in, C_out) "
             f"or (C_out, kx, ky, kz, C_in)."
+        )
+    # mx.quantize would turn a NaN into a plausible number. The extremes keep one, and are cheap.
+    if first_true(~mx.isfinite(mx.stack([weight.min(), weight.max()]))) is not None:
+        raise ValueError(
+            f"weight of shape {weight.shape} holds NaN or infinity, which cannot be quantised; "
+            "its training may have diverged."
         )
     layout: QuantizedWeightLayout
     if weight.ndim == 3:

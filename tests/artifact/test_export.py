@@ -229,9 +229,16 @@ def test_a_padded_example_with_a_history(tmp_path):
         2,
         active_rows=x.active_rows,
     )
-    for example in (x, padded):
-        program = exported(lambda x: ops.conv_transpose3d(x, W2), example, tmp_path)
-        assert op_names(program) == ["conv_transpose3d"]
+    program = exported(lambda x: ops.conv_transpose3d(x, W2), padded, tmp_path)
+    assert op_names(program) == ["conv_transpose3d"]
+
+    def generate(x):
+        return ops.conv_transpose3d(x, W2, expand=True)
+
+    assert_same(exported(generate, x, tmp_path)(x), generate(x))
+    # On x this returns to the cloud's rows, which no artifact could.
+    with pytest.raises(ValueError, match="finer coordinates that example input 'x'"):
+        exported(lambda x: ops.conv_transpose3d(x, W2), x, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +269,7 @@ def test_a_padded_example_with_a_history(tmp_path):
         (lambda x: ops.relu(x) if x.batch_size == 2 else x, "different operations"),
         (lambda x: x.channels, "must return tensors or arrays, not int"),
         (nn.BatchNorm(4), r"Call model.eval\(\)"),
+        (mlx.nn.Sequential(nn.GlobalSumPool(), mlx.nn.Dropout()), r"Dropout .* model.eval\(\)"),
         (
             mlx.nn.Sequential(nn.ReLU(), nn.GroupNorm(2, 4)),
             r"group_norm .* at layers.1 \(GroupNorm\)",

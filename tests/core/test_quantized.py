@@ -33,3 +33,19 @@ def test_values_are_those_of_mlx(rng, bits):
     weight = normal(rng, 5, 2, 1, 3, 128)
     want = mx.dequantize(*mx.quantize(weight, 64, bits), 64, bits)
     assert_close(dequantize_weight(quantize_weight(weight, bits=bits)), want)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_weight_that_is_not_finite_is_refused(rng, value, dtype):
+    for place in (0, 1, 17, 100, 202):
+        weight = rng.normal(size=(7, 29))
+        weight.flat[place] = value
+        with pytest.raises(ValueError, match="NaN or infinity"):
+            quantize_weight(mx.array(weight).astype(dtype))
+
+
+@pytest.mark.parametrize("options", [{"bits": 3}, {"bits": 4.0}, {"group_size": 32.0}])
+def test_bad_packing_is_named(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
+        quantize_weight(mx.ones((2, 32)), **options)
