@@ -200,6 +200,16 @@ def test_decomposition_keeps_the_place_of_an_empty_item():
     assert x.features_at_coordinates([[2, 3.0]]).tolist() == [[0.5]]
 
 
+@pytest.mark.parametrize(("mode", "wanted"), [(Mode.UNWEIGHTED_SUM, 3), (Mode.RANDOM_SUBSAMPLE, 1)])
+def test_a_field_fills_a_given_map(mode, wanted):
+    x = line({6: 0, 0: 0}, tensor_stride=2)
+    points = [[0, 1.5], [0, 3.0], [0, 0.25]]
+    field = ME.TensorField([[1.0], [4], [2]], points, coordinate_manager=x.coordinate_manager)
+    y = field.sparse(coordinate_map_key=x.coordinate_map_key, quantization_mode=mode)
+    assert (read(y), y.coordinate_map_key) == ({6: 0, 0: wanted}, x.coordinate_map_key)
+    assert field.inverse_mapping(x.coordinate_map_key).tolist() == [1, -1, 1]
+
+
 def test_dense_round_trip_and_options():
     x = ME.SparseTensor([[1.0, 2], [3, 4]], [[0, 2, 4], [1, 4, 2]], tensor_stride=2)
     array, lowest, stride = x.dense()

@@ -291,6 +291,7 @@ def test_published_network_becomes_a_folder_for_segment_quantize_and_export(
     command += ["--features", "rgb:127.5:255", "--classes", "2=ground,5=tree,6=roof", "--arch"]
     assert "is not a MinkUNet18A" in run(capsys, *command, "MinkUNet18A")[1]
     assert "gives 3 classes" in run(capsys, *command, "MinkUNet14A", "--classes", 20)[1]
+    assert "0 to 255" in run(capsys, *command, "MinkUNet14A", "--features", "rgb")[1]
     assert run(capsys, *command, "MinkUNet14A")[0] == 0
     model = segmentation.load_model("model")
     assert model.names == {2: "ground", 5: "tree", 6: "roof"}

@@ -17,6 +17,7 @@ from typing import Any
 from rich.console import Console
 
 _MOST_CLASSES = 1 << 16
+_COLOURS = ("rgb", "colour", "color")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +86,7 @@ def _feature(text: str) -> Any:
     if not name or name.isdecimal():
         raise ValueError(f"--features has {text!r}; name each input, as in --features rgb ones.")
     name = name.lower()
-    return Feature("rgb" if name in ("colour", "color") else name, offset, scale)
+    return Feature("rgb" if name in _COLOURS else name, offset, scale)
 
 
 def _classes(items: list[str]) -> tuple[list[int], list[str] | None]:
@@ -151,7 +152,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             manifest=args.manifest,
         )
         manifest = manifest_beside(args.out)
-    for note in conversion.notes:
+    notes = list(conversion.notes)
+    if any(item.lower() in _COLOURS for item in _items(args.features or [])):
+        notes.append(
+            "rgb is fed as it is, from 0 to 255. If training scaled it, say how: rgb:0:255 gives "
+            "0 to 1, and rgb:127.5:255 gives -0.5 to 0.5."
+        )
+    for note in notes:
         print(f"mlx-lattice convert: warning: {note}", file=sys.stderr)
     return {
         "checkpoint": str(args.checkpoint),
@@ -161,7 +168,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "manifest": str(args.manifest or manifest),
         "tensors": len(conversion.weights),
         "kernels": len(conversion.kernels),
-        "notes": list(conversion.notes),
+        "notes": notes,
     }
 
 

@@ -109,7 +109,8 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
     def forward(self, input: SparseTensor | TensorField, coordinates: Any = None) -> SparseTensor:
         x, mode = _rows_or_points(input), self.pooling_mode.name.split("_")[1].lower()
         batches, declared = batches_of(x._layout), x._layout.declared_batch_size
-        if batches and batches == tuple(range(len(batches))):
+        # A field's points may share a cell, which a tensor's rows may not.
+        if isinstance(input, SparseTensor) and batches and batches == tuple(range(len(batches))):
             size = None if declared == len(batches) else len(batches)
             pooled = ops.global_pool(x.native, mode=mode, batch_size=size)  # type: ignore[arg-type]
         else:
