@@ -28,6 +28,11 @@ def require_array(value: Any, name: str) -> None:
         raise ValueError(f"{name} is a {type(value).__name__}; pass an mx.array.")
 
 
+def require_instance(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} is a {type(value).__name__}; pass a {kind.__name__}.")
+
+
 def validate_coords(coords: mx.array, *, name: str = "coords", ndim: int | None = 3) -> None:
     """Raise ``ValueError`` unless ``coords`` is an int32 or int64 array of shape ``(N, 1 + D)``.
 

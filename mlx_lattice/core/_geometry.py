@@ -292,6 +292,19 @@ class Geometry(Cached):
         """The active rows of each batch item."""
         return self.cached(_batch_segments, batch_size)
 
+    def require_within_batch(self, batch_size: int) -> None:
+        """Refuse an active row that belongs to none of the items. Traced rows cannot be checked."""
+        row = self.cached(_first_outside_batch, batch_size)
+        if row is not None:
+            raise ValueError(
+                f"coords row {row} has batch index {self.rows[row, 0].item()}, but the batch has "
+                f"{batch_size} items, numbered from 0; correct the index or batch_counts."
+            )
+
+
+def _first_outside_batch(geometry: Geometry, batch_size: int) -> int | None:
+    return first_true(geometry.cleared(geometry.batch_keys(batch_size) < 0, False))
+
 
 def _batch_segments(geometry: Geometry, batch_size: int) -> backend.Segments:
     return backend.segments_from_keys(geometry.batch_keys(batch_size), batch_size)

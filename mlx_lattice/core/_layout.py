@@ -91,7 +91,9 @@ class Layout:
         self, geometry: Geometry, stride: tuple[int, ...] | None = None, **options: Any
     ) -> Layout:
         """`moved` to a new key for ``geometry``."""
-        return self.moved(self.support.derived(geometry, stride), **options)
+        layout = self.moved(self.support.derived(geometry, stride), **options)
+        layout.support.ancestor = layout.support.ancestor or layout.ancestor
+        return layout
 
 
 def layout_for(

@@ -63,7 +63,8 @@ def target_support(
         )
     if support.manager is manager:
         return support
-    return manager._insert(support.coords, stride, support.active_rows, support.geometry)
+    coords, active_rows = support.arrays()
+    return manager._insert(coords, stride, active_rows, support.geometry)
 
 
 def link(

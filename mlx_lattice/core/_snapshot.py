@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
+from mlx_lattice.backend.tracing import graph_probe
 
 
 def _location(values: np.ndarray) -> tuple[object, ...]:
@@ -15,8 +16,8 @@ def _location(values: np.ndarray) -> tuple[object, ...]:
 class Snapshot:
     """The values that some arrays had. It shares their memory, so it costs nothing.
 
-    Writing to an ``mx.array`` binds that Python object to a new buffer, since we still hold the
-    old one. So comparing addresses finds a write without reading the values.
+    Writing to an ``mx.array`` binds that Python object to a new node and buffer, since we still
+    hold the old ones. So comparing addresses finds a write without reading the values.
     """
 
     def __init__(self, *arrays: mx.array) -> None:
@@ -24,7 +25,11 @@ class Snapshot:
         self._traced = not backend.settle(self.arrays)
 
     def is_of(self, *arrays: mx.array) -> bool:
-        """Whether these are the arrays that were taken, unwritten. Traced ones are trusted."""
+        """Whether these are the arrays that were taken, unwritten."""
+        probe = graph_probe()
+        if probe is not None:
+            # Comparing nodes of the graph waits for no device, and works on traced arrays too.
+            return list(map(probe.identity_of, arrays)) == list(map(probe.identity_of, self.arrays))
         if self._traced:
             return True
         for now, then in zip(arrays, self.arrays, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Hashable
@@ -86,7 +87,11 @@ class Support:
 
     Attributes:
         geometry: What operations compute on: a snapshot, as int32.
+        ancestor: The `Layout.ancestor` of the result that it was made for. A tensor that a caller
+            builds on this support inherits it. Its stride is finer, so there is no cycle.
     """
+
+    ancestor: Any = None
 
     def __init__(
         self,
@@ -113,7 +118,9 @@ class Support:
 
     def __reduce__(self) -> tuple[Any, ...]:
         coords, active_rows = self._snapshot.arrays
-        return Registry._insert, (self.manager, coords, self.stride, active_rows)
+        count = active_rows if self.geometry.is_padded else None
+        arguments = (self.manager, coords, self.stride, count)
+        return Registry._insert, arguments, {"ancestor": self.ancestor}
 
     @property
     def key(self) -> CoordinateMapKey:
@@ -128,12 +135,18 @@ class Support:
         """Whether nobody has written to the arrays since they were registered."""
         return self._snapshot.is_of(self.coords, self.active_rows)
 
+    def arrays(self) -> tuple[mx.array, ...]:
+        """``coords`` and ``active_rows``; after a write, new objects with the registered values."""
+        if self.is_unchanged():
+            return self.coords, self.active_rows
+        return tuple(map(copy.copy, self._snapshot.arrays))
+
     def derived(self, geometry: Geometry, stride: tuple[int, ...] | None = None) -> Support:
         """A new key for a result, which is the same one for as long as that result lives."""
         stride = stride or self.stride
         name = ("derived", self.id, geometry, stride)
         support = self.manager._supports.get(name)
-        if support is None:
+        if support is None or not support.is_unchanged():
             support = self.manager._adopt(geometry, stride, self.coords.dtype)
             self.manager._supports[name] = support
         return support

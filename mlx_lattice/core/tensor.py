@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import read_count, require_array, validate_coords
+from mlx_lattice.core._checks import read_count, require_array, require_instance, validate_coords
 from mlx_lattice.core._layout import Handle, Layout, layout_for, physical
 from mlx_lattice.core._support import Support
 from mlx_lattice.core.coords.manager import CoordinateManager, CoordinateMapKey
@@ -91,7 +91,7 @@ class SparseTensor(tuple):
     Differentiate and vmap over its features.
 
     ``+`` and ``-`` work on the union of two supports; ``*``, ``&`` and ``/`` on their
-    intersection. All but ``&`` also take a scalar.
+    intersection. The other operand may be a scalar.
 
     Args:
         coords: ``(N, 1 + D)`` int32 or int64, the batch index first, in units of ``stride``.
@@ -126,12 +126,14 @@ class SparseTensor(tuple):
             return tuple.__new__(cls, (coords, feats))
         validate_coords(coords, ndim=None)
         check_feats(feats, coords.shape[0])
+        if coord_manager is not None:
+            require_instance(coord_manager, CoordinateManager, "coord_manager")
         if coord_key is None:
             support = (coord_manager or CoordinateManager())._insert(coords, stride, active_rows)
         else:
             support = _keyed_support(coord_manager, coord_key, coords, stride, active_rows)
         counts = _checked_batch_counts(batch_counts, coords.shape[0], support.geometry.size)
-        return tuple.__new__(cls, (Handle(layout_for(support, counts)), feats))
+        return tuple.__new__(cls, (Handle(layout_for(support, counts, support.ancestor)), feats))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (self._layout, self.feats)
@@ -291,18 +293,16 @@ class SparseTensor(tuple):
         same_rows = coords is None or (coords is support.coords and support.is_unchanged())
         if same_rows and strides == support.stride:
             return OPERATIONS["replace_feature"](self, feats)
-        keeps_count = coords is None or coords is support.coords
+        count = support.active_rows if coords is support.coords else None
+        if coords is None:
+            coords, count = support.arrays()
         return SparseTensor(
-            support.coords if coords is None else coords,
-            feats,
-            strides,
-            coord_manager=support.manager,
-            active_rows=support.active_rows if keeps_count else None,
+            coords, feats, strides, coord_manager=support.manager, active_rows=count
         )
 
     def same_coords(self, other: SparseTensor) -> bool:
         """Whether both have one coordinate identity. Equal values alone are not one."""
-        return self._layout.support is other._layout.support
+        return self._layout.support is require_tensor(other, "other").support
 
     def reuse_coords_from(self, other: SparseTensor) -> SparseTensor:
         """These features with the metadata of ``other``, which must have the same identity."""
@@ -315,9 +315,8 @@ class SparseTensor(tuple):
 
     def export_components(self) -> SparseTensorComponents:
         """The plain arrays and numbers that make up the tensor."""
-        return SparseTensorComponents(
-            self.coords, self.feats, self.active_rows, self.stride, self.batch_counts
-        )
+        coords, count = self._layout.support.arrays()
+        return SparseTensorComponents(coords, self.feats, count, self.stride, self.batch_counts)
 
     @classmethod
     def from_components(

@@ -130,3 +130,28 @@ def test_loops_keep_a_bounded_number_of_sets(rng, live_sets):
         if step % 40 == 39:
             counts.append(live_sets())
     assert np.ptp(counts) <= 8
+
+
+def test_a_tensor_rebuilt_on_a_key_keeps_its_ancestor(rng):
+    x, weight = tensor(rng), normal(rng, 8, 3, 3)
+    pooled = ops.sum_pool3d(x)
+    for y in (pooled, ops.prune(pooled, mx.array([1, 0])), copy.deepcopy(pooled)):
+        want = ops.conv_transpose3d(y, weight)
+        for key in (y.coord_key, None):
+            z = SparseTensor(y.coords, y.feats, 2, coord_key=key, coord_manager=y.coord_manager)
+            assert ops.conv_transpose3d(z, weight).same_coords(want) and rows_of(want) == rows_of(x)
+
+
+@pytest.mark.parametrize("has_extension", [True, False])
+def test_a_write_to_one_tensors_coords_reaches_no_other_tensor(monkeypatch, has_extension):
+    if not has_extension:
+        monkeypatch.setattr("mlx_lattice.core._snapshot.graph_probe", lambda: None)
+    x = line({0: 1, 4: 10})
+    pooled = ops.sum_pool3d(x)
+    pooled.coords[1, 1] = 9
+    assert as_line(ops.sum_pool3d(x)) == {0: 1, 2: 10}
+    assert as_line(pooled.replace(stride=4)) == {0: 1, 2: 10}
+    assert as_line(SparseTensor.from_components(pooled.export_components())) == {0: 1, 2: 10}
+    other = line({4: 7})
+    onto = ops.conv3d(other, mx.ones((8, 1, 1)), kernel_size=2, stride=2, coordinates=pooled)
+    assert as_line(onto) == {0: 0, 2: 7}
