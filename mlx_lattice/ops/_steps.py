@@ -4,6 +4,7 @@ A step is emitted with the epilogue of the steps after it. It takes that epilogu
 else can ask for its own value, so no work is ever done twice.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
@@ -25,6 +26,8 @@ class Step:
 
     Attributes:
         holder: Returns None once no tensor stands for this step.
+        exposed: The value as the object that a caller holds, and may write to. ``array`` is then
+            a copy, which steps that are already waiting for it read.
     """
 
     def __init__(self, inputs: Sequence["Step"], shape: tuple[int, ...], dtype: mx.Dtype) -> None:
@@ -39,12 +42,20 @@ class Step:
         self.readers: int = 0
         self.holder: Callable[[], object] = _nobody
         self.array: mx.array | None = None
+        self.exposed: mx.array | None = None
 
     def value(self) -> mx.array:
         if self.array is None:
             self.array = self._emit(NO_EPILOGUE, None)
             self.inputs, self.depth = (), 0
         return self.array
+
+    def expose(self) -> mx.array:
+        """The value, for a caller."""
+        if self.exposed is None:
+            self.exposed = self.value()
+            self.array = copy.copy(self.exposed)
+        return self.exposed
 
     def parts(self) -> list[mx.array]:
         """Arrays whose concatenation is the value."""
@@ -74,7 +85,7 @@ def _only_follows_scaling(epilogue: Epilogue, center: mx.array | None) -> bool:
 class Known(Step):
     def __init__(self, array: mx.array) -> None:
         super().__init__((), array.shape, array.dtype)
-        self.array = array
+        self.exposed, self.array = array, copy.copy(array)
 
 
 class Concatenation(Step):
@@ -134,7 +145,7 @@ class Normalization(Step):
         self, values: mx.array, moments: Sequence[mx.array], eps: float, affine: Epilogue
     ) -> None:
         super().__init__((), values.shape, values.dtype)
-        self.values, self.moments, self.eps, self.affine = values, moments, eps, affine
+        self.values, self.moments, self.eps, self.affine = copy.copy(values), moments, eps, affine
 
     _accepts = staticmethod(_only_follows_scaling)
 

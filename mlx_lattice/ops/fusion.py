@@ -45,7 +45,7 @@ class _Pending(SparseTensor):
 
     @property
     def feats(self) -> mx.array:
-        return self[1].step.value()
+        return self[1].step.expose()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +58,7 @@ class _Pending(SparseTensor):
 
 def step_of(x: SparseTensor) -> Step:
     """The features of ``x`` as the input of another step, with any padding cleared."""
-    if type(x) is _Pending:
+    if type(x) is _Pending and x[1].step.exposed is None:
         return x[1].step
     return Known(require_tensor(x).geometry.cleared(x.feats))
 

@@ -189,3 +189,18 @@ def test_fusion_keeps_values_and_gradients(rng, training, activation):
     want = oracle.gradients(lambda *a: block(*a).feats, *arrays)
     for ours, theirs in zip(got, want, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-4, rtol=1e-4)
+
+
+def test_fusion_sees_the_values_from_before_a_write(rng):
+    x, weight = tensor(rng), normal(rng, 27, 3, 3)
+
+    def writing(x):
+        before, feats = ops.relu(x), x.feats
+        feats *= 2
+        convolved = ops.subm_conv3d(x, weight)
+        total, feats = ops.batch_norm(convolved) + convolved + before, convolved.feats
+        feats += 1
+        return total + convolved
+
+    want = writing(x.replace(feats=mx.array(x.feats)))
+    assert_close(fused(writing)(x).feats, want.feats)
