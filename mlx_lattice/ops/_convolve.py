@@ -2,12 +2,14 @@
 
 import dataclasses
 from math import inf, prod
+from numbers import Real
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue, KernelMap, PackedWeight
+from mlx_lattice.backend.channels import rounded
 from mlx_lattice.backend.structures import Weight
 from mlx_lattice.core._checks import require_array, require_float
 from mlx_lattice.core._linking import Family, Target, link, output_stride
@@ -22,12 +24,12 @@ AnyWeight = mx.array | QuantizedWeight
 
 
 def require_eps(eps: float) -> None:
-    if not 0 < eps < inf:
+    if not (isinstance(eps, Real | mx.array) and 0 < eps < inf):
         raise ValueError(f"eps is {eps!r}; it must be positive.")
 
 
 def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> Any:
-    """A checked ``(C,)`` argument in ``dtype``; None stays None."""
+    """A checked ``(C,)`` argument, `rounded` to ``dtype``; None stays None."""
     if vector is None:
         return None
     require_array(vector, name)
@@ -35,7 +37,7 @@ def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> An
         raise ValueError(
             f"{name} must have shape ({channels},), one value a channel; got {vector.shape}."
         )
-    return vector.astype(dtype)
+    return rounded(vector, dtype)
 
 
 def by_taps(weight: AnyWeight, spec: KernelSpec) -> Weight:
@@ -102,7 +104,7 @@ def _grouped(
         weight = _dense(taps)[:, :, 0].T
         feats = feats if writes == 1 else mx.repeat(feats, writes, axis=1)
         if kernel_map is None:
-            return backend.channel_affine(feats, Epilogue(weight[0].astype(feats.dtype), bias))
+            return backend.channel_affine(feats, Epilogue(rounded(weight[0], feats.dtype), bias))
         return backend.depthwise(feats, weight, kernel_map, bias)
     results = []
     for group in range(groups):
@@ -122,7 +124,7 @@ def _normalized(
     eps: float,
 ) -> mx.array:
     wide = backend.accumulator(feats.dtype)
-    weight = _dense(taps).astype(feats.dtype).astype(wide)
+    weight = rounded(_dense(taps), feats.dtype)
     total = _grouped(
         feats.astype(wide), taps if wide == feats.dtype else weight, kernel_map, None, groups
     )

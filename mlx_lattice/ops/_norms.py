@@ -8,7 +8,6 @@ import mlx.core as mx
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue
 from mlx_lattice.backend.autodiff import Operands, differentiable
-from mlx_lattice.backend.channels import widened
 from mlx_lattice.core._checks import require_array, require_float
 from mlx_lattice.core._geometry import Geometry
 from mlx_lattice.core.tensor import SparseTensor, require_tensor
@@ -157,16 +156,18 @@ def _normalize_rows(x: mx.array, eps: float, *, centered: bool, **vectors: Any) 
     require_eps(eps)
     given = [channel_vector(vector, x.shape[1], name, x.dtype) for name, vector in vectors.items()]
     scale, bias = (*given, None)[:2]
+    # MLX sums the gradient of a parameter in the dtype of the features.
+    is_mixed = any(v is not None and v.dtype != x.dtype for v in vectors.values())
+    dtype = backend.accumulator(x.dtype) if is_mixed else x.dtype
 
     def by_mlx(values: mx.array, *wide: mx.array | None) -> mx.array:
-        gain, shift = (None if v is None else v.astype(values.dtype) for v in wide)
+        gain, shift = (None if v is None else v.astype(dtype) for v in wide)
         if centered:
-            return mx.fast.layer_norm(values, gain, shift, eps)
-        return mx.fast.rms_norm(values, gain, eps)
+            return mx.fast.layer_norm(values.astype(dtype), gain, shift, eps).astype(values.dtype)
+        return mx.fast.rms_norm(values.astype(dtype), gain, eps).astype(values.dtype)
 
     if x.dtype != mx.float64 and x.size:
-        operands = (x, widened(scale, x.dtype), widened(bias, x.dtype))
-        return backend.by_shortcut("row_norm", by_mlx, operands, eps, centered)
+        return backend.by_shortcut("row_norm", by_mlx, (x, scale, bias), eps, centered)
     # MLX's fused norms work in float32.
     moved = x - x.mean(axis=1, keepdims=True) if centered else x
     unit = moved * mx.rsqrt(mx.square(moved).mean(axis=1, keepdims=True) + eps)
@@ -221,6 +222,7 @@ def group_norm(
     if not isinstance(num_groups, int) or num_groups < 1 or x.channels % num_groups:
         raise ValueError(f"num_groups is {num_groups!r}; it must divide the {x.channels} channels.")
     items = layout.geometry.batch_segments(layout.batch_size)
+    layout.geometry.require_within_batch(items.n_out)
     grouped = (items.n_out, num_groups, x.channels // num_groups)
 
     def group_means(values: mx.array) -> mx.array:
@@ -233,17 +235,12 @@ def group_norm(
         scales = backend.gather_rows(mx.rsqrt(group_means(mx.square(centered)) + eps), of_rows)
         return backend.channel_affine(centered * scales, Epilogue(scale, shift)).astype(feats.dtype)
 
-    if not items.cached(_holds_every_row):
+    if layout.geometry.is_padded or layout.geometry.traced:
         return map_feats(x, lambda feats: normalize(feats, weight, bias))
     options = (eps, num_groups, items.offsets, items.sources)
     return map_feats(
         x, lambda v: backend.by_shortcut("group_norm", normalize, (v, weight, bias), *options)
     )
-
-
-def _holds_every_row(items: backend.Segments) -> bool:
-    offsets = backend.read_back(items.offsets)
-    return offsets is not None and bool(offsets[-1] == items.n_in)
 
 
 def instance_norm(

@@ -24,9 +24,10 @@ def _per_row(x: SparseTensor, values: mx.array, name: str, *, any_width: bool = 
         raise ValueError(
             f"{name} has shape {values.shape}; pass one row per batch item, shape {expected}."
         )
-    of_rows = backend.transposed(layout.geometry.batch_segments(items))
-    is_mixed = mx.issubdtype(x.dtype, mx.floating)
-    return backend.gather_rows(values.astype(x.dtype) if is_mixed else values, of_rows)
+    layout.geometry.require_within_batch(items)
+    rows = backend.gather_rows(values, backend.transposed(layout.geometry.batch_segments(items)))
+    # Cast last, since the gradient is a sum over an item's rows.
+    return rows.astype(x.dtype) if mx.issubdtype(x.dtype, mx.floating) else rows
 
 
 @interceptable

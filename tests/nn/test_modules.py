@@ -112,3 +112,31 @@ def test_a_quantised_model_saves_loads_and_fine_tunes(rng, tmp_path):
     assert mx.array_equal(build().load_weights(path)(x).feats, model(x).feats)
     gradients = dict(tree_flatten(mlx.nn.value_and_grad(model, lambda: model(x).feats.sum())()[1]))
     assert "layers.1.layers.0.weight" not in gradients and gradients["layers.0.weight"].any()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Linear(2, 2),
+        lambda: nn.SubmConv3d(2, 2),
+        lambda: nn.SubmConv3d(2, 2, groups=2),
+        lambda: nn.SubmConv3d(2, 2, groups=2, kernel_size=1),
+        lambda: nn.NormalizedSubmConv3d(2, 2),
+        lambda: nn.LayerNorm(2),
+        lambda: nn.RMSNorm(2),
+    ],
+)
+def test_float32_parameters_get_gradients_that_float16_cannot_hold(route, rng, build):
+    x, layer = tensor(rng, 2, count=30, batches=1), build()
+    x = x.replace(feats=mx.broadcast_to(mx.array([1.0, -1.0]), x.shape))
+
+    def total(x, values):
+        y = layer(x) + ops.broadcast_to_rows(x, values)
+        return 4096 * y.feats.astype(mx.float32).sum()
+
+    def gradients(x):
+        _, of_layer = mlx.nn.value_and_grad(layer, total)(x, mx.ones((1, 2)))
+        return tree_flatten([of_layer, mx.grad(lambda values: total(x, values))(mx.ones((1, 2)))])
+
+    for (_, got), (_, want) in zip(gradients(x.astype(mx.float16)), gradients(x), strict=True):
+        assert_close(got, want, mx.float16)
