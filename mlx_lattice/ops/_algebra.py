@@ -103,6 +103,7 @@ def reindex_sparse(input: SparseTensor, target: SparseTensor, *, fill: float = 0
     source, layout = _comparable(input, target, ("input", "target"))
     if source.support is layout.support:
         return wrap(layout, input.feats)
+    layout.geometry.require_distinct()
     return wrap(layout, gather_filled(input.feats, rows_in(source.geometry, layout.geometry), fill))
 
 
@@ -160,7 +161,7 @@ def sparse_minimum(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "inner"
 
 @interceptable
 def scalar_binary_op(lhs: Any, rhs: Any, op: BinaryOp) -> SparseTensor:
-    """Arithmetic between a tensor and a number or 0-d array, on either side."""
+    """Arithmetic between a tensor and a number, on either side, or a 0-d array."""
     if isinstance(lhs, SparseTensor):
         return map_feats(lhs, lambda feats: _FUNCTIONS[op](feats, rhs))
     return map_feats(rhs, lambda feats: _FUNCTIONS[op](lhs, feats))

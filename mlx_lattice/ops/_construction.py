@@ -143,6 +143,7 @@ def from_dense(
         raise ValueError(f"dense must have shape (B, n₁, …, n_D, C), got {dense.shape}.")
     grid = dense.shape[:-1]
     mask = (dense != 0).any(axis=-1) if mask is None else mask
+    require_array(mask, "mask")
     if mask.shape != grid or mask.dtype != mx.bool_:
         raise ValueError(f"mask must be bool of shape {grid}, got {mask.dtype} of {mask.shape}.")
     picks, count = true_rows(mask.flatten())

@@ -86,7 +86,9 @@ def topk_rows(x: SparseTensor, counts: Sequence[int], *, rho: float = 1.0) -> mx
     Items come in turn, each in ascending order of score. Pass the result to `prune`.
     """
     layout = require_tensor(x)
-    wanted = counts.tolist() if hasattr(counts, "tolist") else list(counts)
+    if np.ndim(counts) != 1:
+        raise ValueError(f"counts is {counts!r}; pass one number for each batch item.")
+    wanted = np.asarray(counts).tolist()
     if layout.declared_batch_size != len(wanted):
         raise ValueError(
             f"counts has {len(wanted)} values, and x has batch_counts for "
@@ -94,9 +96,8 @@ def topk_rows(x: SparseTensor, counts: Sequence[int], *, rho: float = 1.0) -> mx
         )
     if not 0 < rho < math.inf or min(wanted, default=0) < 0:
         raise ValueError(f"rho must be positive and counts non-negative, got {rho!r} and {wanted}.")
-    sizes = np.bincount(layout.read_batches().clip(-1, len(wanted)) + 1, minlength=len(wanted) + 2)[
-        1:-1
-    ]
+    batches = layout.read_batches()
+    sizes = np.bincount(batches[(batches >= 0) & (batches < len(wanted))], minlength=len(wanted))
     places = [
         np.arange(end - min(int(count * rho), size), end)
         for count, size, end in zip(wanted, sizes, sizes.cumsum(), strict=True)

@@ -153,6 +153,7 @@ def cross_attention(
         raise ValueError(
             f"key has shape {key.shape}, and query has {expected} batch items; they must match."
         )
+    layout.geometry.require_within_batch(items)
     if mask is None:
         plan = layout.geometry.cached(_plan_to_tokens, items, length, None)
     else:

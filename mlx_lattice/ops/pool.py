@@ -10,6 +10,7 @@ from mlx_lattice.backend import KernelMap, Segments
 from mlx_lattice.backend.structures import Reduction
 from mlx_lattice.core._checks import require_choice, require_float
 from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._limits import check_fits
 from mlx_lattice.core._linking import Target, link
 from mlx_lattice.core.relations.specs import KernelSpec, Region, make_spec
 from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
@@ -232,6 +233,8 @@ def global_pool(
     if not isinstance(size, int | np.integer) or size < 0:
         raise ValueError(f"batch_size is {size!r}; it must be a non-negative int.")
     size = int(size)
+    check_fits("batch_size", size, 4 + x.channels * x.dtype.size, "pass the number of items")
+    layout.geometry.require_distinct()
     if mode == "max" and (not size or layout.geometry.cached(_empty_items, size)):
         raise ValueError(
             f"Global max pooling has no value for empty batches, and of {size} items these are "

@@ -6,7 +6,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import read_count, require_array, require_choice, require_float
+from mlx_lattice.core._checks import (
+    read_count,
+    require_array,
+    require_choice,
+    require_float,
+    require_instance,
+)
 from mlx_lattice.core._geometry import Geometry
 from mlx_lattice.core._layout import layout_for
 from mlx_lattice.core._merging import Merged
@@ -131,10 +137,12 @@ def voxelize_with_quantization(
     A ``template`` built on the quantisation's own ``coords`` and ``active_rows`` lends the result
     its identity, and so its padding.
     """
+    require_instance(quantization, SparseQuantization, "quantization")
     points = quantization.inverse_rows.shape[0]
     _check_point_feats(feats, points, reduction)
     if template is not None and not (
-        template.coords is quantization.coords and template.active_rows is quantization.active_rows
+        require_tensor(template, "template").support.coords is quantization.coords
+        and template.active_rows is quantization.active_rows
     ):
         raise ValueError(
             "template must be built on quantization.coords and quantization.active_rows, the "
@@ -169,6 +177,8 @@ def devoxelize(
     """
     geometry = require_tensor(voxels, "voxels").geometry
     check_points(points, 3)
+    if point_voxel_map is not None:
+        require_instance(point_voxel_map, PointVoxelMap, "point_voxel_map")
     if point_voxel_map is None:
         located = locate(points, voxel_size, origin, batch_indices, point_active_rows)
         point_voxel_map = maps.point_map(located, geometry, interpolation)

@@ -55,7 +55,8 @@ def _children(
         if isinstance(kernel_map.links, ParentLinks):
             return result, kernel_map.links
         table = backend.neighbor_table(kernel_map)
-        return result, ParentLinks(table.max(axis=1), table.argmax(axis=1).astype(mx.int32))
+        numbers = ((table >= 0) * mx.arange(spec.volume, dtype=mx.int32)).sum(axis=1)
+        return result, ParentLinks(table.max(axis=1) if table.size else numbers, numbers)
     if coordinates is not None:
         raise ValueError("mask and coordinates both choose the children; pass only one of them.")
     stride, shape = output_stride(layout, spec, family), (layout.geometry.capacity, spec.volume)

@@ -12,8 +12,25 @@ X, OTHER = line({0: 1, 1: 2}), line({0: 1}, 2)
 W, POINTS = mx.ones((27, 1, 1)), mx.zeros((2, 3))
 KEYED = {"coord_key": X.coord_key, "coord_manager": X.coord_manager}
 SEVEN = SparseTensor(mx.zeros((1, 8), mx.int32), mx.ones((1, 1)))
+REPEATED = SparseTensor(mx.zeros((2, 4), mx.int32), X.feats, batch_counts=[2])
+STRAY = SparseTensor(mx.array([[0, 0, 0, 0], [3, 0, 0, 0]]), X.feats, batch_counts=[2])
+TOKENS = mx.ones((1, 2, 1))
 
 CASES = [
+    ("row 1 repeats row 0", lambda: ops.global_sum_pool(REPEATED)),
+    ("row 1 repeats row 0", lambda: ops.reindex_sparse(X, REPEATED)),
+    ("row 1 has batch index 3", lambda: ops.instance_norm(STRAY)),
+    ("row 1 has batch index 3", lambda: ops.broadcast_mul(STRAY, mx.ones((1, 1)))),
+    ("row 1 has batch index 3", lambda: ops.cross_attention(STRAY, TOKENS, TOKENS)),
+    ("batch_size is too large", lambda: ops.global_sum_pool(X, batch_size=2**40)),
+    ("coord_manager is a int", lambda: SparseTensor(X.coords, X.feats, coord_manager=3)),
+    ("other is a int", lambda: X.same_coords(3)),
+    ("eps is None", lambda: ops.layer_norm(X, eps=None)),
+    ("counts is 1", lambda: ops.topk_rows(STRAY, 1)),
+    ("mask is a list", lambda: ops.from_dense(TOKENS, mask=[True])),
+    ("pass a PointVoxelMap", lambda: ops.devoxelize(POINTS, X, point_voxel_map=X)),
+    ("pass a PointVoxelMap", lambda: ops.interpolate_point_features(X.feats, None)),
+    ("pass a SparseQuantization", lambda: ops.voxelize_with_quantization(X, X.feats)),
     ("coords must have shape", lambda: SparseTensor(mx.zeros((2,), mx.int32), X.feats)),
     ("int32 or int64", lambda: SparseTensor(mx.zeros((2, 4)), X.feats)),
     ("coords is a ndarray", lambda: SparseTensor(np.zeros((2, 4), int), X.feats)),

@@ -144,3 +144,8 @@ def test_dropped_children_take_no_memory():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(SparseTensor(mx.array([[0, HIGHEST, 0, 0]]), mx.ones((1, 3)), stride=2))
+
+
+def test_a_tensor_of_padding_alone_has_no_children():
+    x = SparseTensor(mx.zeros((2, 4), mx.int32), mx.ones((2, 8)), 2, active_rows=mx.array([0]))
+    assert ops.subdivide(x).shape == (0, 8) and ops.channel_to_space(x).shape == (0, 1)

@@ -14,6 +14,7 @@ from mlx_lattice.core._checks import (
     require_array,
     require_choice,
     require_float,
+    require_instance,
     validate_coords,
 )
 from mlx_lattice.core._geometry import Geometry
@@ -242,6 +243,7 @@ def build_point_voxel_map(
 def interpolate_point_features(voxel_feats: mx.array, point_voxel_map: PointVoxelMap) -> mx.array:
     """``(P, C)``: for each point, the weighted sum of its voxels' ``(N, C)`` features."""
     require_array(voxel_feats, "voxel_feats")
+    require_instance(point_voxel_map, PointVoxelMap, "point_voxel_map")
     if voxel_feats.ndim != 2:
         raise ValueError(f"voxel_feats must have shape (N, C), got {voxel_feats.shape}.")
     rows = voxel_feats.shape[0]
