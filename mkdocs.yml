@@ -63,4 +63,5 @@ nav:
       - api/segmentation.md
       - api/artifact.md
       - api/convert.md
+      - api/compat.md
       - api/least-squares.md
