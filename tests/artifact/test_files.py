@@ -136,3 +136,7 @@ def test_export_a_model_folder(bits, tmp_path, capsys):
     np.testing.assert_allclose(artifact.load_lattice_program(out)(x).feats, network(x).feats, 1e-4)
     assert "overwrite" in command(capsys, "export", model, "--out", model)[1]
     assert "mlx-lattice export" in command(capsys, "inspect", model)[1]
+    # Both kinds of folder hold a weights.safetensors.
+    with pytest.raises(ValueError, match="is a model folder"):
+        artifact.export_lattice_artifact(network, x, model)
+    assert "overwrite an artifact" in command(capsys, "quantize", model, "--out", out)[1]

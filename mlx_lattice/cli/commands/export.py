@@ -8,7 +8,6 @@ their features, and gives one score per class; 'mlx-lattice info MODEL' says how
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -35,10 +34,6 @@ def _example(channels: int) -> SparseTensor:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     model = segmentation.load_model(args.model)
-    if Path(args.out, "config.json").exists():
-        raise ValueError(
-            f"{args.out} is a model folder, whose weights this would overwrite; name another."
-        )
     saved = artifact.export_lattice_artifact(model.network, _example(model.in_channels), args.out)
     plan = artifact.compile_lattice_artifact(saved).plan
     return {
