@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_lattice._support.files import PathLike, atomic_path
 from mlx_lattice.io import _arrays, _fields, _las, _pcd, _ply, _text
-from mlx_lattice.io._cloud import PointCloud, Table
+from mlx_lattice.io._cloud import Layout, PointCloud, Table
 
 
 class Format(NamedTuple):
@@ -111,7 +111,8 @@ def iter_points(path: PathLike, chunk_size: int = 500_000) -> Iterator[PointClou
         if whole is None:
             tables = _las.read_chunks(path, chunk_size)
         else:
-            whole = _fields.with_colour_peak(whole)
+            # A PLY file's details hold all of its points, which a piece must not keep alive.
+            whole = _fields.with_colour_peak(replace(whole, layout=Layout()))
             starts = range(0, max(len(whole), 1), chunk_size)
             tables = (whole.rows(start, start + chunk_size) for start in starts)
         yield from map(_fields.cloud_from_table, tables)

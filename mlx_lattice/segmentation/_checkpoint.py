@@ -12,7 +12,6 @@ from mlx_lattice._support.files import PathLike, atomic_path
 from mlx_lattice.segmentation._distributed import Group, gather_bytes, rank_and_size
 from mlx_lattice.segmentation._model import check_version, reading
 
-CHECKPOINT = "checkpoint/state.safetensors"
 _FORMAT = "mlx-lattice training checkpoint"
 _VERSION = 1
 

@@ -23,6 +23,7 @@ from mlx_lattice.segmentation._sources import Source
 
 CONFIG = "config.json"
 WEIGHTS = "weights.safetensors"
+CHECKPOINT = "checkpoint/state.safetensors"
 _FORMAT = "mlx-lattice segmentation model"
 _VERSION = 1
 _CONFIG_LIMIT = 1 << 20
@@ -186,6 +187,8 @@ def save_model(model: SegmentationModel, folder: PathLike) -> None:
 def load_model(folder: PathLike) -> SegmentationModel:
     """Read what :func:`save_model` wrote. The network is in evaluation mode."""
     config, weights = Path(folder, CONFIG), Path(folder, WEIGHTS)
+    if not config.is_file() and Path(folder, CHECKPOINT).is_file():
+        raise FileNotFoundError(f"{folder} holds an unfinished run; end it with 'train --resume'.")
     for path in (config, weights):
         if not path.is_file():
             raise FileNotFoundError(

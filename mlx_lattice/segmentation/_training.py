@@ -15,12 +15,18 @@ from mlx_lattice._support.extras import require
 from mlx_lattice._support.files import PathLike, check_writable, write_text
 from mlx_lattice._support.progress import progress_bar
 from mlx_lattice.segmentation._bars import log_line, say
-from mlx_lattice.segmentation._checkpoint import CHECKPOINT, Checkpoint
+from mlx_lattice.segmentation._checkpoint import Checkpoint
 from mlx_lattice.segmentation._data import prefetch
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size
 from mlx_lattice.segmentation._inference import Tiling, predict_scene
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
-from mlx_lattice.segmentation._model import CONFIG, SegmentationModel, model_from_config, save_model
+from mlx_lattice.segmentation._model import (
+    CHECKPOINT,
+    CONFIG,
+    SegmentationModel,
+    model_from_config,
+    save_model,
+)
 from mlx_lattice.segmentation._plots import plot_confusion, plot_curves
 from mlx_lattice.segmentation._preparation import prepare
 from mlx_lattice.segmentation._run import Run

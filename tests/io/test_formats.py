@@ -1,5 +1,6 @@
 """Round trips, refusals and labelled copies, on files made here."""
 
+import gc
 import struct
 import subprocess
 import sys
@@ -295,3 +296,15 @@ def test_a_field_name_that_the_format_cannot_hold_is_found_beforehand(tmp_path, 
         io.check_predictions(
             tmp_path / f"a{suffix}", tmp_path / f"b{suffix}", [1], field="long name " * 4
         )
+
+
+def test_a_piece_does_not_keep_its_whole_file_in_memory(tmp_path):
+    vertices = np.zeros(3000, [(axis, "f8") for axis in "xyz"])
+    element = plyfile.PlyElement.describe(vertices, "vertex")
+    plyfile.PlyData([element], text=True).write(tmp_path / "a.ply")
+    tracemalloc.start()
+    piece = next(io.iter_points(tmp_path / "a.ply", 10))
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(piece) == 10 and held < vertices.nbytes / 2

@@ -199,3 +199,8 @@ def test_a_picture_that_cannot_be_written_is_refused_first(trained, towns, refus
     assert "Cannot write" in refusal("evaluate", trained, towns[2], "--plot", towns[0] / "a.png")
     assert "Cannot write" in refusal("demo", "--out", towns[0] / "a.png")
     assert "picture" in refusal("demo", "--out", "png")
+
+
+def test_an_unfinished_run_is_told_from_a_wrong_folder(trained, towns, refusal, tmp_path):
+    shutil.copytree(trained / "checkpoint", tmp_path / "checkpoint")
+    assert "--resume" in refusal("evaluate", tmp_path, towns[2])
