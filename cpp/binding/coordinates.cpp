@@ -49,14 +49,15 @@ auto bound_coarsen(const mx::array& rows, const Operand& count, Integers stride)
   const Output each = integers(rows.shape(0));
   return launch("Coarsen", {rows, count}, {{rows.shape(), mx::int32}, each, each, kCount},
                 [stride](Call& call) {
-    *call.output<int32_t>(3) = coarsen(call.machine, counted_rows(call, 0), stride,
-                                       call.output<int32_t>(0), call.output<int32_t>(1),
-                                       call.output<int32_t>(2));
+    *call.output<int32_t>(3) =
+        coarsen(call.machine, counted_rows(call, 0), stride, call.output<int32_t>(0),
+                call.output<int32_t>(1), call.output<int32_t>(2));
   });
 }
 
 auto bound_group_by(const mx::array& keys, int groups) {
-  return launch("GroupBy", {keys}, {integers(groups + 1), integers(keys.shape(0))}, [=](Call& call) {
+  return launch("GroupBy", {keys}, {integers(groups + 1), integers(keys.shape(0))},
+                [=](Call& call) {
     group_by(vector_at(call, 0), groups, call.output<int32_t>(0), call.output<int32_t>(1));
   });
 }
@@ -64,8 +65,12 @@ auto bound_group_by(const mx::array& keys, int groups) {
 // Each side is its rows, their count and their sorted order.
 auto search_plan(std::vector<Operand> sides, Integers offsets, Integers stride) {
   return launch("SearchPlan", sides, {handle_output()}, [offsets, stride](Call& call) {
-    const Search search{counted_rows(call, 0), call.object<SortedRows>(2), counted_rows(call, 3),
-                        call.object<SortedRows>(5), offsets, stride};
+    const Search search{counted_rows(call, 0),
+                        call.object<SortedRows>(2),
+                        counted_rows(call, 3),
+                        call.object<SortedRows>(5),
+                        offsets,
+                        stride};
     call.set_object(0, plan_from_search(call.machine, search));
   })[0];
 }

@@ -49,26 +49,35 @@ auto bound_gather_gemm(const std::vector<mx::array>& parts, const std::array<Ope
                        const EpilogueOperands& epilogue) {
   enum { kPlan = 3, kValues, kScales, kBiases, kParts };
   const auto& [scale, shift, residual, name] = epilogue;
-  std::vector<Operand> inputs{scale, shift, residual, std::get<0>(map), stored[0], stored[1], stored[2]};
+  std::vector<Operand> inputs{scale,     shift,     residual, std::get<0>(map),
+                              stored[0], stored[1], stored[2]};
   inputs.insert(inputs.end(), parts.begin(), parts.end());
   const Output out{{n_out, shape[0]}, parts[0].dtype(), {kResidual}};
   const Dtype dtype = float_dtype((stored[1] ? stored[1] : stored[0])->dtype());
   return launch("GatherGemm", inputs, {out},
                 [=, reverse = std::get<1>(map), activation = activation_of(epilogue)](Call& call) {
     const auto [bits, group_size, transposed] = packing;
-    const Weight weight{shape[0], shape[1], shape[2], dtype, weight_view(call.inputs[kValues]),
-                        bits, group_size, weight_view(call.inputs[kScales]),
-                        weight_view(call.inputs[kBiases]), transposed};
+    const Weight weight{shape[0],
+                        shape[1],
+                        shape[2],
+                        dtype,
+                        weight_view(call.inputs[kValues]),
+                        bits,
+                        group_size,
+                        weight_view(call.inputs[kScales]),
+                        weight_view(call.inputs[kBiases]),
+                        transposed};
     std::vector<Matrix> feats;
-    for (size_t part = kParts; part < call.inputs.size(); ++part) feats.push_back(call.matrix(part));
+    for (size_t part = kParts; part < call.inputs.size(); ++part)
+      feats.push_back(call.matrix(part));
     with_map(call, kPlan, reverse, n_out, [&](const KernelMap& links) {
       gather_gemm(call.machine, feats, weight, links, destination_of(call, activation));
     });
   })[0];
 }
 
-auto bound_weight_gradient(const mx::array& feats, const mx::array& cotangent, const MapOperand& map,
-                           int volume) {
+auto bound_weight_gradient(const mx::array& feats, const mx::array& cotangent,
+                           const MapOperand& map, int volume) {
   const Output out{{cotangent.shape(1), volume, feats.shape(1)}, mx::float32};
   return launch("WeightGradient", {feats, cotangent, std::get<0>(map)}, {out},
                 [reverse = std::get<1>(map)](Call& call) {
@@ -81,7 +90,8 @@ auto bound_weight_gradient(const mx::array& feats, const mx::array& cotangent, c
 auto bound_depthwise(const mx::array& feats, const mx::array& weight, const MapOperand& map,
                      int n_out, const Operand& shift) {
   return launch("Depthwise", {feats, weight, std::get<0>(map), shift},
-                {{{n_out, feats.shape(1)}, feats.dtype()}}, [reverse = std::get<1>(map)](Call& call) {
+                {{{n_out, feats.shape(1)}, feats.dtype()}},
+                [reverse = std::get<1>(map)](Call& call) {
     depthwise(call.machine, call.matrix(0), call.matrix(1), {call.object<Plan>(2), reverse},
               call.input<float>(3), call.output_matrix(0));
   })[0];
@@ -90,7 +100,8 @@ auto bound_depthwise(const mx::array& feats, const mx::array& weight, const MapO
 auto bound_depthwise_weight_gradient(const mx::array& feats, const mx::array& cotangent,
                                      const MapOperand& map, int volume) {
   return launch("DepthwiseWeightGradient", {feats, cotangent, std::get<0>(map)},
-                {{{volume, feats.shape(1)}, mx::float32}}, [reverse = std::get<1>(map)](Call& call) {
+                {{{volume, feats.shape(1)}, mx::float32}},
+                [reverse = std::get<1>(map)](Call& call) {
     depthwise_weight_gradient(call.machine, call.matrix(0), call.matrix(1),
                               {call.object<Plan>(2), reverse}, call.output<float>(0));
   })[0];
@@ -111,19 +122,21 @@ auto order_segments(const mx::array& offsets, const mx::array& sources, const Op
 }
 
 // The segments are their three arrays, or else the handle of their ordered copy.
-auto bound_segment_reduce(const mx::array& values, const std::array<Operand, 4>& segments, int count,
-                          std::string_view name, const Operand& wanted, const Operand& payload) {
+auto bound_segment_reduce(const mx::array& values, const std::array<Operand, 4>& segments,
+                          int count, std::string_view name, const Operand& wanted,
+                          const Operand& payload) {
   enum { kOrdered = 3, kValues, kWanted, kPayload };
   const Reduction mode = name == "sum"    ? Reduction::sum
                          : name == "mean" ? Reduction::mean
                          : name == "max"  ? Reduction::max
                                           : Reduction::match;
-  const Output out{{count, values.shape(1)}, mode == Reduction::match ? mx::float32 : values.dtype()};
-  return launch("SegmentReduce", 
-                {segments[0], segments[1], segments[2], segments[3], values, wanted, payload}, {out},
-                [mode, count](Call& call) {
-    SegmentReduction job{call.matrix(kValues), segments_of(call, count), mode, call.matrix(kWanted),
-                         call.matrix(kPayload), call.output_matrix(0)};
+  const Output out{{count, values.shape(1)},
+                   mode == Reduction::match ? mx::float32 : values.dtype()};
+  return launch("SegmentReduce",
+                {segments[0], segments[1], segments[2], segments[3], values, wanted, payload},
+                {out}, [mode, count](Call& call) {
+    SegmentReduction job{call.matrix(kValues), segments_of(call, count), mode,
+                         call.matrix(kWanted), call.matrix(kPayload),    call.output_matrix(0)};
     if (call.inputs[kOrdered].data) {
       const auto& ordered = call.object<OrderedSegments>(kOrdered);
       job.segments = ordered.view();
@@ -142,15 +155,16 @@ auto bound_channel_affine(const mx::array& values, const Operand& center,
   return launch("ChannelAffine", {scale, shift, residual, values, center},
                 {{values.shape(), values.dtype(), {kValues, kResidual}}},
                 [activation = activation_of(epilogue)](Call& call) {
-    channel_affine(call.machine, every_row(call, kValues), call.matrix(kValues), call.input<float>(kCenter),
-                   destination_of(call, activation));
+    channel_affine(call.machine, every_row(call, kValues), call.matrix(kValues),
+                   call.input<float>(kCenter), destination_of(call, activation));
   })[0];
 }
 
 auto bound_channel_moments(const mx::array& values) {
   const Output each{{values.shape(1)}, mx::float32};
   return launch("ChannelMoments", {values}, {each, each}, [](Call& call) {
-    channel_moments(call.machine, every_row(call, 0), call.matrix(0), call.output<float>(0), call.output<float>(1));
+    channel_moments(call.machine, every_row(call, 0), call.matrix(0), call.output<float>(0),
+                    call.output<float>(1));
   });
 }
 
@@ -164,7 +178,8 @@ ChannelTerms terms_of(Call& call) {
 auto bound_channel_sums(const TermOperands& terms) {
   const Output each{{terms[0]->shape(1)}, mx::float32};
   return launch("ChannelSums", {terms.begin(), terms.end()}, {each, each}, [](Call& call) {
-    channel_sums(call.machine, every_row(call, 0), terms_of(call), call.output<float>(0), call.output<float>(1));
+    channel_sums(call.machine, every_row(call, 0), terms_of(call), call.output<float>(0),
+                 call.output<float>(1));
   });
 }
 

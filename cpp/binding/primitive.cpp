@@ -29,9 +29,9 @@ void allocate_handle(mx::array& out) {
   auto* handle = static_cast<Handle*>(buffer.raw_ptr());
   *handle = {holder.get(), handle};
   out.set_data({buffer, [holder, handle](mx::allocator::Buffer owned) {
-                  *handle = {};
-                  mx::allocator::allocator().free(owned);
-                }});
+    *handle = {};
+    mx::allocator::allocator().free(owned);
+  }});
 }
 
 // MLX's CPU buffers start 8 bytes into a cache line, where every vector would straddle two.
@@ -42,7 +42,8 @@ void allocate_aligned(mx::array& out) {
   prefer_huge_pages(start, out.nbytes());
   const int64_t offset = -reinterpret_cast<uintptr_t>(start) % kCacheLine;
   // An array without data claims every layout, and a transpose would inherit the false claim.
-  const int long_axes = std::count_if(out.shape().begin(), out.shape().end(), [](int n) { return n > 1; });
+  const int long_axes =
+      std::count_if(out.shape().begin(), out.shape().end(), [](int n) { return n > 1; });
   const mx::array::Flags flags{/*contiguous=*/true, /*row_contiguous=*/true, long_axes <= 1};
   out.set_data(std::move(data), out.size(), out.strides(), flags, offset);
 }
@@ -92,8 +93,8 @@ class Kernel : public mx::Primitive {
     // The stream keeps an exception, and mx.eval raises it.
     mx::cpu::get_command_encoder(stream()).dispatch(
         [definition = definition_, call, result = outputs[0].data_shared_ptr()] {
-          definition->kernel(*call);
-        });
+      definition->kernel(*call);
+    });
   }
 
   void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {
@@ -110,7 +111,8 @@ class Kernel : public mx::Primitive {
   }
 
   std::vector<mx::array> vjp(const std::vector<mx::array>& primals,
-                             const std::vector<mx::array>& cotangents, const std::vector<int>& wanted,
+                             const std::vector<mx::array>& cotangents,
+                             const std::vector<int>& wanted,
                              const std::vector<mx::array>& outputs) override {
     if (mx::issubdtype(outputs[0].dtype(), mx::floating)) {
       return mx::Primitive::vjp(primals, cotangents, wanted, outputs);
@@ -123,7 +125,8 @@ class Kernel : public mx::Primitive {
   std::pair<std::vector<mx::array>, std::vector<int>> vmap(const std::vector<mx::array>& inputs,
                                                            const std::vector<int>& axes) override {
     int length = 0;
-    for (size_t i = 0; i < inputs.size(); ++i) length = axes[i] < 0 ? length : inputs[i].shape(axes[i]);
+    for (size_t i = 0; i < inputs.size(); ++i)
+      length = axes[i] < 0 ? length : inputs[i].shape(axes[i]);
     std::vector<std::vector<mx::array>> results(definition_->outputs.size());
     for (int position = 0; position < length; ++position) {
       std::vector<mx::array> one = inputs;
@@ -180,10 +183,17 @@ View& Call::compact(View& view) {
   char* const copy = copies_.emplace_back(size * view.dtype.size()).data();
   char* to = copy;
   switch (view.dtype.size()) {
-    case 1: copy_strided<uint8_t>(view, 0, view.data, to); break;
-    case 2: copy_strided<uint16_t>(view, 0, view.data, to); break;
-    case 4: copy_strided<uint32_t>(view, 0, view.data, to); break;
-    default: copy_strided<uint64_t>(view, 0, view.data, to);
+    case 1:
+      copy_strided<uint8_t>(view, 0, view.data, to);
+      break;
+    case 2:
+      copy_strided<uint16_t>(view, 0, view.data, to);
+      break;
+    case 4:
+      copy_strided<uint32_t>(view, 0, view.data, to);
+      break;
+    default:
+      copy_strided<uint64_t>(view, 0, view.data, to);
   }
   view.data = copy;
   view.strides = dense;
@@ -231,8 +241,9 @@ std::vector<mx::array> launch(const char* name, const std::vector<Operand>& oper
     positions.push_back(operand ? static_cast<int>(inputs.size()) : -1);
     if (operand) inputs.push_back(*operand);
   }
-  auto definition = std::make_shared<const Definition>(Definition{
-      name, Machine::from_environment(), std::move(positions), std::move(outputs), std::move(kernel)});
+  auto definition = std::make_shared<const Definition>(
+      Definition{name, Machine::from_environment(), std::move(positions), std::move(outputs),
+                 std::move(kernel)});
   return Kernel(mx::default_stream(mx::Device::cpu), std::move(definition)).apply(inputs);
 }
 

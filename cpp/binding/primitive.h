@@ -37,16 +37,22 @@ class Call {
 
   // Row-major and without gaps, or null.
   template <typename T>
-  const T* input(int index) { return reinterpret_cast<const T*>(compact(inputs[index]).data); }
+  const T* input(int index) {
+    return reinterpret_cast<const T*>(compact(inputs[index]).data);
+  }
   template <typename T>
-  T* output(int index) const { return reinterpret_cast<T*>(outputs[index].data); }
+  T* output(int index) const {
+    return reinterpret_cast<T*>(outputs[index].data);
+  }
 
   Matrix matrix(int index);
   Matrix output_matrix(int index) const;
 
   // The C++ object that an earlier kernel left in a handle.
   template <typename T>
-  const T& object(int index) const { return *static_cast<const T*>(object_in(inputs[index])); }
+  const T& object(int index) const {
+    return *static_cast<const T*>(object_in(inputs[index]));
+  }
   template <typename T>
   void set_object(int index, T object) const {
     *holder_in(outputs[index]) = std::make_shared<T>(std::move(object));
@@ -72,7 +78,8 @@ struct Output {
 // An array that owns a C++ object, for results whose size depends on the data.
 Output handle_output();
 
-// The lazy results of `kernel`, which runs later on the CPU stream. It must hold no arrays of its own.
+// The lazy results of `kernel`, which runs later on the CPU stream. It must hold no arrays of its
+// own.
 std::vector<mx::array> launch(const char* name, const std::vector<Operand>& inputs,
                               std::vector<Output> outputs, std::function<void(Call&)> kernel);
 

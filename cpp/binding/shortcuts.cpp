@@ -26,8 +26,8 @@ auto row_norm(const Operand& cotangent, const mx::array& values, const Operand& 
               const Operand& shift, float eps, bool centered) {
   return launch("RowNorm", {values, cotangent, scale, shift}, norm_outputs(values, cotangent),
                 [=](Call& call) {
-    const RowNorm norm{call.matrix(kValues), call.input<float>(kScale), call.input<float>(kShift), eps,
-                       centered};
+    const RowNorm norm{call.matrix(kValues), call.input<float>(kScale), call.input<float>(kShift),
+                       eps, centered};
     const Matrix given = call.matrix(kCotangent);
     if (given) normalize_rows_gradient(call.machine, norm, given, gradients_of(call));
     else normalize_rows(call.machine, norm, call.output_matrix(0));
@@ -39,23 +39,29 @@ auto group_norm(const Operand& cotangent, const mx::array& values, const Operand
                 const mx::array& sources) {
   return launch("GroupNorm", {values, cotangent, scale, shift, offsets, sources},
                 norm_outputs(values, cotangent), [=, count = offsets.shape(0) - 1](Call& call) {
-    const Segments items{call.input<int32_t>(kOffsets), call.input<int32_t>(kSources), nullptr, count};
-    const GroupNorm norm{call.matrix(kValues), call.input<float>(kScale), call.input<float>(kShift),
-                         eps, groups, items};
+    const Segments items{call.input<int32_t>(kOffsets), call.input<int32_t>(kSources), nullptr,
+                         count};
+    const GroupNorm norm{call.matrix(kValues),
+                         call.input<float>(kScale),
+                         call.input<float>(kShift),
+                         eps,
+                         groups,
+                         items};
     const Matrix given = call.matrix(kCotangent);
     if (given) normalize_groups_gradient(call.machine, norm, given, gradients_of(call));
     else normalize_groups(call.machine, norm, call.output_matrix(0));
   });
 }
 
-auto curve(const Operand& cotangent, const mx::array& values, std::string_view name, float parameter) {
+auto curve(const Operand& cotangent, const mx::array& values, std::string_view name,
+           float parameter) {
   const Curve kind = name == "sigmoid"     ? Curve::sigmoid
                      : name == "gated"     ? Curve::gated
                      : name == "gelu"      ? Curve::gelu
                      : name == "gelu_tanh" ? Curve::gelu_tanh
                                            : Curve::leaky_relu;
-  return launch("Curve", {values, cotangent}, {{values.shape(), values.dtype(), {kCotangent, kValues}}},
-                [=](Call& call) {
+  return launch("Curve", {values, cotangent},
+                {{values.shape(), values.dtype(), {kCotangent, kValues}}}, [=](Call& call) {
     apply_curve(call.machine, {kind, parameter, call.matrix(kValues), call.matrix(kCotangent),
                                call.output_matrix(0)});
   });

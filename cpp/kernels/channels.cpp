@@ -15,7 +15,8 @@ constexpr int64_t kSampledRows = 64;
 
 // This depends on the shape alone, as sums are grouped by it.
 int64_t rows_per_task(RowSet rows, const Matrix& shape) {
-  const int64_t bytes = std::clamp(rows.count * shape.row_bytes() / 16, kLeastTaskBytes, kTaskBytes);
+  const int64_t bytes =
+      std::clamp(rows.count * shape.row_bytes() / 16, kLeastTaskBytes, kTaskBytes);
   return ceil_div(bytes, shape.row_bytes());
 }
 
@@ -27,7 +28,8 @@ void share_rows(const Machine& machine, RowSet rows, const Matrix& shape, const 
 
 // Two sums for each channel, one row after the other, to which add(rows, first, second) adds.
 template <typename Add>
-std::vector<double> sum_rows(const Machine& machine, RowSet rows, const Matrix& shape, const Add& add) {
+std::vector<double> sum_rows(const Machine& machine, RowSet rows, const Matrix& shape,
+                             const Add& add) {
   const int64_t columns = shape.columns, width = round_up(columns, kWidthStep);
   const int64_t grain = std::max(kRowsSummedInFloat, rows_per_task(rows, shape));
   std::vector<double> totals(ceil_div(rows.count, grain) * 2 * columns);
@@ -36,7 +38,8 @@ std::vector<double> sum_rows(const Machine& machine, RowSet rows, const Matrix& 
     const Buffer<float> sums(2 * width);
     for (int64_t at = first; at < last; at += kRowsSummedInFloat) {
       std::fill_n(sums.data(), 2 * width, 0.0f);
-      add(rows.range(at, std::min(last, at + kRowsSummedInFloat)), sums.data(), sums.data() + width);
+      add(rows.range(at, std::min(last, at + kRowsSummedInFloat)), sums.data(),
+          sums.data() + width);
       for (int64_t column = 0; column < columns; ++column) {
         own[column] += sums[column];
         own[columns + column] += sums[width + column];
@@ -54,8 +57,8 @@ std::vector<double> sum_rows(const Machine& machine, RowSet rows, const Matrix& 
 std::vector<double> sum_terms(const Machine& machine, RowSet rows, const ChannelTerms& terms) {
   return sum_rows(machine, rows, terms.cotangent ? terms.cotangent : terms.values,
                   [&](RowSet part, float* first, float* second) {
-                    machine.simd->sum_channels(part, terms, first, second);
-                  });
+    machine.simd->sum_channels(part, terms, first, second);
+  });
 }
 
 void split_sums(const std::vector<double>& sums, float* first, float* second) {
@@ -68,10 +71,12 @@ void split_sums(const std::vector<double>& sums, float* first, float* second) {
 
 void channel_affine(const Machine& machine, RowSet rows, const Matrix& values, const float* center,
                     const Destination& to) {
-  share_rows(machine, rows, values, [&](RowSet part) { machine.simd->affine(part, values, center, to); });
+  share_rows(machine, rows, values,
+             [&](RowSet part) { machine.simd->affine(part, values, center, to); });
 }
 
-void channel_combine(const Machine& machine, RowSet rows, const ChannelTerms& terms, const Matrix& out) {
+void channel_combine(const Machine& machine, RowSet rows, const ChannelTerms& terms,
+                     const Matrix& out) {
   share_rows(machine, rows, out, [&](RowSet part) { machine.simd->combine(part, terms, out); });
 }
 
@@ -122,7 +127,8 @@ void concatenate(const Machine& machine, std::span<const Matrix> parts, const Ma
 }
 
 void normalize_rows(const Machine& machine, const RowNorm& norm, const Matrix& out) {
-  share_rows(machine, {out.rows}, out, [&](RowSet part) { machine.simd->normalize_rows(part, norm, out); });
+  share_rows(machine, {out.rows}, out,
+             [&](RowSet part) { machine.simd->normalize_rows(part, norm, out); });
 }
 
 void normalize_rows_gradient(const Machine& machine, const RowNorm& norm, const Matrix& cotangent,

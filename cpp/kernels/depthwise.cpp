@@ -46,8 +46,16 @@ void depthwise(const Machine& machine, const Matrix& feats, const Matrix& weight
         taps[at] = weight_tap;
       }
     }
-    machine.simd->reduce({feats, {offsets, sources, nullptr, rows}, Reduction::sum, {}, {}, out,
-                          plan.rows(span.block) + span.first, weight, taps, shift});
+    machine.simd->reduce({feats,
+                          {offsets, sources, nullptr, rows},
+                          Reduction::sum,
+                          {},
+                          {},
+                          out,
+                          plan.rows(span.block) + span.first,
+                          weight,
+                          taps,
+                          shift});
   });
 }
 

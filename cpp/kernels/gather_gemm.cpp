@@ -46,7 +46,11 @@ class Convolution {
  public:
   Convolution(const Machine& machine, std::span<const Matrix> parts, const Weight& weight,
               const KernelMap& map, const Destination& to)
-      : machine_(machine), weight_(weight), map_(map), plan_(map.plan), to_(to),
+      : machine_(machine),
+        weight_(weight),
+        map_(map),
+        plan_(map.plan),
+        to_(to),
         panels_(panels_of(weight.out_channels, kTileWidth)) {
     int first_in = 0;
     for (const Matrix& part : parts) {
@@ -67,7 +71,8 @@ class Convolution {
 
     // The last spans are shared out by panel, so that the threads end together.
     const int64_t count = spans.size(), panels = panels_.size();
-    const int64_t whole = std::max<int64_t>(0, count - (machine_.threads > 1) * 2 * machine_.threads);
+    const int64_t whole =
+        std::max<int64_t>(0, count - (machine_.threads > 1) * 2 * machine_.threads);
     machine_.for_each(whole + (count - whole) * panels, [&](int64_t task) {
       if (task < whole) {
         for (const Panel& panel : panels_) convolve(spans[task], panel);
@@ -97,8 +102,12 @@ class Convolution {
   }
 
   void load_tile(const Panel& panel, int turn, const Slice& slice, float* tile) const {
-    const TileRange range{map_.weight_tap(tap_at(turn)), slice.first_in, slice.feats.columns,
-                          panel.first, panel.size, panel.width()};
+    const TileRange range{map_.weight_tap(tap_at(turn)),
+                          slice.first_in,
+                          slice.feats.columns,
+                          panel.first,
+                          panel.size,
+                          panel.width()};
     machine_.simd->load_tile(weight_, range, to_.out.dtype, tile);
   }
 
@@ -115,7 +124,8 @@ class Convolution {
       for (int64_t at = first; at < last; ++at) {
         const Panel& panel = panels_[at / plan_.volume];
         const int turn = at % plan_.volume;
-        for (const Slice& slice : slices_) load_tile(panel, turn, slice, packed_tile(panel, turn, slice));
+        for (const Slice& slice : slices_)
+          load_tile(panel, turn, slice, packed_tile(panel, turn, slice));
       }
     });
   }
@@ -134,9 +144,14 @@ class Convolution {
       const bool finishes = tap_at(turn) == plan_.own_tap && links.count == rows;
       for (const Slice& slice : slices_) {
         const bool is_last = &slice == &slices_.back();
-        TapProduct product{slice.feats, links, loaded, sums,
-                           (is_last ? slices_[0] : (&slice)[1]).feats, is_last ? next : links,
-                           nullptr, finishes && is_last ? &to : nullptr};
+        TapProduct product{slice.feats,
+                           links,
+                           loaded,
+                           sums,
+                           (is_last ? slices_[0] : (&slice)[1]).feats,
+                           is_last ? next : links,
+                           nullptr,
+                           finishes && is_last ? &to : nullptr};
         if (packed_) {
           product.tile = packed_tile(panel, turn, slice);
           product.next_tile = product.tile + slice.feats.columns * panel.width();

@@ -27,7 +27,8 @@ struct Standardizer {
     channel_moments(machine, rows, norm.values, means.data(), variances.data());
     std::vector<double> mean(means.begin(), means.end()), variance(columns);
     pool_groups(mean, norm.groups);
-    for (size_t c = 0; c < columns; ++c) variance[c] = variances[c] + std::pow(means[c] - mean[c], 2);
+    for (size_t c = 0; c < columns; ++c)
+      variance[c] = variances[c] + std::pow(means[c] - mean[c], 2);
     pool_groups(variance, norm.groups);
     for (size_t c = 0; c < columns; ++c) {
       center[c] = static_cast<float>(mean[c]);
@@ -44,7 +45,8 @@ void for_items(const Machine& machine, const Segments& items, const Body& body) 
   const Machine single{machine.simd, 1};
   const bool many = items.count >= 4 * machine.threads;
   (many ? machine : single).for_each(items.count, [&](int64_t item) {
-    const RowSet rows{items.offsets[item + 1] - items.offsets[item], items.offsets[item], items.sources};
+    const RowSet rows{items.offsets[item + 1] - items.offsets[item], items.offsets[item],
+                      items.sources};
     if (rows.count) body(many ? single : machine, item, rows);
   });
 }
@@ -77,7 +79,12 @@ void normalize_groups_gradient(const Machine& all, const GroupNorm& norm, const 
     pool_groups(along, norm.groups);
     const std::vector<float> shift(drift.begin(), drift.end()), slope(along.begin(), along.end());
     channel_combine(machine, rows,
-                    {cotangent, {}, norm.values, unit.center.data(), unit.gain.data(), slope.data(),
+                    {cotangent,
+                     {},
+                     norm.values,
+                     unit.center.data(),
+                     unit.gain.data(),
+                     slope.data(),
                      shift.data()},
                     out.values);
   });

@@ -10,10 +10,18 @@
 
 namespace lattice {
 
-namespace avx512 { extern const MicroKernels kernels; }
-namespace avx2 { extern const MicroKernels kernels; }
-namespace neon { extern const MicroKernels kernels; }
-namespace portable { extern const MicroKernels kernels; }
+namespace avx512 {
+extern const MicroKernels kernels;
+}
+namespace avx2 {
+extern const MicroKernels kernels;
+}
+namespace neon {
+extern const MicroKernels kernels;
+}
+namespace portable {
+extern const MicroKernels kernels;
+}
 
 namespace {
 

@@ -23,7 +23,8 @@ class Buffer {
     if (count > capacity_ || !storage_) {
       storage_.reset(new char[count * sizeof(T) + kCacheLine]);
       capacity_ = count;
-      data_ = reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(storage_.get()), kCacheLine));
+      data_ =
+          reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(storage_.get()), kCacheLine));
       prefer_huge_pages(data_, count * sizeof(T));
     }
     return data_;

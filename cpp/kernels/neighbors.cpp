@@ -32,7 +32,8 @@ template <typename Sum, typename Axes>
 Sum to_box(const int32_t* box, const int32_t* cell, Axes axes) {
   Sum sum = 0;
   for (int axis = 0; axis < axes; ++axis) {
-    sum += squared(int64_t{std::min(std::max(cell[axis], box[axis]), box[axes + axis])} - cell[axis]);
+    sum +=
+        squared(int64_t{std::min(std::max(cell[axis], box[axis]), box[axes + axis])} - cell[axis]);
   }
   return sum;
 }
@@ -41,7 +42,8 @@ template <typename Sum, typename Axes>
 Sum to_far_corner(const int32_t* box, const int32_t* cell, Axes axes) {
   Sum sum = 0;
   for (int axis = 0; axis < axes; ++axis) {
-    sum += squared(std::max(int64_t{cell[axis]} - box[axis], int64_t{box[axes + axis]} - cell[axis]));
+    sum +=
+        squared(std::max(int64_t{cell[axis]} - box[axis], int64_t{box[axes + axis]} - cell[axis]));
   }
   return sum;
 }
@@ -226,7 +228,8 @@ void NeighborTree::for_queries(const Machine& machine, const Rows& queries, Dist
     if (axes_ == 3) run(std::integral_constant<int, 3>{}, first, last);
     else run(axes_, first, last);
   };
-  machine.for_work(queries.active * kWorkPerQuery).for_ranges(queries.active, kQueriesPerTask, task);
+  machine.for_work(queries.active * kWorkPerQuery)
+      .for_ranges(queries.active, kQueriesPerTask, task);
 }
 
 void NeighborTree::count(const Machine& machine, const Rows& queries, Distance reach, int32_t limit,

@@ -74,7 +74,8 @@ std::vector<Span> Plan::spans(int rows) const {
   std::vector<Span> spans;
   for (int64_t block = 0; block < std::ssize(blocks); ++block) {
     const int size = rows_in(block), count = ceil_div(size, rows);
-    for (int i = 0; i < count; ++i) spans.push_back({block, size * i / count, size * (i + 1) / count});
+    for (int i = 0; i < count; ++i)
+      spans.push_back({block, size * i / count, size * (i + 1) / count});
   }
   return spans;
 }
@@ -134,7 +135,8 @@ void fill_table(const Machine& machine, const Plan& plan, bool reverse_taps, int
     for (int tap = 0; tap < volume; ++tap) {
       const Links links = plan.links(span, tap);
       int32_t* column = table + (reverse_taps ? volume - 1 - tap : tap);
-      for (int i = 0; i < links.count; ++i) column[rows[links.slots[i]] * volume] = links.sources[i];
+      for (int i = 0; i < links.count; ++i)
+        column[rows[links.slots[i]] * volume] = links.sources[i];
     }
   });
 }
@@ -165,10 +167,12 @@ Plan transposed_plan(const Machine& machine, const Plan& forward, int64_t n_out,
     position_of[(*plan.order)[position]] = position;
   }
   std::vector<int64_t> starts{0};
-  for (const auto& block : forward.blocks) starts.push_back(starts.back() + block.sources.capacity());
+  for (const auto& block : forward.blocks)
+    starts.push_back(starts.back() + block.sources.capacity());
   const size_t count = starts.back();
   if (count > std::numeric_limits<int32_t>::max()) {
-    throw std::length_error("A relation with over 2^31 links cannot be transposed; split the batch.");
+    throw std::length_error(
+        "A relation with over 2^31 links cannot be transposed; split the batch.");
   }
   const Buffer<int32_t> positions(count), sources(count), taps(count);
   machine.for_each(forward.blocks.size(), [&](int64_t block) {

@@ -34,6 +34,7 @@ void depthwise_weight_gradient(const Machine&, const Matrix& feats, const Matrix
                                const KernelMap&, float* out);
 
 // out = the sum of `count` consecutive arrays of `size` floats.
-void add_partial_sums(const Machine&, const float* partials, int64_t count, int64_t size, float* out);
+void add_partial_sums(const Machine&, const float* partials, int64_t count, int64_t size,
+                      float* out);
 
 }  // namespace lattice

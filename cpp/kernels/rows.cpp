@@ -105,7 +105,8 @@ int32_t coarsen(const Machine& machine, const Rows& rows, std::span<const int32_
       const int shift = std::countr_zero(static_cast<uint64_t>(size));
       for (int64_t row = first; row < last; ++row) {
         const int64_t value = rows[row][axis];
-        const int64_t cell = size >> shift == 1 ? value >> shift : value / size - (value % size < 0);
+        const int64_t cell =
+            size >> shift == 1 ? value >> shift : value / size - (value % size < 0);
         cells[row * width + axis] = static_cast<int32_t>(cell);
         taps[row] = static_cast<int32_t>(taps[row] * size + (value - cell * size));
       }

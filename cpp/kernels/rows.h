@@ -54,7 +54,8 @@ int32_t unique_rows(const Machine&, const Rows&, const bool* mask, int32_t* firs
 int32_t coarsen(const Machine&, const Rows&, std::span<const int32_t> stride, int32_t* cells,
                 int32_t* parents, int32_t* taps);
 
-// A stable counting sort of positions. Keys outside 0..groups-1 are dropped, and leave -1 at the end.
+// A stable counting sort of positions. Keys outside 0..groups-1 are dropped, and leave -1 at the
+// end.
 void group_by(std::span<const int32_t> keys, int64_t groups, int32_t* offsets, int32_t* order);
 
 // A box of integer cells, numbered in lexicographic order.
@@ -76,8 +77,8 @@ struct SortedRows {
   int64_t distinct = 0;
 };
 
-// keys[i] = origin + the dot product of steps and rows[order[i]], for the active rows. The terms may
-// wrap, so long as the sum fits. Without `order` the rows keep theirs.
+// keys[i] = origin + the dot product of steps and rows[order[i]], for the active rows. The terms
+// may wrap, so long as the sum fits. Without `order` the rows keep theirs.
 void number_rows(const Machine&, const Rows&, const int32_t* order, std::span<const int64_t> steps,
                  uint64_t origin, int64_t* keys);
 

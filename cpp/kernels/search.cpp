@@ -46,7 +46,8 @@ std::vector<Run> runs_of(const Search& search, const std::vector<int64_t>& steps
   std::vector<Run> runs;
   for (const auto& [shift, tap] : shifts) {
     const uint64_t bits = shift;
-    if (runs.empty() || runs.back().shift + runs.back().taps.size() != bits) runs.push_back({bits, {}});
+    if (runs.empty() || runs.back().shift + runs.back().taps.size() != bits)
+      runs.push_back({bits, {}});
     runs.back().taps.push_back(tap);
   }
   return runs;
@@ -191,9 +192,11 @@ Plan plan_from_search(const Machine& machine, const Search& search) {
   Plan plan(search.target.count, search.volume(), search.sorted_target.order);
   const size_t axes = search.stride.size();
   const auto all_equal = [](std::span<const int32_t> values, int32_t wanted) {
-    return std::all_of(values.begin(), values.end(), [=](int32_t value) { return value == wanted; });
+    return std::all_of(values.begin(), values.end(),
+                       [=](int32_t value) { return value == wanted; });
   };
-  const bool same_rows = &search.sorted_source == &search.sorted_target && all_equal(search.stride, 1);
+  const bool same_rows =
+      &search.sorted_source == &search.sorted_target && all_equal(search.stride, 1);
   for (int tap = 0; same_rows && tap < plan.volume; ++tap) {
     if (all_equal(search.offsets.subspan(tap * axes, axes), 0)) plan.own_tap = tap;
   }

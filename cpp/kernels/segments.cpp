@@ -66,7 +66,8 @@ void reduce_piece(const MicroKernels& simd, SegmentReduction job, Piece& piece, 
   compacted.add(piece.first, piece.last);
   const Segments segments = compacted.close();
   piece.entries = segments.offsets[1];
-  for (int i = 0; i < piece.entries; ++i) piece.weight += segments.weights ? segments.weights[i] : 1;
+  for (int i = 0; i < piece.entries; ++i)
+    piece.weight += segments.weights ? segments.weights[i] : 1;
   simd.reduce({job.values, segments, job.mode == Reduction::mean ? Reduction::sum : job.mode,
                job.wanted.row_range(row_of(job, piece.segment), 1), job.payload,
                dense_matrix(result, 1, job.values.columns)});
@@ -130,8 +131,9 @@ OrderedSegments::OrderedSegments(const Machine& machine, const Segments& given,
   const Buffer<int32_t> places(count_);
   machine.for_ranges(count_, kGrain, [&](int64_t first, int64_t last) {
     for (int64_t at = first; at < last; ++at) {
-      places[at] = std::count_if(given.sources + given.offsets[at], given.sources + given.offsets[at + 1],
-                                 [](int32_t source) { return source >= 0; });
+      places[at] =
+          std::count_if(given.sources + given.offsets[at], given.sources + given.offsets[at + 1],
+                        [](int32_t source) { return source >= 0; });
     }
   });
   offsets_[0] = 0;
@@ -160,7 +162,8 @@ void segment_reduce(const Machine& machine, const SegmentReduction& job) {
   std::mutex mutex;
   machine.for_ranges(count, grain, [&](int64_t first, int64_t last) {
     const int64_t entries = offsets[last] - offsets[first];
-    Compacted compacted(job.segments, last - first, std::min(entries, (last - first) * kPieceEntries));
+    Compacted compacted(job.segments, last - first,
+                        std::min(entries, (last - first) * kPieceEntries));
     for (int64_t segment = first; segment < last; ++segment) {
       const bool is_long = offsets[segment + 1] - offsets[segment] > kPieceEntries;
       compacted.add(offsets[segment], offsets[segment + !is_long]);

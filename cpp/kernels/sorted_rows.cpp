@@ -122,7 +122,8 @@ void number_rows(const Machine& machine, const Rows& rows, const int32_t* order,
       for (int64_t at = first; at < last; ++at) {
         const int32_t* row = rows.data + (order ? order[at] : at) * int64_t{width};
         uint64_t key = origin;
-        for (int axis = 0; axis < width; ++axis) key += static_cast<uint64_t>(row[axis]) * steps[axis];
+        for (int axis = 0; axis < width; ++axis)
+          key += static_cast<uint64_t>(row[axis]) * steps[axis];
         keys[at] = static_cast<int64_t>(key);
       }
     });

@@ -33,7 +33,8 @@ struct Matrix {
     return data ? Matrix{row(first), count, columns, stride, dtype} : *this;
   }
   LATTICE_INLINE Matrix column_range(int first, int count) const {
-    return data ? Matrix{data + int64_t{first} * size_of(dtype), rows, count, stride, dtype} : *this;
+    return data ? Matrix{data + int64_t{first} * size_of(dtype), rows, count, stride, dtype}
+                : *this;
   }
 };
 

@@ -1,6 +1,6 @@
 // A task owns some taps of the gradient, over one slab of the output rows. It gathers the two rows
-// of each link into small dense matrices and multiplies those. The slabs depend on the shapes alone,
-// and their sums are added in order.
+// of each link into small dense matrices and multiplies those. The slabs depend on the shapes
+// alone, and their sums are added in order.
 #include "kernels/products.h"
 
 namespace lattice {
@@ -20,7 +20,8 @@ class OuterSum {
   OuterSum(const MicroKernels& simd, const Matrix& left, const Matrix& right, int feats_side)
       : simd_(simd), sides_{left, right}, feats_side_(feats_side) {
     thread_local Buffer<float> kept;
-    // An odd number of cache lines from row to row spreads a wide matrix's column over the L1 cache.
+    // An odd number of cache lines from row to row spreads a wide matrix's column over the L1
+    // cache.
     const auto stride_of = [](const Matrix& side) {
       const int lines = ceil_div(side.columns, kWidthStep);
       return (lines > 2 ? lines | 1 : lines) * kWidthStep;
@@ -55,9 +56,12 @@ class OuterSum {
 
   void flush() {
     if (!waiting_) return;
-    simd_.multiply_outer({gathered_[0], gathered_[1], waiting_, {addresses_[0], addresses_[1]},
-                          {static_cast<int>(sides_[0].row_bytes()),
-                           static_cast<int>(sides_[1].row_bytes())}});
+    simd_.multiply_outer(
+        {gathered_[0],
+         gathered_[1],
+         waiting_,
+         {addresses_[0], addresses_[1]},
+         {static_cast<int>(sides_[0].row_bytes()), static_cast<int>(sides_[1].row_bytes())}});
     waiting_ = nullptr;
   }
 
@@ -66,7 +70,8 @@ class OuterSum {
   const Matrix sides_[2];
   const int feats_side_;
   // Narrow batches are kept small enough for both sides to stay in the L1 cache.
-  const int batch_links_ = sides_[0].columns + sides_[1].columns <= 96 ? kBatchLinks / 2 : kBatchLinks;
+  const int batch_links_ =
+      sides_[0].columns + sides_[1].columns <= 96 ? kBatchLinks / 2 : kBatchLinks;
   Matrix gathered_[2];
   const char* addresses_[2][kBatchLinks] = {};
   float* waiting_ = nullptr;
@@ -91,8 +96,8 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
   const int64_t volume = plan.volume, in_channels = feats.columns;
   const int64_t size = cotangent.columns * volume * in_channels;
   const auto padded = [](int64_t columns) { return round_up(columns, kWidthStep); };
-  const double work = static_cast<double>(plan.link_count()) * padded(in_channels) *
-                      padded(cotangent.columns);
+  const double work =
+      static_cast<double>(plan.link_count()) * padded(in_channels) * padded(cotangent.columns);
   const Machine machine = all.for_work(work);
 
   // A task takes as many output channels, and then taps, as keep its sums in the cache.
@@ -104,12 +109,13 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
   int groups = tap_bytes > kSumBytes / 8 ? volume : ceil_div(volume, kSumBytes / tap_bytes);
 
   const int64_t row_bytes = 2 * feats.row_bytes() + cotangent.row_bytes();
-  const std::vector<Span> spans =
-      plan.spans(groups == volume ? kBlockRows : std::clamp<int64_t>(kSpanBytes / row_bytes, 256, kBlockRows));
+  const std::vector<Span> spans = plan.spans(
+      groups == volume ? kBlockRows : std::clamp<int64_t>(kSpanBytes / row_bytes, 256, kBlockRows));
   const int64_t slabs = std::max<int64_t>(
       1, std::min<int64_t>({std::ssize(spans), kMostSlabs, kPartialBytes / 4 / size}));
   if (machine.threads > 1) {
-    groups = std::clamp<int64_t>(ceil_div(kTasksPerThread * machine.threads, slabs * bands), groups, volume);
+    groups = std::clamp<int64_t>(ceil_div(kTasksPerThread * machine.threads, slabs * bands), groups,
+                                 volume);
   }
   const Scratch workspace(thread_workspace(), slabs > 1 ? slabs * size * sizeof(float) : 0);
   float* partials = slabs > 1 ? reinterpret_cast<float*>(workspace.data()) : out;
@@ -125,7 +131,8 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
         cotangent.column_range(first_out, std::min(band_size, cotangent.columns - first_out));
 
     // Vectors run along the input channels, unless those would leave more lanes idle.
-    const bool swapped = padded(outputs.columns) * in_channels < padded(in_channels) * outputs.columns;
+    const bool swapped =
+        padded(outputs.columns) * in_channels < padded(in_channels) * outputs.columns;
     const Matrix &left = swapped ? feats : outputs, &right = swapped ? outputs : feats;
     const int64_t width = padded(right.columns), tap_floats = left.columns * width;
     thread_local Buffer<float> kept;
@@ -144,10 +151,12 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
     for (int channel = 0; channel < outputs.columns; ++channel) {
       for (int tap = 0; tap < taps; ++tap) {
         const float* from = sums.data() + tap * tap_floats;
-        float* to = partials + slab * size +
-                    ((first_out + channel) * volume + map.weight_tap(first_tap + tap)) * in_channels;
+        float* to =
+            partials + slab * size +
+            ((first_out + channel) * volume + map.weight_tap(first_tap + tap)) * in_channels;
         if (!swapped) std::copy_n(from + channel * width, in_channels, to);
-        else for (int in = 0; in < in_channels; ++in) to[in] = from[in * width + channel];
+        else
+          for (int in = 0; in < in_channels; ++in) to[in] = from[in * width + channel];
       }
     }
   });

@@ -20,7 +20,8 @@ void encode(float value, Dtype dtype, char* to) {
   uint16_t half = bits >> 16;
   if (dtype == Dtype::float16) {
     const int exponent = std::max(std::ilogb(value), -14);
-    half = (half & 0x8000) | (((exponent + 14) << 10) + int(std::ldexp(std::abs(value), 10 - exponent)));
+    half = (half & 0x8000) |
+           (((exponent + 14) << 10) + int(std::ldexp(std::abs(value), 10 - exponent)));
   }
   std::memcpy(to, dtype == Dtype::float32 ? static_cast<void*>(&bits) : &half, size_of(dtype));
 }
@@ -59,7 +60,10 @@ double nearest(double value, Dtype dtype) {
 }
 
 Array::Array(int64_t rows, int columns, Dtype dtype)
-    : rows_(rows), columns_(columns), dtype_(dtype), bytes_(rows * columns * size_of(dtype)),
+    : rows_(rows),
+      columns_(columns),
+      dtype_(dtype),
+      bytes_(rows * columns * size_of(dtype)),
       values_(rows * columns) {
   for (size_t at = 0; at < values_.size(); ++at) {
     values_[at] = nearest(random_below(1 << 20) / 262144.0 - 2, dtype);

@@ -1,4 +1,5 @@
-// What the self-tests share. Every array has exactly its size, so that a sanitizer sees any overrun.
+// What the self-tests share. Every array has exactly its size, so that a sanitizer sees any
+// overrun.
 #pragma once
 
 #include <functional>

@@ -15,7 +15,8 @@ struct Relation {
   Plan plan;
   Ints table;
 
-  Relation(const Machine& machine, int count, int padding) : plan(0, kVolume), table(count * kVolume) {
+  Relation(const Machine& machine, int count, int padding)
+      : plan(0, kVolume), table(count * kVolume) {
     const Ints cloud = random_cloud(count), stride{1, 1, 1};
     const Ints offsets{-1, 0, 0, 0, 0, -1, 0, 0, 0, 0, 0, 1, 1, 0, 0};
     Rows rows = rows_of(cloud);
@@ -53,7 +54,8 @@ void check_convolution(const Machine& machine, const Relation& relation, const W
                        Dtype dtype, const std::function<double(int, int, int)>& value) {
   const int c_in = weight.in_channels, c_out = weight.out_channels, split = c_in / 3;
   const int64_t rows = relation.plan.n_out;
-  const Array feats(rows, c_in, dtype), residual(rows, c_out, dtype), scale(1, c_out), shift(1, c_out);
+  const Array feats(rows, c_in, dtype), residual(rows, c_out, dtype), scale(1, c_out),
+      shift(1, c_out);
   std::vector<Matrix> parts{Matrix(feats).column_range(split, c_in - split)};
   if (split) parts.insert(parts.begin(), Matrix(feats).column_range(0, split));
   std::vector<double> rounded(c_out * kVolume * c_in);
@@ -68,7 +70,8 @@ void check_convolution(const Machine& machine, const Relation& relation, const W
   }, [&](int64_t row, int column) {
     const double total = relation.over_taps(row, [&](int source, int tap) {
       double dot = 0;
-      for (int in = 0; in < c_in; ++in) dot += feats(source, in) * rounded[(column * kVolume + tap) * c_in + in];
+      for (int in = 0; in < c_in; ++in)
+        dot += feats(source, in) * rounded[(column * kVolume + tap) * c_in + in];
       return dot;
     });
     const double x = total * scale(0, column) + shift(0, column) + residual(row, column);
@@ -77,22 +80,27 @@ void check_convolution(const Machine& machine, const Relation& relation, const W
   });
 }
 
-void check_floats(const Machine& machine, const Relation& relation, int c_in, int c_out, Dtype dtype) {
+void check_floats(const Machine& machine, const Relation& relation, int c_in, int c_out,
+                  Dtype dtype) {
   const int64_t rows = relation.plan.n_out;
   // One weight has its input channels adjacent, and the other its output channels.
   const Array by_output(c_out, kVolume * c_in, dtype), by_input(kVolume * c_in, c_out);
   check_convolution(machine, relation,
-                    {c_out, kVolume, c_in, dtype, {by_output.floats(), kVolume * c_in, c_in, 1}}, dtype,
+                    {c_out, kVolume, c_in, dtype, {by_output.floats(), kVolume * c_in, c_in, 1}},
+                    dtype,
                     [&](int out, int tap, int in) { return by_output(out, tap * c_in + in); });
-  check_convolution(machine, relation,
-                    {c_out, kVolume, c_in, Dtype::float32, {by_input.floats(), 1, c_in * c_out, c_out}},
-                    dtype, [&](int out, int tap, int in) { return by_input(tap * c_in + in, out); });
+  check_convolution(
+      machine, relation,
+      {c_out, kVolume, c_in, Dtype::float32, {by_input.floats(), 1, c_in * c_out, c_out}}, dtype,
+      [&](int out, int tap, int in) { return by_input(tap * c_in + in, out); });
 
   const Array feats(rows, c_in, dtype), cotangent(rows, c_out, dtype);
   Array gradient(c_out, kVolume * c_in);
   gradient.check("weight_gradient", machine, [&](const Machine& on) {
     weight_gradient(on, feats, cotangent, relation.map(), gradient.floats());
-  }, [&](int64_t out, int at) { return relation.over_links(at / c_in, feats, at % c_in, cotangent, out); });
+  }, [&](int64_t out, int at) {
+    return relation.over_links(at / c_in, feats, at % c_in, cotangent, out);
+  });
 }
 
 void check_depthwise(const Machine& machine, const Relation& relation, int channels, Dtype dtype) {
@@ -102,7 +110,8 @@ void check_depthwise(const Machine& machine, const Relation& relation, int chann
   out.check("depthwise", machine, [&](const Machine& on) {
     depthwise(on, feats, weight, relation.map(), shift.floats(), out);
   }, [&](int64_t row, int c) {
-    return shift(0, c) + relation.over_taps(row, [&](int in, int tap) { return feats(in, c) * weight(tap, c); });
+    return shift(0, c) +
+           relation.over_taps(row, [&](int in, int tap) { return feats(in, c) * weight(tap, c); });
   });
   gradient.check("depthwise_weight_gradient", machine, [&](const Machine& on) {
     depthwise_weight_gradient(on, feats, out, relation.map(), gradient.floats());
@@ -117,12 +126,20 @@ void check_packed(const Machine& machine, const Relation& relation, int bits, Dt
   const Array scales(kVolume * kGroups, kOut, dtype), biases(kVolume * kGroups, kOut, dtype);
   const auto value = [&](int out, int tap, int in) {
     const uint32_t word = words[(tap * per_tap + in / codes) * kOut + out];
-    const int code = word >> in % codes * bits & ((1 << bits) - 1), group = tap * kGroups + in / kGroup;
+    const int code = word >> in % codes * bits & ((1 << bits) - 1),
+              group = tap * kGroups + in / kGroup;
     const float scaled = static_cast<float>(code * scales(group, out));
     return nearest(static_cast<float>(scaled + biases(group, out)), dtype);
   };
-  Weight weight{kOut, kVolume, kIn, dtype, {words.data(), 1, per_tap * kOut, kOut}, bits, kGroup,
-                {scales.floats(), 1, kGroups * kOut, kOut}, {biases.floats(), 1, kGroups * kOut, kOut}};
+  Weight weight{kOut,
+                kVolume,
+                kIn,
+                dtype,
+                {words.data(), 1, per_tap * kOut, kOut},
+                bits,
+                kGroup,
+                {scales.floats(), 1, kGroups * kOut, kOut},
+                {biases.floats(), 1, kGroups * kOut, kOut}};
   check_convolution(machine, relation, weight, Dtype::float32, value);
   std::swap(weight.in_channels, weight.out_channels);
   weight.transposed = true;
@@ -133,7 +150,8 @@ void check_packed(const Machine& machine, const Relation& relation, int bits, Dt
 }  // namespace
 
 void check_products(const Machine& machine) {
-  constexpr std::pair<int, int> kChannels[] = {{1, 1}, {3, 32}, {16, 17}, {33, 47}, {63, 96}, {200, 5}, {9, 130}};
+  constexpr std::pair<int, int> kChannels[] = {{1, 1},   {3, 32},  {16, 17}, {33, 47},
+                                               {63, 96}, {200, 5}, {9, 130}};
   int rows = 16;
   for (Dtype dtype : kDtypes) {
     for (const auto& [c_in, c_out] : kChannels) {

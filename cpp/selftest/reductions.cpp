@@ -13,12 +13,14 @@ constexpr double kEps = 1e-3, kStep = 1e-5;
 void check_segments(const Machine& machine, int channels, Dtype dtype, bool is_weighted) {
   constexpr int kRows = 50, kSegments = 700;
   Ints offsets{0};
-  for (int at = 0; at < kSegments; ++at) offsets.push_back(offsets.back() + (at == 37 ? 2500 : random_below(5)));
+  for (int at = 0; at < kSegments; ++at)
+    offsets.push_back(offsets.back() + (at == 37 ? 2500 : random_below(5)));
   Ints sources(offsets.back());
   std::vector<float> weights(sources.size());
   for (int32_t& source : sources) source = std::max(random_below(kRows + 9) - 9, -1);
   for (float& weight : weights) weight = is_weighted ? 0.5f + random_below(8) : 1;
-  const Segments plain{offsets.data(), sources.data(), is_weighted ? weights.data() : nullptr, kSegments};
+  const Segments plain{offsets.data(), sources.data(), is_weighted ? weights.data() : nullptr,
+                       kSegments};
   const auto order = std::make_shared<Buffer<int32_t>>(kSegments);
   for (int at = 0; at < kSegments; ++at) (*order)[at] = at * 3 % kSegments;
   const OrderedSegments ordered(machine, plain, order);
@@ -36,17 +38,22 @@ void check_segments(const Machine& machine, int channels, Dtype dtype, bool is_w
       for (int entry = offsets[segment]; entry < offsets[segment + 1]; ++entry) {
         if (sources[entry] < 0) continue;
         const double value = values(sources[entry], c);
-        total += value * weights[entry], weight += weights[entry], largest = std::max(largest, value);
+        total += value * weights[entry], weight += weights[entry],
+            largest = std::max(largest, value);
         if (value == narrow(segment, c)) carried += payload(sources[entry], c);
       }
       if (mode == Reduction::match) return carried;
-      return weight == 0 ? 0 : mode == Reduction::sum ? total : mode == Reduction::max ? largest : total / weight;
+      return weight == 0              ? 0
+             : mode == Reduction::sum ? total
+             : mode == Reduction::max ? largest
+                                      : total / weight;
     });
   }
 }
 
 void check_channels(const Machine& machine, int rows, int channels, Dtype dtype) {
-  const Array cotangent(rows, channels, dtype), gate(rows, channels, dtype), values(rows, channels, dtype);
+  const Array cotangent(rows, channels, dtype), gate(rows, channels, dtype),
+      values(rows, channels, dtype);
   const Array vectors(4, channels);
   const auto vector = [&](int index) { return vectors.floats() + index * channels; };
   const ChannelTerms terms{cotangent, gate, values, vector(0), vector(1), vector(2), vector(3)};
@@ -57,8 +64,9 @@ void check_channels(const Machine& machine, int rows, int channels, Dtype dtype)
   out.check("channel_affine", machine, [&](const Machine& on) {
     channel_affine(on, {rows}, values, vector(0), {out, {vector(1), nullptr, gate}});
   }, [&](int64_t row, int c) { return centered(row, c) * vectors(1, c) + gate(row, c); });
-  out.check("channel_combine", machine, [&](const Machine& on) { channel_combine(on, {rows}, terms, out); },
-            [&](int64_t row, int c) {
+  out.check("channel_combine", machine, [&](const Machine& on) {
+    channel_combine(on, {rows}, terms, out);
+  }, [&](int64_t row, int c) {
     return gated(row, c) * vectors(1, c) + centered(row, c) * vectors(2, c) + vectors(3, c);
   });
   sums.check("channel_sums", machine, [&](const Machine& on) {
@@ -72,45 +80,51 @@ void check_channels(const Machine& machine, int rows, int channels, Dtype dtype)
     channel_moments(on, {rows}, values, sums.floats(), sums.floats() + channels);
   }, [&](int64_t which, int c) {
     double mean = 0, square = 0;
-    for (int row = 0; row < rows; ++row) mean += values(row, c) / rows, square += values(row, c) * values(row, c) / rows;
+    for (int row = 0; row < rows; ++row)
+      mean += values(row, c) / rows, square += values(row, c) * values(row, c) / rows;
     return which ? square - mean * mean : mean;
   });
   const Matrix parts[] = {values, gate};
-  wide.check("concatenate", machine, [&](const Machine& on) { concatenate(on, parts, wide); },
-             [&](int64_t row, int c) { return c < channels ? values(row, c) : gate(row, c - channels); });
+  wide.check("concatenate", machine, [&](const Machine& on) {
+    concatenate(on, parts, wide);
+  }, [&](int64_t row, int c) { return c < channels ? values(row, c) : gate(row, c - channels); });
 }
 
 void check_curves(const Machine& machine, int channels, Dtype dtype) {
   const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
-  const std::function<double(double)> curves[] = {
-      sigmoid,
-      [&](double x) { return x * sigmoid(0.25 * x); },
-      [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; },
-      [](double x) { return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2; },
-      [](double x) { return x < 0 ? 0.25 * x : x; }};
+  const std::function<double(double)> curves[] = {sigmoid, [&](double x) {
+    return x * sigmoid(0.25 * x);
+  }, [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; }, [](double x) {
+    return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+  }, [](double x) { return x < 0 ? 0.25 * x : x; }};
   const Array values(3, channels, dtype), cotangent(3, channels, dtype);
   Array out(3, channels, dtype);
   for (const auto& curve : curves) {
     CurveTerms terms{static_cast<Curve>(&curve - curves), 0.25f, values, {}, out};
     const auto kernel = [&](const Machine& on) { apply_curve(on, terms); };
-    out.check("a curve", machine, kernel, [&](int64_t row, int c) { return curve(values(row, c)); });
+    out.check("a curve", machine, kernel,
+              [&](int64_t row, int c) { return curve(values(row, c)); });
     terms.cotangent = cotangent;
     out.check("a curve's slope", machine, kernel, [&](int64_t row, int c) {
-      return cotangent(row, c) * (curve(values(row, c) + kStep / 100) - curve(values(row, c))) / (kStep / 100);
+      return cotangent(row, c) * (curve(values(row, c) + kStep / 100) - curve(values(row, c))) /
+             (kStep / 100);
     });
   }
 }
 
 // Row r is in item r % items. With as many items as rows and one group, this is a row norm.
-void check_norm(const Machine& machine, int items, int groups, int channels, bool centered, Dtype dtype) {
+void check_norm(const Machine& machine, int items, int groups, int channels, bool centered,
+                Dtype dtype) {
   constexpr int kRows = 13;
-  const Array values(kRows, channels, dtype), cotangent(kRows, channels, dtype), affine(2, channels);
+  const Array values(kRows, channels, dtype), cotangent(kRows, channels, dtype),
+      affine(2, channels);
   Ints keys(kRows), offsets(items + 1), sources(kRows);
   for (int row = 0; row < kRows; ++row) keys[row] = row % items;
   group_by(keys, items, offsets.data(), sources.data());
   const float *scale = affine.floats(), *shift = scale + channels;
   const RowNorm by_row{values, scale, shift, kEps, centered};
-  const GroupNorm by_group{values, scale, shift, kEps, groups, {offsets.data(), sources.data(), nullptr, items}};
+  const GroupNorm by_group{values, scale,  shift,
+                           kEps,   groups, {offsets.data(), sources.data(), nullptr, items}};
 
   // With one value moved by `step`: that value standardised, and its group's part of the loss.
   const auto standardize = [&](int64_t own_row, int own, double step) {
@@ -119,14 +133,16 @@ void check_norm(const Machine& machine, int items, int groups, int channels, boo
       double total = 0;
       for (int row = own_row % items; row < kRows; row += items) {
         for (int c = first; c < first + size; ++c) {
-          total += term(values(row, c) + step * (row == own_row && c == own), cotangent(row, c) * scale[c]);
+          total += term(values(row, c) + step * (row == own_row && c == own),
+                        cotangent(row, c) * scale[c]);
         }
       }
       return total;
     };
     const double count = sum([](double, double) { return 1; });
     const double mean = centered * sum([](double x, double) { return x; }) / count;
-    const double spread = std::sqrt(sum([&](double x, double) { return (x - mean) * (x - mean); }) / count + kEps);
+    const double spread =
+        std::sqrt(sum([&](double x, double) { return (x - mean) * (x - mean); }) / count + kEps);
     return std::pair((values(own_row, own) - mean) / spread,
                      sum([&](double x, double weight) { return (x - mean) / spread * weight; }));
   };
@@ -145,7 +161,8 @@ void check_norm(const Machine& machine, int items, int groups, int channels, boo
   });
   sums.check("a norm's parameter gradients", machine, backward, [&](int64_t which, int c) {
     double total = 0;
-    for (int row = 0; row < kRows; ++row) total += cotangent(row, c) * (which ? 1 : standardize(row, c, 0).first);
+    for (int row = 0; row < kRows; ++row)
+      total += cotangent(row, c) * (which ? 1 : standardize(row, c, 0).first);
     return total;
   });
 }

@@ -110,7 +110,8 @@ void check_entries(const Machine& machine, const Ints& table, int volume) {
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   Ints owners(offsets.back()), taps(owners), values(owners), rebuilt(table.size(), -1);
   list_entries(machine, rows, offsets.data(), owners.data(), taps.data(), values.data());
-  for (size_t at = 0; at < values.size(); ++at) rebuilt[owners[at] * volume + taps[at]] = values[at];
+  for (size_t at = 0; at < values.size(); ++at)
+    rebuilt[owners[at] * volume + taps[at]] = values[at];
   expect(rebuilt == table, "a table's entries");
 }
 
@@ -149,10 +150,12 @@ void check_search(const Machine& machine, int count, int32_t reach, const Ints& 
     if (const auto found = first.find(cell); found != first.end()) wanted[at] = found->second;
   }
   expect(table_of(machine, plan) == wanted, "a searched plan");
-  expect(table_of(machine, plan_from_table(machine, wanted.data(), target.count, plan.volume)) == wanted,
+  expect(table_of(machine, plan_from_table(machine, wanted.data(), target.count, plan.volume)) ==
+             wanted,
          "a plan from a table");
   expect(table_of(machine, transposed_plan(machine, plan, source.count, &sorted)) ==
-             swapped(wanted, source.count, plan.volume), "a transposed plan");
+             swapped(wanted, source.count, plan.volume),
+         "a transposed plan");
   check_entries(machine, wanted, plan.volume);
 }
 
@@ -166,7 +169,8 @@ void check_parents(const Machine& machine) {
     if (wanted[place] < 0) wanted[place] = child;
   }
   const auto table = [&](int64_t n_out, bool transposed) {
-    return table_of(machine, plan_from_parents(machine, parents, taps.data(), n_out, kVolume, transposed));
+    return table_of(machine,
+                    plan_from_parents(machine, parents, taps.data(), n_out, kVolume, transposed));
   };
   expect(table(kParents, false) == wanted, "a plan from parents");
   expect(table(5000, true) == swapped(wanted, 5000, kVolume), "a plan to children");

@@ -38,9 +38,8 @@ inline void finish_slots(const Sums& sums, int first, int last, int end,
     for (int slot = first; slot < last; ++slot) {
       if (slot + kAhead < end) fetch_destination(to, from.rows[slot + kAhead]);
       float* row = from.at(slot);
-      write_row<T>(to, from.rows[slot], [&](int column, auto) LATTICE_LAMBDA {
-        return load(row, column);
-      });
+      write_row<T>(to, from.rows[slot],
+                   [&](int column, auto) LATTICE_LAMBDA { return load(row, column); });
       for (int column = 0; column < from.width; column += kLanes) {
         store(row, column, Vec{});
         asm volatile("");  // Keeps this short loop from becoming a call to memset.

@@ -76,7 +76,8 @@ LATTICE_INLINE float row_mean(int columns, const Term& term) {
   Vec sums{};
   for_vectors(columns, [&](int column, auto lanes) LATTICE_LAMBDA {
     const Vec value = term(column, lanes);
-    sums += lanes == kLanes ? value : select(read_lanes<Ints>(kNumbers, kLanes) < int{lanes}, value, Vec{});
+    sums += lanes == kLanes ? value
+                            : select(read_lanes<Ints>(kNumbers, kLanes) < int{lanes}, value, Vec{});
   });
   typedef float Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
@@ -98,7 +99,8 @@ struct UnitRow {
       origin = load<T>(data, 0, 1)[0];
       mean = row_mean(norm.values.columns, *this);
     }
-    const float variance = row_mean(norm.values.columns, [&](int column, auto lanes) LATTICE_LAMBDA {
+    const float variance =
+        row_mean(norm.values.columns, [&](int column, auto lanes) LATTICE_LAMBDA {
       const Vec value = (*this)(column, lanes);
       return value * value;
     });
@@ -114,7 +116,8 @@ inline void normalize_rows(RowSet rows, const RowNorm& operands, const Matrix& o
   const RowNorm norm = operands;
   const Destination to{out, {norm.scale, norm.shift, {}}};
   with_type(out.dtype, [&]<typename T>(T) LATTICE_LAMBDA {
-    const auto write = [&](int64_t row) LATTICE_LAMBDA { write_row<T>(to, row, UnitRow<T>(norm, row)); };
+    const auto write = [&](int64_t row)
+                           LATTICE_LAMBDA { write_row<T>(to, row, UnitRow<T>(norm, row)); };
     for_rows(rows, write, norm.values, to.out);
   });
 }
@@ -138,8 +141,8 @@ inline void normalize_rows_gradient(RowSet rows, const RowNorm& operands, const 
         const Vec value = load<T>(cotangent.row(row), column, lanes), normal = unit(column, lanes);
         store(of_shift, column, load(of_shift, column) + value);
         store(of_scale, column, multiply_add(value, normal, load(of_scale, column)));
-        store<T>(out.row(row), column, (scaled(column, lanes) - drift - normal * along) * unit.inverse,
-                 lanes);
+        store<T>(out.row(row), column,
+                 (scaled(column, lanes) - drift - normal * along) * unit.inverse, lanes);
       });
     };
     for_rows(rows, write, norm.values, cotangent, out);

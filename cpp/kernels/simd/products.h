@@ -14,7 +14,8 @@ struct RegisterTile {
     LATTICE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       LATTICE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) body(row, vector * kLanes, sums[row][vector]);
+      for (int vector = 0; vector < Vectors; ++vector)
+        body(row, vector * kLanes, sums[row][vector]);
     }
   }
 
@@ -104,16 +105,14 @@ __attribute__((noinline)) void multiply_rows(const TileRows& job, int column) {
       for (int i = 0; i < 4; ++i) add_channel(channel + i);
     }
   }
-  _Pragma("GCC unroll 1")
-  for (; channel < job.depth; ++channel) add_channel(channel);
+  _Pragma("GCC unroll 1") for (; channel < job.depth; ++channel) add_channel(channel);
 
   asm volatile("" ::: "memory");
   float* outputs[Rows];
   LATTICE_UNROLL
   for (int row = 0; row < Rows; ++row) outputs[row] = sums_of(row);
-  registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
-    store(outputs[row], at, load(outputs[row], at) + sum);
-  });
+  registers.for_each([&](int row, int at, Vec& sum)
+                         LATTICE_LAMBDA { store(outputs[row], at, load(outputs[row], at) + sum); });
 }
 
 template <typename T>
@@ -133,11 +132,23 @@ void multiply_links(const TapProduct& product) {
   const int depth = feats.columns;
   alignas(kCacheLine) float widened[kRows][kTileDepth];
 
-  TileRows job{feats.data, feats.stride, kInOrder, depth, product.tile, product.sums, nullptr,
-               feats.data, feats.stride, kInOrder, kStepChannels * sizeof(T),
-               reinterpret_cast<const char*>(product.next_tile), 0};
-  if (sizeof(T) != 4) job.inputs = reinterpret_cast<char*>(widened), job.input_stride = sizeof widened[0];
-  if (job.weights) job.weight_lines = lesser<int>(16, ceil_div(job.sums.width, ceil_div(links.count, kRows)));
+  TileRows job{feats.data,
+               feats.stride,
+               kInOrder,
+               depth,
+               product.tile,
+               product.sums,
+               nullptr,
+               feats.data,
+               feats.stride,
+               kInOrder,
+               kStepChannels * sizeof(T),
+               reinterpret_cast<const char*>(product.next_tile),
+               0};
+  if (sizeof(T) != 4)
+    job.inputs = reinterpret_cast<char*>(widened), job.input_stride = sizeof widened[0];
+  if (job.weights)
+    job.weight_lines = lesser<int>(16, ceil_div(job.sums.width, ceil_div(links.count, kRows)));
   // A shallow tile is over sooner than memory answers, so it looks further ahead.
   const int distance = kRows * (depth <= 64 ? 2 : 1);
   // The steps miss the last line of a row that starts or ends inside one.
@@ -159,7 +170,8 @@ void multiply_links(const TapProduct& product) {
       job.upcoming = feats.data, job.upcoming_stride = feats.stride;
     }
     for (int row = 0; is_ragged && row < count; ++row) {
-      fetch(beyond(job.upcoming, job.upcoming_sources[row] * job.upcoming_stride + depth * sizeof(T) - 1));
+      fetch(beyond(job.upcoming,
+                   job.upcoming_sources[row] * job.upcoming_stride + depth * sizeof(T) - 1));
     }
     if constexpr (sizeof(T) == 4) {
       job.sources = links.sources + first;
@@ -203,8 +215,7 @@ __attribute__((noinline)) void multiply_columns(const OuterProduct& product, int
   const float* left = reinterpret_cast<const float*>(product.left.data) + first_row;
   const float* right = reinterpret_cast<const float*>(product.right.data) + column;
   const int64_t left_step = product.left.stride / 4, right_step = product.right.stride / 4;
-  _Pragma("GCC unroll 2")
-  for (int64_t pair = 0, count = product.left.rows; pair < count; ++pair) {
+  _Pragma("GCC unroll 2") for (int64_t pair = 0, count = product.left.rows; pair < count; ++pair) {
     if (upcoming) fetch_to_l2(beyond(upcoming[pair], offset));
     registers.add([&](int row) LATTICE_LAMBDA { return left[row]; }, right);
     left += left_step;

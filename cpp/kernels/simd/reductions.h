@@ -31,14 +31,17 @@ void reduce_segments(const SegmentReduction& operands) {
   const SegmentReduction job = operands;
   const Segments& segments = job.segments;
   const RowSet rows{segments.count, 0, job.rows};
-  const int distance = job.values.row_bytes() > 4 * kCacheLine ? kReduceLookahead / 2 : kReduceLookahead;
-  const bool is_ragged = (reinterpret_cast<uintptr_t>(job.values.data) | job.values.stride) % kCacheLine;
+  const int distance =
+      job.values.row_bytes() > 4 * kCacheLine ? kReduceLookahead / 2 : kReduceLookahead;
+  const bool is_ragged =
+      (reinterpret_cast<uintptr_t>(job.values.data) | job.values.stride) % kCacheLine;
   for (int64_t segment = 0; segment < segments.count; ++segment) {
     const int first = segments.offsets[segment], last = segments.offsets[segment + 1];
     float divisor = 1;
     if (job.mode == Reduction::mean) {
       divisor = segments.weights ? 0 : last - first;
-      for (int entry = first; segments.weights && entry < last; ++entry) divisor += segments.weights[entry];
+      for (int entry = first; segments.weights && entry < last; ++entry)
+        divisor += segments.weights[entry];
     }
     char* out = job.out.row(rows[segment]);
     fetch_row(job.out.row(rows[lesser(segment + kSegmentsAhead, segments.count - 1)]),
@@ -47,14 +50,17 @@ void reduce_segments(const SegmentReduction& operands) {
       Vec totals[vectors.value];
       repeat(vectors, [&](int v) LATTICE_LAMBDA {
         totals[v] = Mode == Fold::max && first < last ? splat(-__builtin_inff()) : Vec{};
-        if (Mode == Fold::product && job.shift) totals[v] = load(job.shift, column + v * kLanes, lanes);
+        if (Mode == Fold::product && job.shift)
+          totals[v] = load(job.shift, column + v * kLanes, lanes);
       });
       const Matrix values = job.values.column_range(column, 0);
       for (int entry = first; entry < last; ++entry) {
         const int source = segments.sources[entry];
-        const char *row = values.row(source), *soon = values.row(segments.sources[entry + distance]);
+        const char *row = values.row(source),
+                   *soon = values.row(segments.sources[entry + distance]);
         const char* factors = Mode == Fold::product ? job.factors.row(job.taps[entry]) : nullptr;
-        const Vec weight = splat(Mode == Fold::sum && segments.weights ? segments.weights[entry] : 1);
+        const Vec weight =
+            splat(Mode == Fold::sum && segments.weights ? segments.weights[entry] : 1);
         if (is_ragged) fetch(beyond(soon, ((vectors.value - 1) * kLanes + lanes) * sizeof(T) - 1));
         repeat(vectors, [&](int v) LATTICE_LAMBDA {
           if (v * kLanes * sizeof(T) % kCacheLine == 0) fetch(soon + v * kLanes * sizeof(T));

@@ -130,7 +130,8 @@ inline void load_tile(const Weight& weight, const TileRange& range, Dtype precis
     if (!weight.bits) return copy_tile<T>(weight.values, range, tile);
     if (!weight.transposed) return unpack(type, range, tile);
     alignas(kCacheLine) float stored[kTileWidth * kTileDepth];
-    unpack(type, {range.tap, range.first_out, range.columns, range.first_in, range.depth, kTileDepth},
+    unpack(type,
+           {range.tap, range.first_out, range.columns, range.first_in, range.depth, kTileDepth},
            stored);
     copy_tile<float>({stored, kTileDepth, 0, 1}, {0, 0, range.depth, 0, range.columns, range.width},
                      tile);

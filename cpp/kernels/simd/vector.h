@@ -36,8 +36,12 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
 
 template <int N>
 struct Constant {
@@ -47,7 +51,9 @@ struct Constant {
 using Whole = Constant<kLanes>;
 
 template <typename T>
-LATTICE_INLINE T lesser(T a, T b) { return a < b ? a : b; }
+LATTICE_INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 
 // Call body(Constant<count>) for a count from 1 to Most.
 template <int Most, typename Body>
@@ -66,7 +72,8 @@ LATTICE_INLINE void with_type(Dtype dtype, const Body& body) {
   body(BFloat{});
 }
 
-// Call body(column, lanes) for each vector of a row; `lanes` is Whole for all but a ragged last one.
+// Call body(column, lanes) for each vector of a row; `lanes` is Whole for all but a ragged last
+// one.
 template <typename Body>
 LATTICE_INLINE void for_vectors(int columns, const Body& body) {
   int column = 0;
@@ -151,7 +158,8 @@ LATTICE_INLINE void write_lanes(void* to, V bits, int lanes) {
     return;
   }
 #if defined(LATTICE_AVX512)
-  if constexpr (sizeof(V) == sizeof(Vec)) _mm512_mask_storeu_ps(to, (1u << lanes) - 1, (__m512)bits);
+  if constexpr (sizeof(V) == sizeof(Vec))
+    _mm512_mask_storeu_ps(to, (1u << lanes) - 1, (__m512)bits);
   else _mm256_mask_storeu_epi16(to, (1u << lanes) - 1, (__m256i)bits);
 #else
   LATTICE_UNROLL
