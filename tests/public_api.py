@@ -33,10 +33,15 @@ def _parameters(function):
     return described
 
 
-def _members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("mlx_lattice")]
+def _members(cls, skipped):
+    """The public attributes of a class, but for those that it has from a class in ``skipped``."""
+    inherited = {base for parent in cls.__mro__[1:] if parent in skipped for base in parent.__mro__}
+    ours = [b for b in cls.__mro__ if b.__module__.startswith("mlx_lattice") and b not in inherited]
     names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    return sorted(name for name in names if not name.startswith("_") or name == "__call__")
+    for name in sorted(names):
+        if not name.startswith("_") or name == "__call__":
+            member = getattr(cls, name, None)
+            yield name, _parameters(member) if inspect.isroutine(member) else []
 
 
 def _modules():
@@ -46,19 +51,25 @@ def _modules():
             yield importlib.import_module(found.name)
 
 
-def current():
+def current(*, brief=False):
+    """Each public path and its parameters. ``brief`` lists an inherited member once."""
+    exported = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in _modules()
+        for name in getattr(module, "__all__", ())
+    }
+    classes = {value for value in exported.values() if inspect.isclass(value)}
     surface, seen = {}, set()
-    for module in _modules():
-        for name in getattr(module, "__all__", ()):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            is_function = inspect.isfunction(value) or inspect.isclass(value)
-            surface[path] = _parameters(value) if is_function else []
-            if inspect.isclass(value) and value not in seen:
-                seen.add(value)
-                for member in _members(value):
-                    method = getattr(value, member, None)
-                    is_method = inspect.isroutine(method)
-                    surface[f"{path}.{member}"] = _parameters(method) if is_method else []
+    for path, value in exported.items():
+        is_class = inspect.isclass(value)
+        surface[path] = _parameters(value) if is_class or inspect.isfunction(value) else []
+        if is_class and not (brief and value in seen):
+            seen.add(value)
+            bases = [base for base in value.__mro__[1:] if base in classes]
+            for base in bases[: 1 if brief else None]:
+                surface[f"{path} is a {base.__name__}"] = []
+            for member, parameters in _members(value, bases if brief else ()):
+                surface[f"{path}.{member}"] = parameters
     (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         arguments = [action for action in parser._actions if not action.option_strings]
@@ -90,8 +101,8 @@ def lost(old, new):
 
 
 if __name__ == "__main__":
-    surface = current()
-    missing = lost(stored(), surface) if SNAPSHOT.exists() else []
+    surface = current(brief=True)
+    missing = lost(stored(), current()) if SNAPSHOT.exists() else []
     if missing:
         sys.exit("Released programs rely on these, so restore them: " + ", ".join(missing))
     lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in sorted(surface.items()))

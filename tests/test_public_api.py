@@ -7,9 +7,9 @@ from tests import public_api
 
 
 def test_nothing_released_is_lost_and_everything_public_is_recorded():
-    stored, current = public_api.stored(), public_api.current()
-    assert public_api.lost(stored, current) == []
-    assert current == stored, "run python -m tests.public_api to record what is new"
+    stored = public_api.stored()
+    assert public_api.lost(stored, public_api.current()) == []
+    assert public_api.current(brief=True) == stored, "record it with python -m tests.public_api"
 
 
 @pytest.mark.parametrize(
