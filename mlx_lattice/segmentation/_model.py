@@ -177,8 +177,17 @@ def reading(path: Path) -> Iterator[None]:
         raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
 
 
+def artifact_conflict(folder: PathLike) -> str:
+    """Why no model may be written here, if an artifact's weights file has the same name."""
+    if Path(folder, "graph.mlir").exists():
+        return f"Writing {folder} would overwrite an artifact; name another folder."
+    return ""
+
+
 def save_model(model: SegmentationModel, folder: PathLike) -> None:
     """Write ``config.json`` and ``weights.safetensors`` into a folder, each atomically."""
+    if conflict := artifact_conflict(folder):
+        raise ValueError(conflict)
     with atomic_path(Path(folder, WEIGHTS)) as scratch:
         mx.save_safetensors(str(scratch), flat_weights(model.network))
     write_text(Path(folder, CONFIG), json.dumps(model_config(model), indent=2) + "\n")

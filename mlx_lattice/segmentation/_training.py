@@ -24,6 +24,7 @@ from mlx_lattice.segmentation._model import (
     CHECKPOINT,
     CONFIG,
     SegmentationModel,
+    artifact_conflict,
     model_from_config,
     save_model,
 )
@@ -98,7 +99,7 @@ def _check_folder(out: Path, *, may_exist: bool, group: Group) -> None:
             problem = f"{out} already holds a run; pass --resume or --overwrite."
         elif not may_exist and (out / CONFIG).exists():
             problem = f"{out} already holds a model, and no checkpoint; pass --overwrite."
-        else:
+        elif not (problem := artifact_conflict(out)):
             check_writable(out / CONFIG)
     if problem := gather(problem, group)[0]:
         raise ValueError(problem)

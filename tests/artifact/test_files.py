@@ -137,6 +137,8 @@ def test_export_a_model_folder(bits, tmp_path, capsys):
     assert "overwrite" in command(capsys, "export", model, "--out", model)[1]
     assert "mlx-lattice export" in command(capsys, "inspect", model)[1]
     # Both kinds of folder hold a weights.safetensors.
+    with pytest.raises(ValueError, match="overwrite an artifact"):
+        segmentation.save_model(segmentation.load_model(model), out)
     with pytest.raises(ValueError, match="is a model folder"):
         artifact.export_lattice_artifact(network, x, model)
     assert "overwrite an artifact" in command(capsys, "quantize", model, "--out", out)[1]

@@ -12,7 +12,6 @@ from typing import Any
 from rich.console import Console
 
 from mlx_lattice import segmentation
-from mlx_lattice.artifact._dialect import GRAPH_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +33,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         and not segmentation.load_model(args.out).is_quantized
     ):
         raise ValueError(f"Writing {args.out} would overwrite a float model; name another folder.")
-    if Path(args.out, GRAPH_FILE).exists():
-        raise ValueError(f"Writing {args.out} would overwrite an artifact; name another folder.")
     packed = segmentation.quantize_model(model, bits=args.bits, group_size=args.group_size)
     segmentation.save_model(packed, args.out)
     return {
