@@ -2,6 +2,7 @@
 // constant added to a sorted list, and its links come from a merge. Rows too far apart for that are
 // hashed.
 #include <limits>
+#include <tuple>
 
 #include "kernels/plan.h"
 
@@ -32,9 +33,12 @@ struct Run {
   std::vector<int> taps;
 };
 
-std::vector<Run> runs_of(const Search& search, const std::vector<int64_t>& steps) {
+// What each tap adds to a cell's number, and the tap, in ascending order.
+using Shifts = std::vector<std::pair<int64_t, int>>;
+
+Shifts shifts_of(const Search& search, const std::vector<int64_t>& steps) {
   const size_t axes = search.stride.size();
-  std::vector<std::pair<int64_t, int>> shifts;
+  Shifts shifts;
   for (int tap = 0; tap < search.volume(); ++tap) {
     uint64_t shift = 0;
     for (size_t axis = 0; axis < axes; ++axis) {
@@ -43,8 +47,12 @@ std::vector<Run> runs_of(const Search& search, const std::vector<int64_t>& steps
     shifts.emplace_back(static_cast<int64_t>(shift), tap);
   }
   std::sort(shifts.begin(), shifts.end());
+  return shifts;
+}
+
+std::vector<Run> runs_of(Shifts::const_iterator first, Shifts::const_iterator last) {
   std::vector<Run> runs;
-  for (const auto& [shift, tap] : shifts) {
+  for (const auto& [shift, tap] : std::span(first, last)) {
     const uint64_t bits = shift;
     if (runs.empty() || runs.back().shift + runs.back().taps.size() != bits)
       runs.push_back({bits, {}});
@@ -98,6 +106,7 @@ void find_candidates(const Merge& merge, const int64_t* bases, int rows, const R
   found.count = count;
 }
 
+// The links' sources are rows if the merge has an order, and otherwise sorted positions.
 void merge_block(const Merge& merge, const int64_t* bases, int rows, const std::vector<Run>& runs,
                  BlockWriter& writer) {
   Candidates found;
@@ -116,7 +125,7 @@ void merge_block(const Merge& merge, const int64_t* bases, int rows, const std::
         count += hit;
         found.positions[i] = at + hit;
       }
-      for (int i = 0; i < count; ++i) sources[i] = merge.order[sources[i]];
+      for (int i = 0; merge.order && i < count; ++i) sources[i] = merge.order[sources[i]];
       writer.keep(tap, count);
       ++shift;
     }
@@ -132,6 +141,46 @@ void fill_blocks(const Machine& machine, const Search& search, Plan& plan, const
     const int64_t rows = std::min<int64_t>(kBlockRows, search.target.active - first);
     if (rows > 0) fill(writer, first, static_cast<int>(rows));
     writer.close();
+  });
+}
+
+// A symmetric kernel over distinct rows: the links of a tap, with their sides swapped, are those of
+// the opposite tap, and still in order. So only the upper half of the taps is merged.
+void search_by_mirroring(const Machine& machine, const Search& search, const Merge& merge,
+                         const Shifts& shifts, Plan& plan) {
+  const size_t middle = shifts.size() / 2;
+  const std::vector<Run> runs = runs_of(shifts.begin() + middle, shifts.end());
+  Plan upper(plan.n_out, plan.volume, plan.order);
+  fill_blocks(machine, search, upper, [&](BlockWriter& writer, int64_t first, int rows) {
+    merge_block({merge.keys, nullptr, merge.count}, merge.keys + first, rows, runs, writer);
+  });
+  fill_blocks(machine, search, plan, [&](BlockWriter& writer, int64_t first, int rows) {
+    const int64_t block = first / kBlockRows;
+    for (size_t at = middle; at < shifts.size(); ++at) {
+      const auto [shift, tap] = shifts[at];
+      const Links own = upper.blocks[block].links(tap);
+      auto [sources, slots] = writer.room();
+      for (int i = 0; i < own.count; ++i) sources[i] = merge.order[own.sources[i]];
+      std::copy_n(own.slots, own.count, slots);
+      writer.keep(tap, own.count);
+      if (shift == 0) continue;
+
+      std::tie(sources, slots) = writer.room();
+      int count = 0;
+      const int64_t* lowest =
+          std::lower_bound(merge.keys, merge.keys + first, merge.keys[first] - shift);
+      for (int64_t other = (lowest - merge.keys) / kBlockRows; other <= block; ++other) {
+        const Links links = upper.blocks[other].links(tap);
+        const int32_t* order = merge.order + other * kBlockRows;
+        int i = std::lower_bound(links.sources, links.sources + links.count, first) - links.sources;
+        for (; i < links.count && links.sources[i] < first + rows; ++i, ++count) {
+          sources[count] = order[links.slots[i]];
+          slots[count] = static_cast<uint16_t>(links.sources[i] - first);
+        }
+        if (i < links.count) break;
+      }
+      writer.keep(shifts[shifts.size() - 1 - at].second, count);
+    }
   });
 }
 
@@ -153,7 +202,13 @@ void search_by_merging(const Machine& machine, const Search& search, const Frame
     }
     number_rows(machine, search.target, plan.order->data(), strided, origin, bases);
   }
-  const std::vector<Run> runs = runs_of(search, steps);
+  const Shifts shifts = shifts_of(search, steps);
+  const auto opposed = [](const auto& low, const auto& high) { return low.first == -high.first; };
+  if (same_rows && search.sorted_source.distinct == count &&
+      std::equal(shifts.begin(), shifts.end(), shifts.rbegin(), opposed)) {
+    return search_by_mirroring(machine, search, merge, shifts, plan);
+  }
+  const std::vector<Run> runs = runs_of(shifts.begin(), shifts.end());
   fill_blocks(machine, search, plan, [&](BlockWriter& writer, int64_t first, int rows) {
     merge_block(merge, bases + first, rows, runs, writer);
   });

@@ -1,6 +1,7 @@
 // One pool for the process. Callers work on their own jobs, so several may use it at once, and
 // none depends on a worker ever waking.
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
@@ -24,10 +25,28 @@ void spin_until(const Condition& condition) {
   while (!condition() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
 }
 
+#ifdef __linux__
+int current_core() { return sched_getcpu(); }
+
+// Linux often wakes a worker on its caller's core, and takes longer to part them than a job lasts.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_core() { return -1; }
+void leave_core(int) {}
+#endif
+
 struct Job {
   const std::function<void(int64_t)>& task;
   const int64_t count;
   int vacancies;  // Guarded by the pool's mutex.
+  const int core = current_core();
   std::atomic<int64_t> next{0};
   std::atomic<int> helpers{0};
   std::atomic<bool> failed{false};
@@ -88,6 +107,7 @@ class Pool {
       ++job->helpers;
       if (--job->vacancies == 0) withdraw(job);
       lock.unlock();
+      leave_core(job->core);
       job->work();
       lock.lock();
       withdraw(job);

@@ -8,9 +8,9 @@ namespace {
 
 constexpr int kBatchLinks = 128;
 constexpr int64_t kSumBytes = 1 << 20;
-constexpr int64_t kSpanBytes = 768 << 10;
+constexpr int64_t kSpanBytes = 512 << 10;
 constexpr int64_t kPartialBytes = 8 << 20;
-constexpr int kMostSlabs = 32;
+constexpr int kMostSlabs = 16;
 constexpr int kTasksPerThread = 8;
 
 // Multiplies batches of links, each while the rows of the next are on their way from memory.

@@ -38,8 +38,9 @@ void check_segments(const Machine& machine, int channels, Dtype dtype, bool is_w
       for (int entry = offsets[segment]; entry < offsets[segment + 1]; ++entry) {
         if (sources[entry] < 0) continue;
         const double value = values(sources[entry], c);
-        total += value * weights[entry], weight += weights[entry],
-            largest = std::max(largest, value);
+        total += value * weights[entry];
+        weight += weights[entry];
+        largest = std::max(largest, value);
         if (value == narrow(segment, c)) carried += payload(sources[entry], c);
       }
       if (mode == Reduction::match) return carried;

@@ -129,8 +129,8 @@ Ints swapped(const Ints& table, int64_t n_in, int volume) {
   return other;
 }
 
-void check_search(const Machine& machine, int count, int32_t reach, const Ints& stride) {
-  const Ints offsets{0, 0, 1, 0, 0, -1, 0, 0, 0, 1, -1, 0, 1, -1, 1, -2, 0, 3};
+void check_search(const Machine& machine, int count, int32_t reach, const Ints& stride,
+                  const Ints& offsets) {
   const Ints fine = spread_cloud(count, reach), other = random_cloud(count / 2 + 1);
   Rows source = rows_of(fine);
   source.active -= count / 8;
@@ -185,9 +185,13 @@ void check_rows(const Machine& machine) {
 }
 
 void check_plans(const Machine& machine) {
-  for (const Ints& stride : {Ints{1, 1, 1}, Ints{2, 1, 3}}) {
-    for (int32_t reach : kReaches) check_search(machine, 4500, reach, stride);
-    for (int count : {1, 2, 3, 2049}) check_search(machine, count, 0, stride);
+  const Ints uneven{0, 0, 1, 0, 0, -1, 0, 0, 0, 1, -1, 0, 1, -1, 1, -2, 0, 3};
+  const Ints symmetric{9, 0, 0, 0, 1, 1, 0, 1, 0, -9, 0, 0, 0, -1, 0, 0, -1, -1};
+  const Ints unit{1, 1, 1}, strided{2, 1, 3};
+  for (const auto& [stride, offsets] :
+       {std::pair(unit, uneven), {unit, symmetric}, {strided, uneven}}) {
+    for (int32_t reach : kReaches) check_search(machine, 7000, reach, stride, offsets);
+    for (int count : {1, 2, 3, 2049}) check_search(machine, count, 0, stride, offsets);
   }
   check_parents(machine);
 }

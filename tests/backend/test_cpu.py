@@ -118,6 +118,17 @@ def test_the_stub_names_what_the_extension_has():
     assert declared | {"mlx_version"} == {name for name in dir(native) if name[0] != "_"}
 
 
+@pytest.mark.parametrize(
+    "kind", ["submanifold", "padded", "strided", "extreme", "parents", "table"]
+)
+def test_plans_of_several_blocks(rng, kind):
+    kernel_map, table = make_map(kind, rng, 4200)
+    np.testing.assert_array_equal(ROUTE.neighbor_table(kernel_map), table)
+    np.testing.assert_array_equal(
+        ROUTE.neighbor_table(kernel_map.T), transpose(kernel_map, table)[1]
+    )
+
+
 def test_a_compiled_function_builds_its_plan_at_each_call(rng):
     kernel_map, _ = make_map("submanifold", rng)
     weight, feats = normal(rng, 3, 27, 4), normal(rng, 70, 4)

@@ -105,7 +105,8 @@ __attribute__((noinline)) void multiply_rows(const TileRows& job, int column) {
       for (int i = 0; i < 4; ++i) add_channel(channel + i);
     }
   }
-  _Pragma("GCC unroll 1") for (; channel < job.depth; ++channel) add_channel(channel);
+  LATTICE_NO_UNROLL
+  for (; channel < job.depth; ++channel) add_channel(channel);
 
   asm volatile("" ::: "memory");
   float* outputs[Rows];
@@ -200,11 +201,11 @@ inline void multiply(const TapProduct& product) {
   });
 }
 
-// Each step also fetches the line at `offset` in one of the upcoming rows.
+// Each step also fetches the bytes at `offset` and `last` in one of the upcoming rows.
 template <int Rows, int Vectors>
 __attribute__((noinline)) void multiply_columns(const OuterProduct& product, int first_row,
                                                 int column, const char* const* upcoming,
-                                                int64_t offset) {
+                                                int64_t offset, int64_t last) {
   RegisterTile<Rows, Vectors> registers;
   float* sums = product.sums + int64_t{first_row} * product.right.columns + column;
   const int64_t width = product.right.columns;
@@ -215,8 +216,12 @@ __attribute__((noinline)) void multiply_columns(const OuterProduct& product, int
   const float* left = reinterpret_cast<const float*>(product.left.data) + first_row;
   const float* right = reinterpret_cast<const float*>(product.right.data) + column;
   const int64_t left_step = product.left.stride / 4, right_step = product.right.stride / 4;
-  _Pragma("GCC unroll 2") for (int64_t pair = 0, count = product.left.rows; pair < count; ++pair) {
-    if (upcoming) fetch_to_l2(beyond(upcoming[pair], offset));
+  LATTICE_UNROLL_TWICE
+  for (int64_t pair = 0, count = product.left.rows; pair < count; ++pair) {
+    if (upcoming) {
+      fetch_to_l2(beyond(upcoming[pair], offset));
+      if (last != offset) fetch_to_l2(beyond(upcoming[pair], last));
+    }
     registers.add([&](int row) LATTICE_LAMBDA { return left[row]; }, right);
     left += left_step;
     right += right_step;
@@ -237,10 +242,14 @@ inline void multiply_outer(const OuterProduct& product) {
       constexpr int kVectors = vectors.value, kRows = tile_rows(kVectors);
       for (int row = 0; row < product.left.columns; row += kRows) {
         const char* const* upcoming = side < 2 ? product.upcoming[side] : nullptr;
+        // A row that starts inside a cache line ends in one more.
+        const bool ends_row = upcoming && offset + kCacheLine >= product.upcoming_bytes[side];
+        const int last = ends_row ? product.upcoming_bytes[side] - 1 : offset;
         with_constant<kRows>(product.left.columns - row, [&](auto rows) {
-          multiply_columns<rows.value, kVectors>(product, row, column, upcoming, offset);
+          multiply_columns<rows.value, kVectors>(product, row, column, upcoming, offset, last);
         });
-        if (side < 2 && (offset += kCacheLine) >= product.upcoming_bytes[side]) ++side, offset = 0;
+        side += ends_row;
+        offset = ends_row ? 0 : offset + kCacheLine;
       }
       column += kVectors * kLanes;
     });

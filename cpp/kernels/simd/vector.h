@@ -13,6 +13,8 @@
 
 #define LATTICE_LAMBDA __attribute__((always_inline))
 #define LATTICE_UNROLL _Pragma("GCC unroll 16")
+#define LATTICE_UNROLL_TWICE _Pragma("GCC unroll 2")
+#define LATTICE_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace lattice::LATTICE_ISA {
 
