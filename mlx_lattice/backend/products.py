@@ -1,13 +1,14 @@
 """Products over a kernel map, and their gradients: gather-GEMM and its depthwise form."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_lattice.backend import recall
-from mlx_lattice.backend.autodiff import Operands, bilinear_jvp, differentiable
+from mlx_lattice.backend.autodiff import Operands, bilinear_jvp, differentiable, jvp_of, vjp_of
 from mlx_lattice.backend.channels import (
     channel_affine,
     channel_sums,
@@ -47,7 +48,7 @@ def gather_gemm(
     kernel_map: KernelMap | None,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> mx.array:
-    """Differentiable `Route.gather_gemm`. A packed weight is a constant."""
+    """Differentiable `Route.gather_gemm`. Of a packed weight, the codes are constants."""
     dtype, activation, count = parts[0].dtype, epilogue.activation, len(parts)
     widths = [part.shape[1] for part in parts]
     shape = (parts[0].shape[0] if kernel_map is None else kernel_map.n_out, weight.shape[0])
@@ -68,6 +69,11 @@ def gather_gemm(
             packing, words=o[count], scales=o[count + 1], biases=o[count + 2]
         )
 
+    def unpacking(o: Operands) -> Callable[[Operands], list[mx.array]]:
+        """The float weight as a function of a packed one's scales and biases."""
+        packed: Any = weight_of(o)
+        return lambda line: [dataclasses.replace(packed, scales=line[0], biases=line[1]).unpack()]
+
     def epilogue_of(o: Operands) -> Epilogue:
         return Epilogue(o[-3], o[-2], o[-1], activation)
 
@@ -84,14 +90,14 @@ def gather_gemm(
         cotangent, others = epilogue_vjp(
             cotangents[0], outputs[0], epilogue_of(o), lambda: gather_gemm(inputs, matrix, over)
         )
-        learned, of_inputs = None, cotangent
-        if packing is None:
-            volume = matrix.shape[1]
-            pieces = [weight_gradient(part, cotangent, over, volume) for part in inputs]
-            learned = pieces[0] if count == 1 else mx.concatenate(pieces, axis=2)
-            if learns_first:
-                of_inputs = recall.after(cotangent, learned)
-        return [*_input_gradients(of_inputs, matrix, over, widths), learned, None, None, *others]
+        pieces = [weight_gradient(part, cotangent, over, matrix.shape[1]) for part in inputs]
+        learned = pieces[0] if count == 1 else mx.concatenate(pieces, axis=2)
+        of_stored: Operands = (learned, None, None)
+        if packing is not None:
+            line = [part.astype(learned.dtype) for part in o[count + 1 : count + 3]]
+            of_stored = (None, *vjp_of(unpacking(o), line, [learned]))
+        of_inputs = recall.after(cotangent, learned) if learns_first else cotangent
+        return [*_input_gradients(of_inputs, matrix, over, widths), *of_stored, *others]
 
     def jvp(over: KernelMap | None, o: Operands, tangents: Operands) -> Sequence[mx.array]:
         inputs, matrix = o[:count], weight_of(o)
@@ -100,8 +106,12 @@ def gather_gemm(
             pairs = zip(inputs, tangents, strict=False)
             moved = [mx.zeros_like(part) if step is None else step for part, step in pairs]
             tangent = gather_gemm(moved, matrix, over)
-        if packing is None and tangents[count] is not None:
-            tangent = gather_gemm(inputs, tangents[count], over, Epilogue(residual=tangent))
+        of_weight = tangents[count] if packing is None else None
+        line = slice(count + 1, count + 3)
+        if any(step is not None for step in tangents[line]):
+            (of_weight,) = jvp_of(unpacking(o), o[line], tangents[line])
+        if of_weight is not None:
+            tangent = gather_gemm(inputs, of_weight, over, Epilogue(residual=tangent))
         raw = gather_gemm(inputs, matrix, over)
         return epilogue_jvp((raw, None, *o[-3:]), (tangent, None, *tangents[-3:]), activation)
 

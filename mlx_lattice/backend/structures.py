@@ -274,7 +274,7 @@ class PackedWeight:
         )
         shifts = mx.arange(0, 32, self.bits, dtype=mx.uint32)
         codes = (words[..., None] >> shifts) & ((1 << self.bits) - 1)
-        codes = codes.reshape(*scales.shape, self.group_size).astype(mx.float32)
+        codes = mx.stop_gradient(codes).reshape(*scales.shape, self.group_size).astype(mx.float32)
         values = (codes * scales[..., None] + biases[..., None]).astype(scales.dtype)
         weight = values.flatten(2)[..., : self.in_channels]
         return weight.transpose(2, 1, 0) if self.transposed else weight

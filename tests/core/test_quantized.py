@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import dequantize_weight, quantize_weight
-from tests.oracle import assert_close, normal
+from mlx_lattice import dequantize_weight, ops, quantize_weight
+from tests.oracle import assert_close, gradients, normal, tensor
 
 
 @pytest.mark.parametrize(
@@ -49,3 +49,27 @@ def test_a_weight_that_is_not_finite_is_refused(rng, value, dtype):
 def test_bad_packing_is_named(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
         quantize_weight(mx.ones((2, 32)), **options)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_scales_and_biases_have_the_derivatives_of_the_dequantized_weight(route, rng, size):
+    x = tensor(rng, 5, count=20, extent=3)
+    weight = quantize_weight(normal(rng, 4, size, 1, 1, 5))
+
+    def derivatives(prepare):
+        def convolved(feats, scales, biases):
+            moved = prepare(dataclasses.replace(weight, scales=scales, biases=biases))
+            return ops.subm_conv3d(x.replace(feats=feats), moved, kernel_size=(size, 1, 1)).feats
+
+        def slope(*arrays):
+            return mx.grad(lambda *a: mx.sin(convolved(*a)).sum())(*arrays).sum()
+
+        arrays = [x.feats, weight.scales, weight.biases]
+        return [
+            *gradients(convolved, *arrays),
+            *mx.jvp(convolved, arrays, arrays)[1],
+            *mx.grad(slope, argnums=(1, 2))(*arrays),
+        ]
+
+    for got, want in zip(derivatives(lambda w: w), derivatives(dequantize_weight), strict=True):
+        assert_close(got, want, slack=4)
