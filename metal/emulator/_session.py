@@ -79,7 +79,8 @@ class _Runner:
             if "during function transformations" not in str(error):
                 raise
             # mx.vmap is tracing, and will replace these outputs by those of the custom rule.
-            return _trace.lazy_outputs(kernel, arguments)
+            # mx.vjp copies an array on the stream that made it, which here must not be the GPU's.
+            return [mx.contiguous(x, stream=mx.cpu) for x in _trace.lazy_outputs(kernel, arguments)]
 
         variant = _load_variant(name, source)
         if len(variant.buffer_names) > MAX_BUFFERS:
