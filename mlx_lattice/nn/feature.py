@@ -79,7 +79,7 @@ class BatchNorm(mlx.nn.BatchNorm):
 
     def _of_array(self, x: mx.array) -> mx.array:
         if self.track_running_stats and not self.training:
-            affine: Any = (self.get("weight"), self.get("bias"))
+            affine: tuple[Any, Any] = (self.get("weight"), self.get("bias"))
             return ops.batch_norm_features(
                 x, *affine, self.running_mean, self.running_var, eps=self.eps
             )

@@ -113,5 +113,5 @@ def cells_in_ball(ndim: int, reach: int) -> int:
         after = left[:, None] - steps**2
         weights = ways[:, None] * np.where(steps, 2, 1)
         left, groups = np.unique(after[after >= 0], return_inverse=True)
-        ways = np.bincount(groups, weights[after >= 0])
+        ways = np.bincount(groups, weights[after >= 0]).astype(np.float64)
     return int(min((ways * (2 * np.floor(np.sqrt(left)) + 1)).sum(), INT32_MAX))

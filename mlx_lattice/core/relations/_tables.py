@@ -66,7 +66,7 @@ def sorted_view(view: RelationImplicitGemmView) -> RelationSortedImplicitGemmVie
         )
     order = mx.argsort(view.row_masks[:, 0].astype(mx.uint32)).astype(mx.int32)
     table = mx.take(table, order, axis=0) if rows else table
-    present = mx.pad(table >= 0, ((0, -rows % (_TILE_ROWS * _TILES_PER_BLOCK)), (0, 0)))
+    present = mx.pad(table >= 0, [(0, -rows % (_TILE_ROWS * _TILES_PER_BLOCK)), (0, 0)])
     tiles = present.reshape(present.shape[0] // _TILE_ROWS, _TILE_ROWS, volume).any(axis=1)
     arrays = (table, mx.contiguous(table.T), order, _words(tiles)[:, 0])
     backend.settle(arrays)
