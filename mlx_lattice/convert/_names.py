@@ -8,6 +8,9 @@ import mlx.nn
 
 COUNTER = "num_batches_tracked"
 
+_DENSE = (mlx.nn.Conv1d, mlx.nn.Conv2d, mlx.nn.Conv3d)
+_DENSE_TRANSPOSED = (mlx.nn.ConvTranspose1d, mlx.nn.ConvTranspose2d, mlx.nn.ConvTranspose3d)
+
 
 class LoadReport(NamedTuple):
     """The keys that did not pair up when a state dict was loaded.
@@ -33,6 +36,27 @@ class Slot(NamedTuple):
 
     def assign(self, value: mx.array) -> None:
         self.owner[self.key] = value
+
+    @property
+    def is_dense_kernel(self) -> bool:
+        return self.key == "weight" and isinstance(self.owner, _DENSE + _DENSE_TRANSPOSED)
+
+    @property
+    def _input_axis(self) -> int | None:
+        """Where PyTorch has the input channels of a dense convolution, which MLX has last."""
+        return int(isinstance(self.owner, _DENSE)) if self.is_dense_kernel else None
+
+    @property
+    def saved(self) -> mx.array:
+        """The value with PyTorch's axes."""
+        axis = self._input_axis
+        return self.value if axis is None else mx.moveaxis(self.value, -1, axis)
+
+    def load(self, saved: mx.array) -> None:
+        """Take a copy of a value with PyTorch's axes, in the dtype that the model has."""
+        axis = self._input_axis
+        value = saved if axis is None else mx.contiguous(mx.moveaxis(saved, axis, -1))
+        self.assign(mx.array(value).astype(self.value.dtype))
 
 
 def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Slot]]:
@@ -79,9 +103,9 @@ def assign_all(
             f"weights first, and quantise afterwards."
         )
     faults = [
-        f"{key} has shape {state[key].shape} in the checkpoint and {slot.value.shape} in the model"
+        f"{key} has shape {state[key].shape} in the checkpoint and {slot.saved.shape} in the model"
         for key, slot in shared.items()
-        if state[key].shape != slot.value.shape
+        if state[key].shape != slot.saved.shape
     ]
     if faults:
         raise ValueError(f"Size mismatch: {listed(faults, 8)}. Build the model as it was trained.")
@@ -90,6 +114,5 @@ def assign_all(
         found = " ".join(f"{kind} keys: {listed(keys)}." for kind, keys in kinds.items() if keys)
         raise ValueError(f"{found} Rename them, or pass strict=False to load the rest.")
     for key, slot in shared.items():
-        # A copy, so that writing to the model's array later leaves the caller's alone.
-        slot.assign(mx.array(state[key]).astype(slot.value.dtype))
+        slot.load(state[key])
     return LoadReport(missing, unexpected)

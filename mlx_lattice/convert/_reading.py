@@ -28,6 +28,8 @@ def is_array(value: Any) -> bool:
 def to_mlx(value: Any, name: str) -> mx.array:
     """An MLX, NumPy or PyTorch array as an MLX one. float64 becomes float32; int64 is kept."""
     if hasattr(value, "is_cuda"):
+        if value.is_meta:
+            raise ValueError(f"{name} is a meta tensor, with no values; save the trained model.")
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":
             return mx.array(value.float().numpy()).astype(mx.bfloat16)
@@ -118,11 +120,13 @@ def read_checkpoint(checkpoint: Checkpoint) -> dict[str, mx.array]:
     where = "The checkpoint" if isinstance(checkpoint, Mapping) else str(checkpoint)
     state = checkpoint if isinstance(checkpoint, Mapping) else _read_file(Path(checkpoint))
     arrays = _unnested(state) if isinstance(state, Mapping) else {}
-    if not arrays:
-        found = f"the keys {list(state)[:12]}" if isinstance(state, Mapping) else "no dict"
+    # A loss or a step count may lie beside weights that are nested under some other name.
+    if not any(value.ndim for value in arrays.values()):
+        is_dict = isinstance(state, Mapping)
+        found = f"its keys are {list(state)[:12]}" if is_dict else "it is not a dict"
         raise ValueError(
-            f"{where} holds no tensors at its top or under {', '.join(_NESTS)}, but {found}; save "
-            f"the model's state_dict() alone."
+            f"{where} holds no tensors at its top or under {', '.join(_NESTS)}: {found}. Save the "
+            f"model's state_dict() alone."
         )
     tensors = {key: to_mlx(value, f"{key} of {where}") for key, value in arrays.items()}
     # A GPU could not permute float64.

@@ -25,6 +25,7 @@ Rename = Callable[[str], str] | Mapping[str, str]
 """Gives a module's name in the model for its name in the checkpoint. A mapping also renames the
 modules inside those that it lists."""
 
+SCHEMA_NAME = "lattice-checkpoint-conversion"
 _POLICIES = {
     "minkowski": "minkowski_engine_k_i_o_x_fastest",
     "spconv": "spconv_o_xyz_i",
@@ -54,7 +55,7 @@ class Conversion:
     def manifest(self, source_checkpoint: str) -> dict[str, Any]:
         """A record of the conversion, ready for JSON. No loader reads it."""
         return {
-            "schema": "lattice-checkpoint-conversion/v2",
+            "schema": f"{SCHEMA_NAME}/v2",
             "source_checkpoint": source_checkpoint,
             "source_library": self.source,
             "source_kernel_layout_policy": _POLICIES[self.source],
@@ -146,8 +147,7 @@ def _spec_in(slot: Slot | None, ndim: int) -> KernelSpec | None:
 def _evident_spec(source: Source, kernel: mx.array, ndim: int, cubic: bool) -> KernelSpec | None:
     """The shape where the tensor leaves no choice."""
     if source == "spconv":
-        size = kernel.shape[1:-1]
-        return None if cubic and len(set(size)) > 1 else KernelSpec(size, ndim=len(size))
+        return KernelSpec(kernel.shape[1:-1], ndim=kernel.ndim - 2)
     volume = kernel.shape[0] if kernel.ndim > 2 else 1
     return cube_of(volume, ndim) if cubic or volume == 1 else None
 
@@ -171,6 +171,18 @@ def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str 
             f"list its size in the kernel sizes."
         )
     return None
+
+
+def _source_doubts(state: Mapping[str, mx.array], source: Source, keys: list[str]) -> list[str]:
+    """MinkowskiEngine and TorchSparse store kernels alike, but order even ones differently."""
+    if not keys:
+        return [f"The checkpoint has no {source} kernel, so nothing was permuted."]
+    biases = [key for key in (_joined(_split(key)[0], "bias") for key in keys) if key in state]
+    other, rank = ("MinkowskiEngine", 2) if source == "torchsparse" else ("TorchSparse", 1)
+    signs = [key for key in biases if state[key].ndim == rank]
+    if source == "spconv" or not signs:
+        return []
+    return [f"{signs[0]} is stored as {other} would store it. Check the source library."]
 
 
 def _plain(key: str, state: Mapping[str, mx.array], source: Source) -> mx.array:
@@ -216,13 +228,16 @@ def convert_state_dict(
     slots = {} if model is None else slots_of(model)
     targets, keys = _target_keys(state, source, slots, rename), _kernel_keys(state, source)
     stated = _stated(kernels, keys, ndim)
-    if len(dimensions := {spec.ndim for spec in stated.values()}) == 1:
+    # With cubes, 64 rows would turn from 4×4×4 into 8×8 because of another layer's entry.
+    if not cubic and len(dimensions := {spec.ndim for spec in stated.values()}) == 1:
         (ndim,) = dimensions
     weights = {targets[key]: _plain(key, state, source) for key in state}
-    records, notes, unknown = [], [], []
+    records, notes, unknown = [], _source_doubts(state, source, keys), []
     for key in keys:
         kernel, slot = state[key], slots.get(targets[key])
-        known = _spec_in(slot, ndim)
+        if slot is not None and slot.is_dense_kernel:
+            continue
+        known = _spec_in(slot, kernel.ndim - 2 if source == "spconv" else ndim)
         if known and key in stated and stated[key].size != known.size:
             raise ValueError(
                 f"{key} is listed with size {stated[key].size}, but the model's layer has "

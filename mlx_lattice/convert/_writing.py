@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlx_lattice._support.files import PathLike, atomic_path, write_text
+from mlx_lattice._support.files import PathLike, atomic_path, check_writable, write_text
 from mlx_lattice.artifact._safetensors import write_tensors
 from mlx_lattice.convert._kernels import Kernels, Source, cube_of
 from mlx_lattice.convert._loading import convert_for
 from mlx_lattice.convert._minkunet import STEM, build_architecture
 from mlx_lattice.convert._names import assign_all, listed, slots_of
 from mlx_lattice.convert._reading import Checkpoint, read_checkpoint
-from mlx_lattice.convert._state import Conversion, Rename, convert_state_dict
+from mlx_lattice.convert._state import SCHEMA_NAME, Conversion, Rename, convert_state_dict
 
 if TYPE_CHECKING:
     from mlx_lattice.segmentation import Feature
@@ -28,14 +28,22 @@ def _write_manifest(conversion: Conversion, checkpoint: Checkpoint, path: Path) 
 def _refuse_overwriting(outputs: Sequence[Path], *inputs: object) -> None:
     taken = [Path(each).resolve() for each in inputs if isinstance(each, str | Path)]
     for path in outputs:
-        if path.is_dir():
-            raise ValueError(f"{path} is a folder; give the name of a file to write.")
         if path.resolve() in taken:
             raise ValueError(
                 f"Writing {path} would replace another file of this conversion; choose another "
                 f"name with --out or --manifest."
             )
+        check_writable(path)
         taken.append(path.resolve())
+
+
+def _refuse_other_json(path: Path) -> None:
+    """The default name is one that the caller never typed, and a model's config may have it."""
+    if path.is_file() and SCHEMA_NAME.encode() not in path.read_bytes():
+        raise ValueError(
+            f"The manifest would replace {path}, which is not one; choose another name with --out "
+            f"or --manifest."
+        )
 
 
 def manifest_beside(out: PathLike) -> Path:
@@ -61,6 +69,8 @@ def convert_checkpoint(
         raise ValueError(f"The output is {out}; end its name in .safetensors, as MLX requires.")
     record = manifest_beside(out) if manifest is None else Path(manifest)
     _refuse_overwriting([Path(out), record], checkpoint, kernels)
+    if manifest is None:
+        _refuse_other_json(record)
     conversion = convert_state_dict(
         checkpoint, source, kernels=kernels, cubic=cubic, ndim=ndim, rename=rename
     )

@@ -308,3 +308,62 @@ def test_published_network_becomes_a_folder_for_segment_quantize_and_export(
     ):
         status, text = run(capsys, *arguments)
         assert status == 0, text
+
+
+def test_weights_under_an_unknown_name_are_not_passed_over():
+    with pytest.raises(ValueError, match=r"no tensors.*\['net', 'best_loss'\]"):
+        convert.read_checkpoint({"net": STATE, "best_loss": np.array(0.3)})
+
+
+def test_a_tensor_without_values_is_named():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match=r"a\.kernel.*meta tensor"):
+        convert.read_checkpoint({"a.kernel": torch.ones(2, device="meta")})
+
+
+@pytest.mark.parametrize(
+    ("source", "state", "fragment"),
+    [
+        ("torchsparse", STATE, "as MinkowskiEngine would"),
+        ("minkowski", STATE | {"conv.bias": np.ones(3)}, "as TorchSparse would"),
+        ("minkowski", {"head.weight": np.ones((2, 2))}, "no minkowski kernel"),
+    ],
+)
+def test_signs_of_another_library_get_a_note(source, state, fragment):
+    (note,) = convert.convert_state_dict(state, source, cubic=True).notes
+    assert fragment in note
+    assert convert.convert_state_dict(STATE, "minkowski", cubic=True).notes == ()
+
+
+def test_a_listed_kernel_does_not_change_what_a_cube_is():
+    state = {"a.kernel": np.ones((64, 1, 1)), "flat.kernel": np.ones((6, 1, 1))}
+    done = convert.convert_state_dict(state, "minkowski", cubic=True, kernels={"flat": [2, 3]})
+    assert [kernel.kernel_size for kernel in done.kernels] == [(4, 4, 4), (2, 3)]
+
+
+def test_spconv_detector_loads_with_its_dense_head():
+    rng = np.random.default_rng(0)
+    shapes = [(2, 3, 1, 1, 2), (3, 3, 3, 3), (4, 1, 1, 2)]
+    state = {f"{i}.weight": rng.random(shape, np.float32) for i, shape in enumerate(shapes)}
+    assert convert.convert_state_dict(state, "spconv", cubic=True).weights.keys() == state.keys()
+    model = mlx.nn.Sequential(
+        nn.SubmConv3d(2, 2, kernel_size=(3, 1, 1), bias=False),
+        mlx.nn.Conv2d(3, 3, 3, bias=False),
+        nn.Linear(2, 4, bias=False),
+    )
+    convert.load_checkpoint(model, state, "spconv")
+    assert_close(model.layers[1].weight, state["1.weight"].transpose(0, 2, 3, 1))
+    assert_close(model.layers[2].weight, state["2.weight"].reshape(2, 4).T)
+
+
+def test_only_an_earlier_manifest_is_replaced_unasked(tmp_path):
+    out, config = tmp_path / "net.safetensors", tmp_path / "net.json"
+    config.write_text('{"width": 3}')
+    with pytest.raises(ValueError, match=r"would replace.*--manifest"):
+        convert.convert_checkpoint(STATE, out, "minkowski", cubic=True)
+    with pytest.raises(ValueError, match="Cannot write"):
+        convert.convert_checkpoint(STATE, out, "minkowski", cubic=True, manifest=config / "a.json")
+    assert (list(tmp_path.iterdir()), config.read_text()) == ([config], '{"width": 3}')
+    for manifest in (config, None):
+        convert.convert_checkpoint(STATE, out, "minkowski", cubic=True, manifest=manifest)
+        assert json.loads(config.read_text())["tensor_count"] == 3
