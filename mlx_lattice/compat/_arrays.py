@@ -52,11 +52,19 @@ def cast(values: mx.array, dtype: mx.Dtype) -> mx.array:
     return values.astype(dtype, stream=mx.cpu if mx.float64 in (dtype, values.dtype) else None)
 
 
+def dtype_name(dtype: Any) -> str:
+    """``float32`` for that dtype of MLX, NumPy or PyTorch."""
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+
+
 def dtype_among(*arguments: Any) -> mx.Dtype | None:
     """The dtype that a call of ``to`` asks for. Its other arguments name a device."""
     for argument in arguments:
         if isinstance(argument, mx.array | mx.Dtype):
             return argument.dtype if isinstance(argument, mx.array) else argument
         if isinstance(argument, type | np.dtype) or type(argument).__name__ == "dtype":
-            raise ValueError(f"The dtype is {argument!r}; pass one of MLX's, such as mx.float16.")
+            dtype = getattr(mx, dtype_name(argument), None)
+            if not isinstance(dtype, mx.Dtype):
+                raise ValueError(f"The dtype is {argument!r}; pass one such as mx.float16.")
+            return dtype
     return None

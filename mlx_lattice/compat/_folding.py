@@ -5,11 +5,13 @@ made it, and the next layer emits that step again with a longer epilogue. MLX is
 array is never computed unless something reads it, and then the step runs twice.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue
+from mlx_lattice.backend.tracing import graph_probe
 from mlx_lattice.core._layout import Layout
 from mlx_lattice.core.tensor import SparseTensor, wrap
 from mlx_lattice.ops._intercept import _hook
@@ -27,11 +29,25 @@ INTO_ACTIVATION: Kinds = (*INTO_SUM, Sum)
 
 
 class Repeatable(Step):
-    """A step that has been emitted, and that its first reader may emit again."""
+    """A step that has been emitted, and that its first reader may emit again.
+
+    Attributes:
+        feats: The value as the object that the tensor holds, and that its owner may write to.
+        is_read: Whether someone has asked for that, and so will compute it.
+    """
 
     def __init__(self, source: Step) -> None:
         super().__init__((), source.shape, source.dtype)
         self.source, self.array = source, source._emit(NO_EPILOGUE, None)
+        self.feats, self.is_read = copy.copy(self.array), False
+
+    def stands_for(self, feats: mx.array) -> bool:
+        """Whether emitting again would give ``feats``, and would save computing them."""
+        if self.is_read or feats is not self.feats:
+            return False
+        # Only the extension can see a write that was made through the native tensor.
+        probe = graph_probe()
+        return probe is not None and probe.identity_of(feats) == probe.identity_of(self.array)
 
     def parts(self) -> list[mx.array]:
         return self.source.parts() if isinstance(self.source, Concatenation) else [self.value()]
@@ -48,7 +64,7 @@ Operand = tuple[SparseTensor, Repeatable | None]
 
 def _pending(operand: Operand, kinds: Kinds) -> SparseTensor:
     tensor, step = operand
-    if step is None or step.array is not tensor.feats:
+    if step is None or not step.stands_for(tensor.feats):
         return tensor
     if isinstance(step.source, kinds):
         return result_of(tensor._layout, step)
@@ -75,4 +91,4 @@ def fold(
     if not isinstance(step, (*INTO_ACTIVATION, *INTO_PRODUCT)):
         return wrap(layout, step.value()), None
     repeatable = Repeatable(step)
-    return wrap(layout, repeatable.value()), repeatable
+    return wrap(layout, repeatable.feats), repeatable

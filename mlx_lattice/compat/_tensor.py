@@ -116,8 +116,8 @@ class Tensor(tuple):
 
     @property
     def _features(self) -> mx.array:
-        # Whoever asks for the features will compute them, or write to them.
-        self._step = None
+        if self._step is not None:
+            self._step.is_read, self._step = True, None
         return self._payload.feats if isinstance(self._payload, SparseTensor) else self._payload
 
     def _with_features(self, features: Any) -> Self:

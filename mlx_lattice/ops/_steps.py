@@ -21,6 +21,11 @@ def _nobody() -> None:
     return None
 
 
+def _kept(vector: mx.array | None) -> mx.array | None:
+    """A parameter as it is now, whatever its owner writes to it before the step is emitted."""
+    return copy.copy(vector)
+
+
 class Step:
     """A pending ``(N, C)`` array.
 
@@ -106,7 +111,7 @@ class Product(Step):
     ) -> None:
         rows = source.shape[0] if kernel_map is None else kernel_map.n_out
         super().__init__((source,), (rows, weight.shape[0]), source.dtype)
-        self.weight, self.kernel_map, self.bias = weight, kernel_map, bias
+        self.weight, self.kernel_map, self.bias = weight, kernel_map, _kept(bias)
 
     def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
         return True
@@ -129,7 +134,7 @@ class Scaling(Step):
         self, source: Step, center: mx.array | None, scale: mx.array | None, shift: mx.array | None
     ) -> None:
         super().__init__((source,), source.shape, source.dtype)
-        self.center, self.scale, self.shift = center, scale, shift
+        self.center, self.scale, self.shift = _kept(center), _kept(scale), _kept(shift)
 
     _accepts = staticmethod(_only_follows_scaling)
 
@@ -145,7 +150,8 @@ class Normalization(Step):
         self, values: mx.array, moments: Sequence[mx.array], eps: float, affine: Epilogue
     ) -> None:
         super().__init__((), values.shape, values.dtype)
-        self.values, self.moments, self.eps, self.affine = copy.copy(values), moments, eps, affine
+        self.values, self.moments, self.eps = copy.copy(values), moments, eps
+        self.affine = Epilogue(_kept(affine.scale), _kept(affine.shift))
 
     _accepts = staticmethod(_only_follows_scaling)
 

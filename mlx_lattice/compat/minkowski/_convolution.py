@@ -11,7 +11,6 @@ from mlx_lattice.compat.minkowski._kernels import KernelGenerator
 from mlx_lattice.compat.minkowski._tensors import SparseTensor, as_sparse
 from mlx_lattice.compat.minkowski._windows import WindowLayer
 from mlx_lattice.compat.nn import functional
-from mlx_lattice.core._linking import Family
 from mlx_lattice.core.types import PerAxis
 from mlx_lattice.ops._convolve import AnyWeight
 
@@ -19,10 +18,9 @@ from mlx_lattice.ops._convolve import AnyWeight
 def _convolve(
     layer: WindowLayer, input: Any, weight: AnyWeight, coordinates: Any, groups: int = 1
 ) -> SparseTensor:
-    x, spec = as_sparse(input, layer.dimension), layer.kernel_generator._spec
-    key, options = layer._destination(x, spec, coordinates)
-    family: Family = "transposed" if layer.is_transpose else "forward"
-    if key is x._key and not layer.is_transpose:
+    x = as_sparse(input, layer.dimension)
+    x, spec, family, key, options = layer._plan(x, layer.kernel_generator._spec, coordinates)
+    if key is x._key and family == "forward":
         family, options = "submanifold", {}
     return x._on(
         key, *convolved(x._operand, weight, layer.bias, spec, family, groups=groups, **options)

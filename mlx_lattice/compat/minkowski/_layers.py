@@ -10,6 +10,7 @@ from mlx_lattice.compat._arrays import as_array
 from mlx_lattice.compat.minkowski._network import MinkowskiModuleBase
 from mlx_lattice.compat.minkowski._tensors import SparseTensor, as_sparse
 from mlx_lattice.compat.nn._rows import on_features
+from mlx_lattice.ops._linear import linear_of_either
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
@@ -70,7 +71,7 @@ class MinkowskiSinusoidal(MinkowskiModuleBase):
 
     def forward(self, input: Any) -> Any:
         def function(features: mx.array) -> mx.array:
-            phase = ops.linear_features(features, self.kernel.T, self.bias[0])
+            phase = linear_of_either(features, self.kernel.T, self.bias[0])
             return mx.sin(phase) * self.coef.astype(phase.dtype)
 
         return on_features(input, function)

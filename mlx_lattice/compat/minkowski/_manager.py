@@ -39,6 +39,7 @@ class CoordinateMapKey:
     # A key that a manager gave out holds its map, and the id of the input that it descends from.
     _layout: Layout
     _root = ""
+    _held: Sequence["CoordinateMapKey"] = ()
 
     def __init__(self, tensor_stride: int | Sequence[int], string_id: str = "") -> None:
         self._stride: tuple[int, ...] = ()
@@ -138,6 +139,9 @@ class CoordinateManager:
         if (key._stride, key._id) in maps.live:
             key._id = self._fresh_id(key._id)
         key._layout, key._root = layout, key._id if root is None else root
+        if key._id != key._root:
+            # A transposed layer may return to these after their last tensors are gone.
+            key._held = [each for each in maps.live.values() if each._id == key._root]
         maps.add(key, keep=keep)
         return key
 
@@ -214,7 +218,7 @@ class CoordinateManager:
         result = layout.derived(layout.geometry.coarsened(stride), coarse, strided=True)
         child = self._add(result, name, key._root, keep=bool(string_id))
         # A transposed layer may come back here after the last tensor of this map is gone.
-        vars(child)["_held"] = key
+        child._held = [*child._held, key]
         return child
 
     def insert_and_map(
@@ -282,7 +286,7 @@ class CoordinateManager:
         layouts = [self._own(key, "in_keys")._layout for key in in_keys]
         key, _ = self._insert(mx.concatenate([*map(physical, layouts)]), layouts[0].stride, "merge")
         out_key.set_key(*key.get_key())
-        vars(out_key)["_held"] = key
+        out_key._held = [key]
         return [
             _pairs(np.asarray(rows_in(key._layout.geometry, a.geometry)))[::-1] for a in layouts
         ]

@@ -38,10 +38,9 @@ class _LocalPooling(WindowLayer):
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """Pool; onto ``coordinates``, if a tensor, a key or an array of them is given."""
         x = as_sparse(input, self.dimension)
-        key, options = self._destination(x, self._spec, coordinates)
-        family: Any = "transposed" if self.is_transpose else "forward"
+        x, spec, family, key, options = self._plan(x, self._spec, coordinates)
         target = options.get("coordinates")
-        return x._on(key, pool_window(x.native, self._mode, self._spec, family, target))
+        return x._on(key, pool_window(x.native, self._mode, spec, family, target))  # type: ignore[arg-type]
 
 
 class MinkowskiSumPooling(_LocalPooling):

@@ -1,16 +1,33 @@
 """The base of the layers that slide a kernel, and the choice of their output's map."""
 
-from typing import Any
+from math import gcd
+from typing import Any, NamedTuple
 
-from mlx_lattice.compat._supports import back_onto, onto
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.compat._arrays import as_cells, floored
+from mlx_lattice.compat._supports import back_onto, host_cells, onto
 from mlx_lattice.compat.minkowski._kernels import KernelGenerator, require_dimension
 from mlx_lattice.compat.minkowski._manager import CoordinateMapKey
 from mlx_lattice.compat.minkowski._network import MinkowskiModuleBase
 from mlx_lattice.compat.minkowski._tensors import SparseTensor
-from mlx_lattice.core._linking import output_stride
+from mlx_lattice.core._geometry import Geometry
+from mlx_lattice.core._linking import Family, output_stride
 from mlx_lattice.core._window import window_of
 from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.core.tensor import wrap
 from mlx_lattice.core.types import PerAxis
+
+
+class Plan(NamedTuple):
+    """A layer as a native operation. ``options`` are its ``coordinates`` and ``expand``."""
+
+    x: SparseTensor
+    spec: KernelSpec
+    family: Family
+    key: CoordinateMapKey
+    options: dict[str, Any]
 
 
 def _given(x: SparseTensor, coordinates: Any, stride: tuple[int, ...]) -> CoordinateMapKey:
@@ -21,16 +38,33 @@ def _given(x: SparseTensor, coordinates: Any, stride: tuple[int, ...]) -> Coordi
     elif isinstance(coordinates, CoordinateMapKey):
         key = manager._own(coordinates, "coordinates")
     else:
-        return manager._insert(coordinates, stride, manager._fresh_id("onto"))[0]
-    if key._stride != stride:
+        rows = as_cells(coordinates, "coordinates")
+        if set(stride) != {1} and rows.shape[1] == 1 + x.D:
+            stride = tuple(map(gcd, stride, np.gcd.reduce(np.asarray(rows)[:, 1:]).tolist()))
+        return manager._insert(rows, stride, manager._fresh_id("onto"))[0]
+    if len(key._stride) != x.D or not all(key._stride):
         raise ValueError(
-            f"coordinates has tensor stride {list(key._stride)}, but this layer turns "
-            f"{x.tensor_stride} into {list(stride)}; pass a target of that stride."
+            f"coordinates has tensor stride {list(key._stride)}; pass a target of {x.D} spatial "
+            f"axes that is not globally pooled."
         )
     if manager._find(key._stride, key._id) is not key:
-        layout = x._layout.derived(key._layout.geometry, stride)
+        layout = x._layout.derived(key._layout.geometry, key._stride)
         return manager._add(layout, manager._fresh_id("onto"))
     return key
+
+
+def _across_strides(x: SparseTensor, offsets: np.ndarray, key: CoordinateMapKey) -> Plan:
+    """Reading ``x`` at physical ``offsets`` from a map of any stride, in the cells of both."""
+    manager, stride = x._manager, x._layout.stride
+    unit = tuple(map(gcd, stride, key._stride, np.gcd.reduce(offsets).tolist()))
+    if unit != stride:
+        scale = (1, *(a // b for a, b in zip(stride, unit, strict=True)))
+        cells = floored(host_cells(x._layout.geometry) * np.array(scale), "The input's coordinates")
+        layout = x._layout.derived(Geometry.of_distinct(mx.array(cells)), unit)
+        x = x._on(manager._add(layout, manager._fresh_id("onto")), wrap(layout, x.F))
+    steps = [a // b for a, b in zip(key._stride, unit, strict=True)]
+    spec = KernelSpec(1, steps, ndim=x.D, region=offsets // unit)
+    return Plan(x, spec, "forward", key, {"coordinates": onto(x._layout, key._layout)})
 
 
 class WindowLayer(MinkowskiModuleBase):
@@ -62,21 +96,25 @@ class WindowLayer(MinkowskiModuleBase):
             expand_coordinates=expand_coordinates or kernel_generator.expand_coordinates,
         )
 
-    def _destination(
-        self, x: SparseTensor, spec: KernelSpec, coordinates: Any
-    ) -> tuple[CoordinateMapKey, dict[str, Any]]:
-        """The output's key, and the ``coordinates`` and ``expand`` that take a native op there."""
+    def _plan(self, x: SparseTensor, spec: KernelSpec, coordinates: Any) -> Plan:
         if not any(x.tensor_stride):
             raise ValueError(
                 "The input is globally pooled, so only a kernel of size 1 applies; to upsample it, "
                 "build a SparseTensor of its F and C with a tensor_stride."
             )
         layout = x._layout
-        stride = output_stride(layout, spec, "transposed" if self.is_transpose else "forward")
-        if coordinates is not None:
-            key = _given(x, coordinates, stride)
-            return key, {"coordinates": onto(layout, key._layout)}
-        return (self._finer if self.is_transpose else self._coarser)(x, spec, stride)
+        family: Family = "transposed" if self.is_transpose else "forward"
+        stride = output_stride(layout, spec, family)
+        if coordinates is None:
+            find = self._finer if self.is_transpose else self._coarser
+            return Plan(x, spec, family, *find(x, spec, stride))
+        key = _given(x, coordinates, stride)
+        if key._stride == stride:
+            return Plan(x, spec, family, key, {"coordinates": onto(layout, key._layout)})
+        taps = window_of(spec, transposed=self.is_transpose).offsets
+        return _across_strides(
+            x, -taps * stride if self.is_transpose else taps * layout.stride, key
+        )
 
     def _coarser(self, x: SparseTensor, spec: KernelSpec, stride: tuple[int, ...]) -> Any:
         layout, manager = x._layout, x._manager

@@ -9,12 +9,12 @@ import mlx.nn
 
 from mlx_lattice.compat._arrays import as_array, cast, dtype_among
 from mlx_lattice.convert._names import LoadReport, assign_all, nesting_prefix, slots_of
-from mlx_lattice.convert._reading import Checkpoint, read_checkpoint, to_mlx
+from mlx_lattice.convert._reading import Checkpoint, is_array, read_checkpoint, to_mlx
 
 
 def state_dict(model: mlx.nn.Module) -> dict[str, mx.array]:
     """The parameters and buffers of any MLX module, under the names that PyTorch would use."""
-    return {name: copy.copy(slot.value) for name, slot in slots_of(model).items()}
+    return {name: copy.copy(slot.saved) for name, slot in slots_of(model).items()}
 
 
 def load_state_dict(
@@ -55,6 +55,17 @@ class Module(mlx.nn.Module):
     """
 
     _buffers: frozenset[str] = frozenset()
+    _unsaved: frozenset[str] = frozenset()
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        # MLX would drop a parameter that is given another library's array.
+        is_parameter = isinstance(self.get(key), mx.array) or key in ("weight", "bias", "kernel")
+        if is_parameter and is_array(value):
+            value = as_array(value, key)
+        if key in self._unsaved:
+            self._configure(**{key: value})
+        else:
+            super().__setattr__(key, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -108,8 +119,8 @@ class Module(mlx.nn.Module):
     def register_buffer(self, name: str, tensor: mx.array | None, persistent: bool = True) -> None:
         """Add an array that is never trained. Unless ``persistent``, it is not saved either."""
         if not persistent:
-            self._configure(**{name: None if tensor is None else as_array(tensor, name)})
-            return
+            self._unsaved = self._unsaved | {name}
+            return self.register_parameter(name, tensor)
         self.register_parameter(name, tensor)
         self._buffers = self._buffers | {name}
         self._no_grad.add(name)

@@ -12,6 +12,7 @@ from mlx_lattice import ops
 from mlx_lattice.compat._folding import INTO_ACTIVATION, INTO_PRODUCT
 from mlx_lattice.compat.nn._rows import as_matrix, on_features, on_rows
 from mlx_lattice.ops._activations import Kind, activate
+from mlx_lattice.ops._linear import linear_of_either
 
 __all__ = [
     "alpha_dropout",
@@ -263,6 +264,6 @@ def linear(input: Any, weight: Any, bias: mx.array | None = None) -> Any:
     """``x @ weight.T + bias``."""
 
     def function(x: Any) -> Any:
-        return (ops.linear_features if isinstance(x, mx.array) else ops.linear)(x, weight, bias)
+        return linear_of_either(x, weight, bias)
 
     return on_rows(input, lambda x: as_matrix(x, -1, function), INTO_PRODUCT)

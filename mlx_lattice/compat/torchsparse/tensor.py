@@ -1,5 +1,6 @@
 """TorchSparse's tensor, any part of which may be assigned to."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,8 @@ __all__ = ["SparseTensor"]
 
 Range = tuple[int, ...] | None
 
+_serials = itertools.count(1)
+
 
 class Descent(NamedTuple):
     """A strided layer's input and kernel, which its transposed layer takes over."""
@@ -29,7 +32,8 @@ class Descent(NamedTuple):
 
 def _context(stride: tuple[int, ...], limits: Range, caches: Any, coords: Any = None) -> Context:
     known = tuple((key, descent.source.serial) for key, descent in caches.items())
-    identity = (stride, limits, known, id(coords))
+    # Loose coordinates are constants of a compiled function, so each set needs its own trace.
+    identity = (stride, limits, known, 0 if coords is None else next(_serials))
     return Context(identity, stride=stride, spatial_range=limits, caches=caches, coords=coords)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import ops
-from mlx_lattice.compat._arrays import as_array, as_cells
+from mlx_lattice.compat._arrays import as_array, as_cells, dtype_name
 from mlx_lattice.convert._reading import is_array
 
 __all__ = ["SparseCollation", "batch_sparse_collate", "batched_coordinates", "sparse_collate"]
@@ -27,7 +27,7 @@ def batched_coordinates(
 
     Floats are floored, unless ``dtype`` is ``mx.float32``, as a `TensorField` needs.
     """
-    name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+    name = dtype_name(dtype)
     if name not in ("int32", "float32"):
         raise ValueError(f"dtype is {dtype!r}; pass mx.int32 or mx.float32.")
     convert = as_cells if name == "int32" else as_array

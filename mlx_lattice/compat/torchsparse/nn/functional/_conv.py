@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.compat._arrays import as_array
 from mlx_lattice.compat._convolution import convolved
 from mlx_lattice.compat._supports import Box, back_onto, extent, onto, reached_within
 from mlx_lattice.compat.torchsparse.nn.functional.conv_config import (
@@ -15,6 +16,7 @@ from mlx_lattice.compat.torchsparse.nn.functional.conv_config import (
     get_global_conv_config,
 )
 from mlx_lattice.compat.torchsparse.tensor import Descent, Range, SparseTensor, as_sparse
+from mlx_lattice.convert._reading import is_array
 from mlx_lattice.convert._taps import torchsparse_cells
 from mlx_lattice.core._checks import require_choice
 from mlx_lattice.core._linking import Family, output_stride
@@ -124,6 +126,8 @@ def conv3d(
         pads = per_axis(padding, 3, name="padding", minimum=0)
         settings = config or get_global_conv_config() or {}
         spec, target, limits = _strided(x, size, steps, pads, settings)
+    weight = as_array(weight, "weight") if is_array(weight) else weight
+    bias = None if bias is None else as_array(bias, "bias")
     taps = weight.T if isinstance(weight, mx.array) and weight.ndim == 2 else weight
     result = convolved(x._operand, taps, bias, spec, family, coordinates=target)
     if family == "submanifold":
