@@ -20,6 +20,7 @@ from mlx_lattice.core._checks import first_true, narrow, validate_coords
 from mlx_lattice.core._linking import Family
 from mlx_lattice.core._points import check_points, locate
 from mlx_lattice.core.coords.quantization import point_map
+from mlx_lattice.ops import _linear
 from mlx_lattice.ops._activations import activate
 from mlx_lattice.ops._convolve import convolve
 
@@ -203,7 +204,7 @@ _KERNELS: dict[str, Kernel] = {
     "global_pool": _global_pool,
     "voxelize": _on_arrays(_voxelize),
     "devoxelize": _on_arrays(_devoxelize),
-    "linear": _on_features(ops.linear, ops.linear_features),
+    "linear": _on_features(_linear.linear, _linear.linear_features),
     "activation": _on_features(activate, ops.activation),
     "batch_norm": _on_features(_batch_norm, ops.batch_norm_features),
     "layer_norm": _on_arrays(ops.layer_norm_features),

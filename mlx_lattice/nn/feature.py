@@ -14,6 +14,7 @@ from mlx_lattice.core.tensor import SparseTensor
 from mlx_lattice.nn._layer import require_affine
 from mlx_lattice.nn.quantized_feature import QuantizedLinear
 from mlx_lattice.ops._activations import Kind, activate
+from mlx_lattice.ops._linear import linear_of_either
 from mlx_lattice.ops._norms import Statistics, normalize_batch
 
 __all__ = [
@@ -39,8 +40,7 @@ class Linear(mlx.nn.Linear):
     """`linear` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        linear = ops.linear_features if isinstance(x, mx.array) else ops.linear
-        return linear(x, self.weight, self.get("bias"))
+        return linear_of_either(x, self.weight, self.get("bias"))
 
     def to_quantized(
         self,

@@ -2,12 +2,11 @@
 
 from typing import Any, Self
 
-import mlx.core as mx
 import mlx.nn
 
-from mlx_lattice import ops
 from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight
 from mlx_lattice.nn._layer import require_affine
+from mlx_lattice.ops._linear import linear_of_either
 
 __all__ = ["QuantizedLinear"]
 
@@ -55,8 +54,7 @@ class QuantizedLinear(mlx.nn.Module):
         weight = QuantizedWeight(
             self.weight, self.scales, self.biases, *packing, (1, 1, 1), "linear"
         )
-        linear = ops.linear_features if isinstance(x, mx.array) else ops.linear
-        return linear(x, weight, self.get("bias"))
+        return linear_of_either(x, weight, self.get("bias"))
 
     def _extra_repr(self) -> str:
         return (

@@ -52,7 +52,6 @@ def _aligned(
 ) -> tuple[Layout, SparseTensor, SparseTensor]:
     """The layout of the join, and both operands with its rows."""
     left, right = _comparable(lhs, rhs)
-    require_choice(join, get_args(Join), "join")
     if left.support is right.support:
         return left.moved(left.support, other=right), lhs, rhs
     geometry, lhs_rows, rhs_rows = joined(left.geometry, right.geometry, join)

@@ -42,12 +42,18 @@ def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> An
 
 def by_taps(weight: AnyWeight, spec: KernelSpec) -> Weight:
     """Any accepted weight as ``(C_out, K, C_in)``, with no copy."""
+    is_line = spec.ndim == 1 and spec.region == "cube"
     if isinstance(weight, QuantizedWeight):
+        if is_line and weight.layout == "kernel_major":
+            raise ValueError(
+                "weight was quantised as (K, C_in, C_out), but a 1-D weight is (C_out, k, C_in); "
+                "quantise it with the shape (C_out, k, 1, 1, C_in)."
+            )
         return packed(weight)
     require_array(weight, "weight")
     require_float(weight, "weight")
     shape = weight.shape
-    if len(shape) == spec.ndim + 2 and (spec.ndim > 1 or spec.region == "cube"):
+    if len(shape) == spec.ndim + 2 and (spec.ndim > 1 or is_line):
         return weight.reshape(shape[0], prod(shape[1:-1]), shape[-1])
     if len(shape) == 3:
         return weight.transpose(2, 0, 1)

@@ -4,9 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.core._checks import require_array, require_float
-from mlx_lattice.core.quantized import QuantizedWeight, packed
-from mlx_lattice.core.tensor import SparseTensor, require_tensor
+from mlx_lattice.core._checks import FLOATS
+from mlx_lattice.core.tensor import SparseTensor
+from mlx_lattice.ops import _linear
 from mlx_lattice.ops._activations import (
     activation,
     dropout,
@@ -18,8 +18,7 @@ from mlx_lattice.ops._activations import (
     softplus,
     tanh,
 )
-from mlx_lattice.ops._convolve import AnyWeight, channel_vector
-from mlx_lattice.ops._intercept import interceptable
+from mlx_lattice.ops._convolve import AnyWeight
 from mlx_lattice.ops._norms import (
     batch_norm,
     batch_norm_features,
@@ -27,12 +26,9 @@ from mlx_lattice.ops._norms import (
     instance_norm,
     layer_norm,
     layer_norm_features,
-    require_matrix,
     rms_norm,
     rms_norm_features,
 )
-from mlx_lattice.ops._steps import Known, Product, Step
-from mlx_lattice.ops.fusion import result_of, step_of
 
 __all__ = [
     "activation",
@@ -57,35 +53,23 @@ __all__ = [
 ]
 
 
-def _linear(source: Step, weight: Any, bias: mx.array | None) -> Step:
-    require_float(source)
-    taps: Any
-    if isinstance(weight, QuantizedWeight):
-        taps = packed(weight)
-        found = f"{weight.in_channels} input channels and kernel_size {weight.kernel_size}"
-    else:
-        require_array(weight, "weight")
-        require_float(weight, "weight")
-        taps, found = weight[:, None] if weight.ndim == 2 else None, f"shape {weight.shape}"
-    if taps is None or taps.shape[1:] != (1, source.shape[1]):
-        raise ValueError(
-            f"weight must have shape (C_out, {source.shape[1]}) for features of "
-            f"{source.shape[1]} channels; got {found}."
-        )
-    return Product(source, taps, None, channel_vector(bias, taps.shape[0], "bias", source.dtype))
+def _promoted(x: Any, weight: Any) -> Any:
+    dtypes = [getattr(side, "dtype", None) for side in (x, weight)]
+    are_float = all(isinstance(dtype, mx.Dtype) and dtype in FLOATS for dtype in dtypes)
+    if not are_float or x.dtype == weight.dtype:
+        return x
+    return x.astype(mx.float64 if mx.float64 in dtypes else mx.float32)
 
 
-@interceptable
 def linear(x: SparseTensor, weight: AnyWeight, bias: mx.array | None = None) -> SparseTensor:
-    """``feats @ weight.T + bias``, in the features' dtype.
+    """``feats @ weight.T + bias``.
 
-    ``weight`` is ``(C_out, C_in)``, or a `QuantizedWeight` with one tap.
+    ``weight`` is ``(C_out, C_in)``, and two float dtypes promote as in ``@``. Or it is a
+    `QuantizedWeight` with one tap, and the result has the features' dtype.
     """
-    return result_of(require_tensor(x), _linear(step_of(x), weight, bias))
+    return _linear.linear(_promoted(x, weight), weight, bias)
 
 
-@interceptable
 def linear_features(x: mx.array, weight: AnyWeight, bias: mx.array | None = None) -> mx.array:
     """`linear` of a plain ``(N, C_in)`` array."""
-    require_matrix(x)
-    return _linear(Known(x), weight, bias).value()
+    return _linear.linear_features(_promoted(x, weight), weight, bias)

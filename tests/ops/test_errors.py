@@ -96,7 +96,7 @@ CASES = [
     ("values has shape (1, 2)", lambda: ops.broadcast_add(X, mx.ones((1, 2)))),
     ("stride (1, 1, 1) and rhs has stride (2, 2, 2)", lambda: X + OTHER),
     ("[1, 2] channels", lambda: X + ops.cat([X, X])),
-    ("join", lambda: ops.sparse_add(X, X, join="full")),
+    ("join", lambda: ops.sparse_add(X, padded(X), join="full")),
     (
         "duplicate_reduction",
         lambda: ops.sparse_from_coordinates(X.coords, X.feats, duplicate_reduction="min"),
@@ -116,6 +116,10 @@ CASES = [
     ("batch_indices", lambda: ops.voxelize(POINTS, X.feats, batch_indices=mx.zeros(2))),
     ("interpolation", lambda: ops.devoxelize(POINTS, X, interpolation="cubic")),
     ("batch index 0.5", lambda: TensorField(POINTS + 0.5, X.feats)),
+    (
+        "a 1-D weight is",
+        lambda: ops.conv_nd(SparseTensor(X.coords[:, :2], X.feats), quantize_weight(W[:3])),
+    ),
     ("bits is 3", lambda: quantize_weight(W, bits=3)),
     ("group_size is 16", lambda: quantize_weight(W, group_size=16)),
     ("mode", lambda: nn.Linear(4, 4).to_quantized(mode="mxfp4")),

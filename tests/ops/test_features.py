@@ -204,3 +204,10 @@ def test_fusion_sees_the_values_from_before_a_write(rng):
 
     want = writing(x.replace(feats=mx.array(x.feats)))
     assert_close(fused(writing)(x).feats, want.feats)
+
+
+def test_the_linear_function_promotes_and_the_module_follows_the_features(rng):
+    x, layer = tensor(rng, dtype=mx.float16), nn.Linear(3, 4)
+    y = ops.linear(x, layer.weight, layer.bias)
+    assert y.dtype == mx.float32 and layer(x).dtype == mx.float16
+    assert_close(y.feats, oracle.host(x.feats) @ oracle.host(layer.weight).T + layer.bias.tolist())

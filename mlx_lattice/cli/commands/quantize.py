@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console
 
 from mlx_lattice import segmentation
+from mlx_lattice.segmentation._model import artifact_conflict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         and not segmentation.load_model(args.out).is_quantized
     ):
         raise ValueError(f"Writing {args.out} would overwrite a float model; name another folder.")
+    if conflict := artifact_conflict(args.out):
+        raise ValueError(conflict)
     packed = segmentation.quantize_model(model, bits=args.bits, group_size=args.group_size)
     segmentation.save_model(packed, args.out)
     return {
