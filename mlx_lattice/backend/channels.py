@@ -192,7 +192,8 @@ def batch_normalize(
         recall.offer(result, None, is_direct=False)
         return result
     # Copies, since writing to an array rebinds the caller's object.
-    own, mean, variance, scale, shift = map(copy.copy, (values, *moments, *epilogue[:2]))
+    own, mean, variance = map(copy.copy, (values, *moments))
+    scale, shift = copy.copy(epilogue.scale), copy.copy(epilogue.shift)
     activation = epilogue.activation
 
     @functools.cache

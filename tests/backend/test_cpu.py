@@ -210,7 +210,7 @@ def test_more_elements_than_int32_can_count():
     # Row r holds r % 251 + c % 7, which a wrapped offset would not reproduce.
     pattern = mx.array(np.add.outer(np.arange(251), np.arange(channels) % 7), mx.float16)
     feats = backend.gather_rows(pattern, mx.array(numbers % 251))
-    links = ParentLinks(mx.array(numbers[::-1]), mx.array(numbers % 2))
+    links = ParentLinks(mx.array(numbers)[::-1], mx.array(numbers % 2))
     kernel_map, identity = KernelMap(links, rows, rows, 2, False), mx.eye(channels)
     out = backend.gather_gemm([feats], mx.stack([identity, -2 * identity], 1), kernel_map)
     mx.eval(out)

@@ -100,10 +100,10 @@ __attribute__((noinline)) void multiply_rows(const TileRows& job, int column) {
         fetch_to_l2(beyond(job.weights, at * kCacheLine));
       }
     }
-    for (const int64_t end = channel + kStepChannels; channel < end; channel += 4) {
-      LATTICE_UNROLL
-      for (int i = 0; i < 4; ++i) add_channel(channel + i);
-    }
+    // Unrolled, the steps overlap until the sums spill to memory, and gain nothing.
+    LATTICE_NO_UNROLL
+    for (const int64_t end = channel + kStepChannels; channel < end; ++channel)
+      add_channel(channel);
   }
   LATTICE_NO_UNROLL
   for (; channel < job.depth; ++channel) add_channel(channel);
