@@ -3,6 +3,7 @@
 import gc
 import itertools
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -62,3 +63,13 @@ def test_a_pruned_tensor_returns_to_its_own_input_after_that_is_gone():
     gc.collect()
     up = ME.MinkowskiConvolutionTranspose(3, 3, 2, 2, dimension=3)
     assert up(y).C.tolist() == coords.tolist()
+
+
+def test_slice_of_traced_duplicates_gives_each_row_its_voxel():
+    def first_of_voxel(feats, coords):
+        x = ME.SparseTensor(feats, coords)
+        return x.slice(x).F
+
+    coords = mx.array([[0, 1], [0, 1], [0, 2], [0, 1]])
+    found = mx.compile(first_of_voxel)(mx.array([[1.0], [2.0], [3.0], [4.0]]), coords)
+    assert found.tolist() == [[1], [1], [3], [1]]

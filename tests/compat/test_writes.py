@@ -68,3 +68,9 @@ def test_a_dense_convolution_takes_pytorchs_weights(name):
     found = ours(mx.array(image.movedim(1, -1).contiguous().numpy()))
     assert_close(found, theirs(image).movedim(1, -1).detach())
     assert_close(ours.state_dict()["0.weight"], theirs.state_dict()["0.weight"])
+
+
+def test_no_rows_leave_running_statistics_alone():
+    norm, x = mlx.nn.BatchNorm(3), spconv.SparseConvTensor(FEATS[:0], COORDS[:0], [8] * 3, 1)
+    assert spconv.SparseSequential(norm)(x).features.shape == (0, 3)
+    assert norm.running_mean.tolist() == [0, 0, 0]

@@ -59,6 +59,9 @@ class SparseSequential(nn.Sequential, SparseModule):
     def forward(self, input: Any) -> Any:
         for module in self:
             is_dense = isinstance(input, SparseConvTensor) and not is_spconv_module(module)
+            # MLX's own batch norm would store NaN as the statistics of no rows.
+            if is_dense and not len(input) and isinstance(module, mlx.nn.BatchNorm):
+                continue
             input = call_dense(module, input) if is_dense else module(input)
         return input
 
