@@ -276,6 +276,9 @@ def test_overflow_is_refused_only_where_a_row_is_made():
         for cell in (2**30, -(2**30) - 1):
             with pytest.raises(ValueError, match="overflows the int32"):
                 ops.conv_transpose3d(line({cell: 1}, 2), mx.ones((size, 1, 1)), **x_only(size, 2))
+    for cell, geometry in [(2**30 - 1, x_only(3, 2)), (-(2**30), x_only(3, 2, 1))]:
+        with pytest.raises(ValueError, match="overflows the int32"):
+            ops.conv_transpose3d(line({cell: 1}, 2), mx.ones((3, 1, 1)), **geometry)
     with pytest.raises(ValueError, match="overflows the int32"):
         ops.conv3d(line({-(2**31): 1}), ones, **x_only(2), expand=True)
 
