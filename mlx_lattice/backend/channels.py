@@ -185,12 +185,13 @@ def batch_normalize(
         return _batch_normalize(values, moments, eps, epilogue)
     residual = epilogue.residual
     added = None if residual is None else recall.recipe_of(residual)
-    recall_residual = added.compute if added and added.is_direct else None
-    if residual is not None and recall_residual is None:
-        # Keeping this one stops a chain of residual blocks from all returning at once.
+    passes = 1 + added.passes if added else 1
+    if passes > recall.MOST_PASSES or (residual is not None and added is None):
         result = _batch_normalize(values, moments, eps, epilogue)
-        recall.offer(result, None, is_direct=False)
+        kept = copy.copy(result)
+        recall.offer(result, lambda: kept, 0)
         return result
+    recall_residual = added.compute if added else None
     # Copies, since writing to an array rebinds the caller's object.
     own, mean, variance = map(copy.copy, (values, *moments))
     scale, shift = copy.copy(epilogue.scale), copy.copy(epilogue.shift)
@@ -205,7 +206,7 @@ def batch_normalize(
         return again() if recall.is_same_node(primal, own) else output
 
     result = _batch_normalize(values, moments, eps, epilogue, output_of)
-    recall.offer(result, again, is_direct=residual is None)
+    recall.offer(result, again, passes)
     return result
 
 

@@ -16,6 +16,8 @@ from mlx_lattice.backend.tracing import graph_probe, in_transform
 
 # Below this, an array is not worth the extra nodes in the graph.
 SMALLEST_BYTES = 1 << 20
+# A longer chain of residual blocks would bring all its outputs back at once.
+MOST_PASSES = 3
 
 
 class Recipe(NamedTuple):
@@ -23,13 +25,13 @@ class Recipe(NamedTuple):
 
     Attributes:
         original: Holds that node of the graph, even if the caller's array is written to.
-        compute: Gives its equal, the same node at every call; None if the array is to be kept.
-        is_direct: Whether that needs no other recipe.
+        compute: Gives its equal, the same node at every call.
+        passes: How many kernels that takes, with the recipes that it needs; 0 if the array is kept.
     """
 
     original: mx.array
-    compute: Callable[[], mx.array] | None
-    is_direct: bool
+    compute: Callable[[], mx.array]
+    passes: int
 
 
 _recipes: dict[int, Recipe] = {}
@@ -44,10 +46,10 @@ def is_same_node(left: mx.array, right: mx.array) -> bool:
     return graph_probe().identity_of(left) == graph_probe().identity_of(right)
 
 
-def offer(array: mx.array, compute: Callable[[], mx.array] | None, *, is_direct: bool) -> None:
+def offer(array: mx.array, compute: Callable[[], mx.array], passes: int) -> None:
     """Let those who read ``array`` use ``compute`` in their gradients, while it lives."""
     key = graph_probe().identity_of(array)
-    _recipes[key] = Recipe(copy.copy(array), compute, is_direct)
+    _recipes[key] = Recipe(copy.copy(array), compute, passes)
     weakref.finalize(array, _recipes.pop, key, None)
 
 
@@ -57,7 +59,7 @@ def recipe_of(array: mx.array) -> Recipe | None:
 
 def recalled(primal: mx.array, recipe: Recipe | None) -> mx.array:
     """What a gradient rule should read in place of its ``primal``."""
-    if recipe and recipe.compute and is_same_node(primal, recipe.original):
+    if recipe and is_same_node(primal, recipe.original):
         return recipe.compute()
     return primal
 
