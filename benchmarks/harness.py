@@ -141,7 +141,7 @@ _TIME_MATMUL = f"""
 import timeit, numpy
 a = numpy.random.default_rng(0).random(({MATMUL_SIZE}, {MATMUL_SIZE}), numpy.float32)
 out = a @ a
-print(min(timeit.repeat(lambda: numpy.matmul(a, a, out=out), number=1, repeat=12)))
+print(timeit.repeat(lambda: numpy.matmul(a, a, out=out), number=1, repeat=40))
 """
 
 
@@ -167,18 +167,19 @@ class Bench:
         """Each scan's voxels in shuffled order."""
         scans = {}
         for name, (xyz, size) in self.points.items():
-            cells = np.unique(np.floor(xyz / size).astype(np.int32), axis=0)
+            cells = np.unique(np.floor(xyz.astype(np.float64) / size).astype(np.int32), axis=0)
             scans[name] = np.random.default_rng(0).permutation(np.pad(cells, ((0, 0), (1, 0))))
         return scans
 
     @functools.cached_property
-    def limit(self) -> float:
-        """FLOP/s of NumPy's float32 matmul at its best, with the same threads."""
+    def matmul_rates(self) -> list[float]:
+        """FLOP/s of NumPy's float32 matmul in many runs, with the same threads."""
         # OPENBLAS_CORETYPE and its like can hold the library far below its speed.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
         for name in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"):
             environment[name] = str(self.threads)
-        return 2 * MATMUL_SIZE**3 / run_python(["-c", _TIME_MATMUL], environment)
+        times = run_python(["-c", _TIME_MATMUL], environment)
+        return [2 * MATMUL_SIZE**3 / seconds for seconds in times]
 
     def time(self, work: Work, scale: int = 1) -> Timing:
         return time_together([work], scale * self.repeats)[0]
@@ -186,7 +187,7 @@ class Bench:
     def of_limit(
         self, work: str, case: Case, flops: float, seconds: float, target: float | None
     ) -> Result:
-        share = flops / seconds / self.limit
+        share = flops / seconds / max(self.matmul_rates)
         return Result(work, case, milliseconds(seconds), share, SHARE_OF_LIMIT, target)
 
     def saved(self, coords: np.ndarray) -> str:
@@ -220,7 +221,8 @@ def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
         table.add_row(result.work, *map(str, cells), result.measured, ratio, verdict)
     rich.console.Console(width=240, markup=False).print(table)
     if "matmul_gflops" in facts:
-        print(f"The matmul limit is {facts['matmul_gflops']:.0f} GFLOP/s.")
+        best, median = facts["matmul_gflops"], facts["matmul_median_gflops"]
+        print(f"The matmul limit is {best:.0f} GFLOP/s; its median run reached {median:.0f}.")
 
 
 def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Result]]]) -> int:
@@ -252,8 +254,9 @@ def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Re
             print(f"Timing {name}...", file=sys.stderr)
             results += by_name[name](bench)
     facts = mlx_lattice.backend_info()
-    if "limit" in vars(bench):
-        facts["matmul_gflops"] = bench.limit / 1e9
+    if "matmul_rates" in vars(bench):
+        facts["matmul_gflops"] = max(bench.matmul_rates) / 1e9
+        facts["matmul_median_gflops"] = statistics.median(bench.matmul_rates) / 1e9
     _print_report(results, facts)
     if options.json:
         rows = list(map(dataclasses.asdict, results))
