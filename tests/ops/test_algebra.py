@@ -133,3 +133,10 @@ def test_dense_round_trip(rng):
 def test_integer_features_pass_through():
     x = SparseTensor(mx.array([[0, 1], [0, 2]]), mx.array([[2**30 + 1], [5]]))
     assert (ops.prune(x, mx.array([0])) + x).feats.tolist() == [[-(2**31) + 2], [5]]
+
+
+def test_a_join_has_the_larger_batch_size():
+    a = SparseTensor(mx.array([[0, 1]]), mx.ones((1, 1)), batch_counts=(1,))
+    b = SparseTensor(mx.array([[1, 1]]), mx.ones((1, 1)), batch_counts=(0, 1, 0))
+    for y in (a + b, b + a, ops.union([a, b])):
+        assert y.batch_counts == (1, 1, 0)

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import fused, ops
+from mlx_lattice import backend, fused, ops
 from mlx_lattice.backend import recall
 from tests.oracle import assert_close, normal, tensor
 
@@ -47,3 +47,16 @@ def test_a_random_graph(monkeypatch, seed):
     monkeypatch.setattr(recall, "SMALLEST_BYTES", 0)
     for got, expected in zip(results(fused(network)), want, strict=True):
         assert_close(got, expected, slack=20)
+
+
+def test_a_result_with_two_readers_is_computed_once(rng, monkeypatch):
+    calls, gather_gemm = [], backend.gather_gemm
+    monkeypatch.setattr(backend, "gather_gemm", lambda *a: calls.append(a) or gather_gemm(*a))
+
+    @fused
+    def run(x):
+        y = ops.linear(x, mx.eye(3))
+        return ops.relu(y), ops.silu(y)
+
+    run(tensor(rng))
+    assert len(calls) == 1
