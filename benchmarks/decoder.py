@@ -52,8 +52,8 @@ class Decoder(mlx.nn.Module):
         return x
 
 
-def grow_sphere() -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
-    """The coarsest cells, the children that each subdivision keeps, and each level's cells."""
+def grow_sphere() -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each level's cells, and the children that each subdivision keeps."""
 
     def is_crossed(cells: np.ndarray, size: int) -> np.ndarray:
         middle = np.abs((cells + 0.5) * size - 256)
@@ -68,7 +68,7 @@ def grow_sphere() -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
         masks.append(is_crossed(children, size))
         levels.append(children[masks[-1]])
     levels = [np.pad(cells, ((0, 0), (1, 0))).astype(np.int32) for cells in levels]
-    return levels[0], masks, levels
+    return levels, masks
 
 
 def measure(path: str, repeats: int) -> dict[str, Any]:
@@ -86,9 +86,9 @@ def measure(path: str, repeats: int) -> dict[str, Any]:
 
 
 def decoder(bench: Bench) -> Iterator[Result]:
-    coords, masks, levels = grow_sphere()
+    levels, masks = grow_sphere()
     path = bench.folder / "sphere.npz"
-    np.savez(path, coords, *masks)
+    np.savez(path, levels[0], *masks)
     run = harness.in_fresh_process(
         "benchmarks.decoder", "measure", str(path), bench.repeats // 2 + 1
     )

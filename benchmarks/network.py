@@ -77,15 +77,13 @@ def _case(scan: str, coords: np.ndarray, dtype: str = "float32") -> Case:
     return Case(scan, len(coords), edges, "1-125", "32-256", "arithmetic", dtype)
 
 
-def measure(path: str, stage: str, repeats: int, dtype: str = "float32") -> dict[str, Any]:
+def measure(path: str, stage: str, repeats: int) -> dict[str, Any]:
     """Time one stage in this process, which has done nothing else."""
     mx.set_default_device(mx.Device(mx.cpu))
-    coords, net = np.load(path), _network(getattr(mx, dtype))
-    work = _training(net, coords) if stage == "train" else _forward(net, coords, getattr(mx, dtype))
-    mx.reset_peak_memory()
-    resident = mx.get_active_memory()
+    coords, net = np.load(path), _network()
+    work = _training(net, coords) if stage == "train" else _forward(net, coords)
     timing = harness.time_together([work], repeats)[0]
-    return {"timing": timing, "rss": harness.peak_rss(), "arrays": mx.get_peak_memory() - resident}
+    return {"timing": timing, "rss": harness.peak_rss()}
 
 
 def _measured(bench: Bench, coords: np.ndarray, *arguments: Any) -> dict[str, Any]:
@@ -202,16 +200,25 @@ def _tenfold(coords: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def _ten_times(work: harness.Work) -> None:
+    for _ in range(10):
+        mx.eval(work())
+
+
 def scaling(bench: Bench) -> Iterator[Result]:
+    net = _network()
     for scan, coords in bench.scans.items():
-        base = _measured(bench, coords, "forward", bench.repeats)
-        for layout, many in _tenfold(coords).items():
-            large = _measured(bench, many, "forward", max(1, bench.repeats // 2))
+        scenes, small = _tenfold(coords), _forward(net, coords)
+        works = [_forward(net, many) for many in scenes.values()]
+        # Timing ten small calls as one gives both sides the same share of any disturbance.
+        timed = [functools.partial(_ten_times, small), *works]
+        base, *times = (t.best for t in harness.time_together(timed, max(1, bench.repeats // 2)))
+        for (layout, many), work, seconds in zip(scenes.items(), works, times, strict=True):
             name, case = f"Ten times the voxels, as {layout}", _case(scan, many)
-            seconds, size = large["timing"][1], large["arrays"]
-            ratio = seconds / base["timing"][1]
+            ratio = 10 * seconds / base
             yield Result(name, case, milliseconds(seconds), ratio, "× the time", 11, True)
-            ratio = size / base["arrays"]
+            size = _array_bytes(work)
+            ratio = size / _array_bytes(small)
             yield Result(name, case, f"{size / MEBIBYTE:.0f} MiB", ratio, "× the memory", 11, True)
 
 

@@ -4,6 +4,10 @@
 #include <cstring>
 #include <stdexcept>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -12,6 +16,7 @@ namespace lattice::binding {
 namespace {
 
 constexpr size_t kLargeBytes = 1 << 20;
+[[maybe_unused]] constexpr size_t kHugeBytes = 64 << 20;
 
 // A handle's bytes. A copy of them owns nothing, and is told apart by its address.
 struct Handle {
@@ -36,6 +41,10 @@ void allocate_handle(mx::array& out) {
 
 // MLX's CPU buffers start 8 bytes into a cache line, where every vector would straddle two.
 void allocate_aligned(mx::array& out) {
+#ifdef __GLIBC__
+  // A buffer this large gets pages of its own, on top of those that smaller, freed ones still hold.
+  if (out.nbytes() >= kHugeBytes) malloc_trim(0);
+#endif
   mx::allocator::Data data = mx::allocator::malloc(out.nbytes() + kCacheLine);
   void* start = mx::allocator::Buffer(data.buffer()).raw_ptr();
   if (!start) throw std::bad_alloc();
