@@ -23,15 +23,20 @@ def _rows(report: dict[str, Any]) -> dict[tuple[str, str], dict[str, Result]]:
     return rows
 
 
+def _cell(result: Result) -> str:
+    ratio = f"**{result.ratio:.2f}**" if result.is_missed else f"{result.ratio:.2f}"
+    return f"{ratio} ({result.measured})"
+
+
 def table(report: dict[str, Any]) -> str:
     lines = ["| Work | Measure | Outdoor | Indoor | Target |", "|---|---|---|---|---|"]
     for (work, against), by_scan in _rows(report).items():
-        cells = []
-        for result in by_scan.values():
-            ratio = f"**{result.ratio:.2f}**" if result.is_missed else f"{result.ratio:.2f}"
-            cells.append(f"{ratio} ({result.measured})")
-        cells += [""] * (len(SCANS) - len(cells))
-        lines.append(f"| {work} | {against} | {' | '.join(cells)} | {result.bound} |")
+        first = next(iter(by_scan.values()))
+        if first.case.scan in SCANS:
+            cells = [_cell(by_scan[scan]) if scan in by_scan else "" for scan in SCANS]
+        else:
+            cells = [f"{first.case.scan}: {_cell(first)}", ""]
+        lines.append(f"| {work} | {against} | {' | '.join(cells)} | {first.bound} |")
     return "\n".join(lines)
 
 
@@ -49,10 +54,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.set_yticks(places, list(rows))
     axes.invert_yaxis()
-    axes.set_xlabel(
-        f"Useful FLOP/s over NumPy's dense matmul ({report['matmul_gflops']:.0f} GFLOP/s, "
-        f"{report['threads']} threads)"
-    )
+    axes.set_xlabel(f"Share of NumPy's dense matmul speed, {report['threads']} threads")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
