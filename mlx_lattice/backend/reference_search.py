@@ -47,7 +47,7 @@ def _split(
 
 def _items(index: RowIndex) -> dict[int, np.ndarray]:
     """The active rows of each batch item."""
-    batches = np.asarray(index.rows)[: None if index.count is None else index.count.item(), 0]  # type: ignore[misc]
+    batches = np.asarray(index.rows)[: None if index.count is None else index.count.item(), 0]
     order = np.argsort(batches, kind="stable")
     values, starts = np.unique(batches[order], return_index=True)
     return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=False))
@@ -77,7 +77,7 @@ def _measure(
     low = squares.astype(mx.uint32).astype(mx.uint64).sum(axis=0)
     high = ((squares >> 32).sum(axis=0) + (low >> 32)).astype(mx.int64)
     low = low.astype(mx.uint32).astype(mx.int64)
-    top, rest = (mx.array(np.int64(part)) for part in divmod(search.reach, 2**32))
+    top, rest = (mx.array(np.array(part), mx.int64) for part in divmod(search.reach, 2**32))
     within = (steps[0] == 0) & ((high < top) | ((high == top) & (low <= rest)))
     if search.queries.mask is not None:
         within = within & search.queries.mask[queries][:, None]
