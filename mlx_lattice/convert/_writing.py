@@ -104,13 +104,12 @@ def convert_minkunet(
         manifest: Where the manifest goes; by default ``conversion.json`` in the folder.
     """
     from mlx_lattice.segmentation import SegmentationModel, save_model
+    from mlx_lattice.segmentation._model import CONFIG, WEIGHTS
 
     if Path(out).exists() and not Path(out).is_dir():
         raise ValueError(f"{out} is a file; with an architecture, the output is a folder.")
     record = Path(out, FOLDER_MANIFEST) if manifest is None else Path(manifest)
-    _refuse_overwriting(
-        [Path(out, "weights.safetensors"), Path(out, "config.json"), record], checkpoint
-    )
+    _refuse_overwriting([Path(out, WEIGHTS), Path(out, CONFIG), record], checkpoint)
     state = read_checkpoint(checkpoint)
     stem, head = state.get(f"{STEM}.kernel"), state.get("final.kernel")
     cube = None if stem is None or stem.ndim != 3 else cube_of(stem.shape[0], 3)

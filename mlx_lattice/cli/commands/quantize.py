@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 
 from mlx_lattice import segmentation
-from mlx_lattice.segmentation._model import artifact_conflict
+from mlx_lattice.segmentation._model import CONFIG, artifact_conflict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     model = segmentation.load_model(args.model)
-    if (
-        Path(args.out, "config.json").exists()
-        and not segmentation.load_model(args.out).is_quantized
-    ):
+    if Path(args.out, CONFIG).exists() and not segmentation.load_model(args.out).is_quantized:
         raise ValueError(f"Writing {args.out} would overwrite a float model; name another folder.")
     if conflict := artifact_conflict(args.out):
         raise ValueError(conflict)
