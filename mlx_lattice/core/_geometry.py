@@ -7,6 +7,7 @@ never a `Geometry`. So everything is freed with its last tensor, without the cyc
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from math import prod
@@ -282,6 +283,20 @@ class Geometry(Cached):
             # No weight has this many taps, and pooling does not ask for them.
             return ParentLinks(parents, mx.zeros_like(parents))
         return ParentLinks(parents, place_in_cell((moved % stride)[:, 1:], window.stride))
+
+    def read_batches(self) -> np.ndarray:
+        """The batch column of the active rows, on the host."""
+        if self.traced:
+            raise ValueError(
+                "Rows per batch item are unknown while mx.compile traces the coordinates; ask "
+                "outside the compiled function, or pass batch_counts or batch_size."
+            )
+        return np.asarray(self.rows)[: self.size, 0]
+
+    @functools.cached_property
+    def batch_span(self) -> int:
+        """The largest active batch index plus one."""
+        return int(self.read_batches().max(initial=-1)) + 1
 
     def batch_keys(self, batch_size: int) -> mx.array:
         """Each row's batch index; −1 for padding and for batches outside ``0..batch_size-1``."""

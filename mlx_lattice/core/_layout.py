@@ -40,28 +40,19 @@ class Layout:
         batches = self._batch_counts or self.declared_batch_size
         return layout_for, (self.support, batches, self.ancestor)
 
-    def read_batches(self) -> np.ndarray:
-        """The batch column of the active rows, on the host."""
-        if self.geometry.traced:
-            raise ValueError(
-                "Rows per batch item are unknown while mx.compile traces the coordinates; ask "
-                "outside the compiled function, or pass batch_counts or batch_size."
-            )
-        return np.asarray(self.geometry.rows)[: self.geometry.size, 0]
-
     @property
     def batch_size(self) -> int:
         """The declared batch size, or else the largest active batch index plus one."""
         if self.declared_batch_size is not None:
             return self.declared_batch_size
-        return int(self.read_batches().max(initial=-1)) + 1
+        return self.geometry.batch_span
 
     @property
     def batch_counts(self) -> tuple[int, ...] | None:
         # Counting waits for the device, so it is put off until someone asks.
         size = self.declared_batch_size
         if self._batch_counts is None and size is not None:
-            batches = self.read_batches()
+            batches = self.geometry.read_batches()
             counts = np.bincount(batches[(batches >= 0) & (batches < size)], minlength=size)
             self._batch_counts = tuple(counts.tolist())
         return self._batch_counts

@@ -174,7 +174,7 @@ def infer_batch_size(geometry: Geometry, batch_size: int | None) -> int | None:
         raise ValueError(f"batch_size is {batch_size!r}; pass a non-negative int.")
     if geometry.traced:
         return batch_size
-    needed = int(np.asarray(geometry.rows)[: geometry.size, 0].max(initial=-1)) + 1
+    needed = geometry.batch_span
     if batch_size is not None and batch_size < needed:
         raise ValueError(
             f"batch_size is {batch_size}, but batch index {needed - 1} occurs; raise it."

@@ -230,7 +230,7 @@ class SparseTensor(tuple):
     @property
     def batch_rows(self) -> tuple[mx.array, ...]:
         """For each batch item, its active rows in ascending order."""
-        self._layout.read_batches()
+        self._layout.geometry.read_batches()
         segments = self._layout.geometry.batch_segments(self.batch_size)
         offsets: Any = segments.offsets.tolist()
         return tuple(segments.sources[start:end] for start, end in pairwise(offsets))
@@ -265,7 +265,7 @@ class SparseTensor(tuple):
             raise ValueError(
                 f"batch_index is {batch_index}, but the batch has {self.batch_size} items."
             )
-        (rows,) = (self._layout.read_batches() == batch_index).nonzero()
+        (rows,) = (self._layout.geometry.read_batches() == batch_index).nonzero()
         return mx.array(rows, mx.int32)
 
     def _coordinates_of(self, rows: mx.array) -> mx.array:

@@ -96,7 +96,7 @@ def topk_rows(x: SparseTensor, counts: Sequence[int], *, rho: float = 1.0) -> mx
         )
     if not 0 < rho < math.inf or min(wanted, default=0) < 0:
         raise ValueError(f"rho must be positive and counts non-negative, got {rho!r} and {wanted}.")
-    batches = layout.read_batches()
+    batches = layout.geometry.read_batches()
     sizes = np.bincount(batches[(batches >= 0) & (batches < len(wanted))], minlength=len(wanted))
     places = [
         np.arange(end - min(int(count * rho), size), end)

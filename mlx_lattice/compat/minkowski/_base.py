@@ -232,7 +232,9 @@ class MinkowskiTensor(Tensor):
 
     def _rows_at(self, batch_index: int) -> mx.array:
         index = batch_index + self._layout.batch_size if batch_index < 0 else batch_index
-        return mx.array(np.flatnonzero(self._layout.read_batches() == int(index)), mx.int32)
+        return mx.array(
+            np.flatnonzero(self._layout.geometry.read_batches() == int(index)), mx.int32
+        )
 
     @property
     def decomposition_permutations(self) -> list[mx.array]:

@@ -264,7 +264,7 @@ class CoordinateManager:
     def origin_map(self, key: CoordinateMapKey) -> tuple[mx.array, list[mx.array]]:
         """The batch indices that a map has, and the rows of each."""
         layout = self._own(key, "key")._layout
-        column, batches = layout.read_batches(), batches_of(layout)
+        column, batches = layout.geometry.read_batches(), batches_of(layout)
         return mx.array(batches, mx.int32), [mx.array(np.flatnonzero(column == b)) for b in batches]
 
     def stride_map(

@@ -92,7 +92,9 @@ def _places(x: MinkowskiTensor, batches: np.ndarray) -> mx.array:
             f"as global pooling gives."
         )
     order = np.argsort(batches)
-    return mx.array(order[np.searchsorted(batches[order], x._layout.read_batches())], mx.int32)
+    return mx.array(
+        order[np.searchsorted(batches[order], x._layout.geometry.read_batches())], mx.int32
+    )
 
 
 class MinkowskiGlobalPooling(MinkowskiModuleBase):
@@ -151,7 +153,9 @@ class _Broadcast(MinkowskiModuleBase):
                 f"input has {x.shape[1]} channels and input_glob has {input_glob.shape[1]}; they "
                 f"must match."
             )
-        spread = backend.gather_rows(input_glob.F, _places(x, input_glob._layout.read_batches()))
+        spread = backend.gather_rows(
+            input_glob.F, _places(x, input_glob._layout.geometry.read_batches())
+        )
         return x._with_features(type(self)._combine(x.F, spread))
 
 
