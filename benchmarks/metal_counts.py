@@ -19,7 +19,7 @@ from mlx import nn
 
 from metal.emulator import emulated
 from mlx_lattice import SparseTensor, backend
-from mlx_lattice.backend import KernelMap, RowIndex, SearchedLinks, tracing
+from mlx_lattice.backend import KernelMap, RowIndex, SearchedLinks, mlx_internals
 from mlx_lattice.backend.metal import selfcheck, tiles
 from mlx_lattice.backend.metal.schedule import SLAB, schedule_of
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, ceil_div
@@ -111,7 +111,7 @@ def read_backs() -> Iterator[list[str]]:
                 mock.patch.object(mx.array, name, counting(name, getattr(mx.array, name)))
             )
         numpy = mock.Mock(asarray=counting("read_back", np.asarray))
-        stack.enter_context(mock.patch.object(tracing, "np", numpy))
+        stack.enter_context(mock.patch.object(mlx_internals, "np", numpy))
         yield seen
 
 

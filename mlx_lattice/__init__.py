@@ -1,7 +1,7 @@
 """Sparse convolution for MLX."""
 
 from mlx_lattice import artifact, core, models, nn, ops
-from mlx_lattice._support.version import __version__
+from mlx_lattice._util.version import __version__
 from mlx_lattice.backend import backend_info
 from mlx_lattice.core import (
     QuantizedWeight,

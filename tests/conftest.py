@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice.backend import current_route
+from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -24,9 +24,8 @@ def shared():
 
 
 @pytest.fixture(params=["cpu", "reference", "metal"])
-def route(request, monkeypatch):
+def route(request):
     """Run the test on each route; Metal is emulated where there is no Apple GPU."""
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", request.param)
     with ExitStack() as stack:
         if request.param == "metal" and not mx.metal.is_available():
             from metal.emulator import emulated, unavailable_reason
@@ -39,6 +38,7 @@ def route(request, monkeypatch):
             stack.enter_context(selfcheck.disabled())
         if request.param == "cpu":
             stack.enter_context(mx.stream(mx.cpu))
+        stack.enter_context(using_route(request.param))
         assert current_route().name == request.param
         yield request.param
 
@@ -48,6 +48,18 @@ def on_cpu():
     """For tests of peak memory: a GPU frees an array only when its command buffer ends."""
     with mx.stream(mx.cpu):
         yield
+
+
+@pytest.fixture
+def cpu_route(on_cpu):
+    with using_route("cpu"):
+        yield current_route()
+
+
+@pytest.fixture
+def reference_route():
+    with using_route("reference"):
+        yield current_route()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import mlx_lattice
-from mlx_lattice._support.files import write_text
+from mlx_lattice._util.files import write_text
 from mlx_lattice.cli._main import build_parser
 
 SNAPSHOT = Path(__file__).with_name("fixtures") / "public_api.jsonl"

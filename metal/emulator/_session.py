@@ -17,6 +17,7 @@ from metal.emulator import _trace
 from metal.emulator._build import unavailable_reason
 from metal.emulator._runtime import ORDERS, Buffer, Launch, Variant
 from metal.emulator.errors import ResourceFault
+from mlx_lattice.backend import using_route
 from mlx_lattice.backend.metal.launch import MAX_BUFFERS, set_runner
 
 _VECTOR_BYTES = 16
@@ -207,7 +208,8 @@ def emulated(checked: bool = True, order: str = "shuffled", seed: int = 0) -> It
     runner.outer = previous = set_runner(runner)
     mx.disable_compile()
     try:
-        with mock.patch.dict(os.environ, MLX_LATTICE_BACKEND="metal"):
+        # The variable reaches every thread, as the runner does.
+        with mock.patch.dict(os.environ, MLX_LATTICE_BACKEND="metal"), using_route(None):
             yield runner.counters
     finally:
         set_runner(previous)

@@ -5,7 +5,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.artifact import _weights
 from mlx_lattice.artifact._verifier import verified
 from mlx_lattice.artifact.io import load_lattice_artifact

@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.artifact import _probes
 from mlx_lattice.artifact._builder import InexpressibleError, element_of, same_values
 from mlx_lattice.artifact._dialect import GRAPH_FILE, WEIGHT_FILE

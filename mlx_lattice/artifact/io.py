@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.artifact import _limits
 from mlx_lattice.artifact._dialect import GRAPH_FILE, HOW_TO_CONVERT, WEIGHT_FILE
 from mlx_lattice.artifact._safetensors import read_tensors, write_tensors

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_lattice import ops
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.artifact import _arguments, _kernels, _weights
 from mlx_lattice.artifact._dialect import LAYOUTS
 from mlx_lattice.artifact._verifier import verified

@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.artifact._verifier import verified
 from mlx_lattice.artifact.io import LatticeArtifact, _read_graph
 

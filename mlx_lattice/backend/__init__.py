@@ -1,17 +1,18 @@
 """The primitives, their gradients and the routes that compute them. Not for application code.
 
-``route`` states the kernels, ``reference``, ``cpu`` and ``metal`` implement them, and ``dispatch``
-picks one. The modules imported here put gradients and empty input above all three.
+``route`` states the kernels and picks one of ``reference``, ``cpu`` and ``metal``, which implement
+them. ``primitives`` puts gradients and empty input above all three.
 """
 
-from mlx_lattice.backend.channels import (
+from mlx_lattice.backend.mlx_internals import read_back as read_back, settle as settle
+from mlx_lattice.backend.primitives.channels import (
     batch_normalize as batch_normalize,
     channel_affine as channel_affine,
     channel_moments as channel_moments,
     channel_sums as channel_sums,
     standardize as standardize,
 )
-from mlx_lattice.backend.coordinates import (
+from mlx_lattice.backend.primitives.coordinates import (
     coarsen as coarsen,
     count_distinct as count_distinct,
     group_by as group_by,
@@ -20,12 +21,11 @@ from mlx_lattice.backend.coordinates import (
     prepare as prepare,
     unique_rows as unique_rows,
 )
-from mlx_lattice.backend.dispatch import (
-    backend_info as backend_info,
-    current_route as current_route,
+from mlx_lattice.backend.primitives.products import (
+    depthwise as depthwise,
+    gather_gemm as gather_gemm,
 )
-from mlx_lattice.backend.products import depthwise as depthwise, gather_gemm as gather_gemm
-from mlx_lattice.backend.segments import (
+from mlx_lattice.backend.primitives.segments import (
     gather_rows as gather_rows,
     mask_rows as mask_rows,
     segment_reduce as segment_reduce,
@@ -34,7 +34,15 @@ from mlx_lattice.backend.segments import (
     segments_from_table as segments_from_table,
     transposed as transposed,
 )
-from mlx_lattice.backend.shortcuts import by_shortcut as by_shortcut, concatenate as concatenate
+from mlx_lattice.backend.primitives.shortcuts import (
+    by_shortcut as by_shortcut,
+    concatenate as concatenate,
+)
+from mlx_lattice.backend.route import (
+    backend_info as backend_info,
+    current_route as current_route,
+    using_route as using_route,
+)
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE as NO_EPILOGUE,
     Epilogue as Epilogue,
@@ -47,6 +55,5 @@ from mlx_lattice.backend.structures import (
     TableLinks as TableLinks,
     accumulator as accumulator,
 )
-from mlx_lattice.backend.tracing import read_back as read_back, settle as settle
 
 __all__: list[str] = []

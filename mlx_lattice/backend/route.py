@@ -1,19 +1,29 @@
-"""The kernels that a route provides.
+"""The kernels that a route provides, and the choice of a route.
 
-They are plain forward computations; their gradients are defined once, above the routes. Callers
-have checked shapes, dtypes and index ranges, and never pass an empty array or ask for one. Any
-array may be a strided, reversed or broadcast view. Features are float32, float16 or bfloat16
+The kernels are plain forward computations; their gradients are defined once, above the routes.
+Callers have checked shapes, dtypes and index ranges, and never pass an empty array or ask for one.
+Any array may be a strided, reversed or broadcast view. Features are float32, float16 or bfloat16
 (float64 goes to the reference), sums are float32, and the same input gives the same bits on every
 run and thread count. No kernel reads a value back, so all of them work under ``mx.compile``.
 """
 
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
 
+from mlx_lattice._util.version import __version__
+from mlx_lattice.backend.metal.launch import metal_available
+from mlx_lattice.backend.mlx_internals import require_unforked
 from mlx_lattice.backend.structures import (
     Entries,
     Epilogue,
@@ -28,6 +38,11 @@ from mlx_lattice.backend.structures import (
     TableLinks,
     Weight,
 )
+
+ROUTE_VARIABLE = "MLX_LATTICE_BACKEND"
+ROUTE_NAMES = ("cpu", "metal", "reference")
+
+_chosen: ContextVar[str | None] = ContextVar("route", default=None)
 
 
 class Unique(NamedTuple):
@@ -253,3 +268,74 @@ def _scatter_table(out_rows: mx.array, taps: mx.array, kernel_map: KernelMap) ->
     # Absent links land in a spare last row.
     table = mx.full((kernel_map.n_out + 1, kernel_map.volume), -1, mx.int32)
     return table.at[out_rows, taps].maximum(in_rows)[:-1]
+
+
+@functools.cache
+def _load(name: str) -> Route:
+    """A route is imported when it is first chosen: a Mac's GPU needs no C++ extension."""
+    try:
+        return importlib.import_module(f"mlx_lattice.backend.{name}.route").ROUTE
+    except ImportError as error:
+        if name != "cpu":
+            raise
+        warnings.warn(
+            f"mlx-lattice cannot load its C++ extension, so work on the CPU takes the slow "
+            f"reference route: {error}. To mend it, run in your mlx-lattice checkout: "
+            f"pip install --force-reinstall .",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return _load("reference")
+
+
+@contextlib.contextmanager
+def using_route(name: str | None) -> Iterator[None]:
+    """Compute on the named route inside this block, in this thread; None undoes an outer choice."""
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def current_route(dtype: mx.Dtype = mx.int32) -> Route:
+    """The route that computes on values of ``dtype`` at this moment.
+
+    It is the one that `using_route` or else ``MLX_LATTICE_BACKEND`` names, and by default the one
+    for MLX's device.
+    """
+    require_unforked()
+    if dtype == mx.float64:
+        return _load("reference")
+    name = _chosen.get() or os.environ.get(ROUTE_VARIABLE, "").strip().lower()
+    if not name:
+        on_gpu = "metal" if sys.platform == "darwin" else "reference"
+        name = "cpu" if mx.default_device() == mx.cpu else on_gpu
+    elif name not in ROUTE_NAMES:
+        raise ValueError(
+            f"{ROUTE_VARIABLE} is {name!r}; unset it, or use one of {', '.join(ROUTE_NAMES)}."
+        )
+    if name == "metal" and not metal_available():
+        raise ValueError(
+            f"{ROUTE_VARIABLE} is 'metal', but this machine has no Metal GPU; unset it."
+        )
+    return _load(name)
+
+
+def backend_info() -> dict[str, Any]:
+    """The version, what this machine can do, and the route in use.
+
+    Returns:
+        ``version``, ``capabilities`` (``cpu``, ``metal`` and ``mlir``, which says that artifacts
+        run), ``route``, ``device``, ``mlx_version``, and the route's own facts, such as ``isa``
+        and ``threads`` on the CPU.
+    """
+    route = current_route()
+    return {
+        "version": __version__,
+        "capabilities": {"cpu": True, "metal": metal_available(), "mlir": True},
+        "route": route.name,
+        "device": mx.default_device().type.name,
+        "mlx_version": mx.__version__,  # type: ignore[attr-defined]
+        **route.describe(),
+    }

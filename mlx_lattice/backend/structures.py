@@ -7,17 +7,40 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.tracing import Cached, settle
+from mlx_lattice.backend.mlx_internals import settle
 
 Activation = Literal["relu", "silu"]
 Reduction = Literal["sum", "mean", "max"]
+
+_Value = TypeVar("_Value")
+
+
+class Cached:
+    """Holds what routes derive from an index structure, for as long as that structure lives."""
+
+    traced: bool
+    _cache: dict[Hashable, Any]
+
+    def cached(self, build: Callable[..., _Value], *args: Hashable) -> _Value:
+        """``build(self, *args)``, computed once and settled.
+
+        Arrays in the result must sit in tuples, lists or dicts, and it must not refer to ``self``:
+        a cycle would leave the memory to the cycle collector.
+        """
+        key = (build, *args)
+        if key not in self._cache:
+            value = build(self, *args)
+            if not self.traced:
+                settle(value)
+            self._cache[key] = value
+        return self._cache[key]
 
 
 class RowIndex(Cached):

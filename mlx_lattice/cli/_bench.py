@@ -11,11 +11,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice._support.progress import progress_bar
-from mlx_lattice.backend import current_route
+from mlx_lattice._util.progress import progress_bar
+from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck, tiles, tuning
 from mlx_lattice.cli import _workloads
-from mlx_lattice.cli._machine import describe_machine, reference_route
+from mlx_lattice.cli._machine import describe_machine
 from mlx_lattice.cli._workloads import Shell, Work, Workload
 
 _PUBLISHED = {
@@ -96,7 +96,7 @@ def _compare(workload: Workload, clock: _Clock, shell: Shell) -> Record:
     on_reference = current_route().name == "reference"
     # A GPU earns the time for a comparison at the full size.
     patient = _Clock(clock.seconds * (5 if mx.default_device() == mx.gpu else 1))
-    with reference_route():
+    with using_route("reference"):
         reference = patient.measure_within(workload.build, shell.side)
     mx.clear_cache()
     return {

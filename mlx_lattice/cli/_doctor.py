@@ -9,13 +9,13 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_lattice._support.progress import progress_bar
-from mlx_lattice.backend import current_route
-from mlx_lattice.backend.dispatch import ROUTE_VARIABLE
+from mlx_lattice._util.progress import progress_bar
+from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck
+from mlx_lattice.backend.route import ROUTE_VARIABLE
 from mlx_lattice.cli._kernel_cases import FLOAT_CASES, INTEGER_CASES, Case, Sample, small_unet
 from mlx_lattice.cli._layer_cases import feature_operations
-from mlx_lattice.cli._machine import describe_machine, reference_route
+from mlx_lattice.cli._machine import describe_machine
 
 _FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 # The largest error over the largest value, by the result's dtype: two roundings of the short
@@ -53,7 +53,7 @@ def diagnose() -> Record:
 
 
 def _check(case: Case, dtype: mx.Dtype) -> Record:
-    with reference_route(), mx.stream(mx.cpu):
+    with using_route("reference"), mx.stream(mx.cpu):
         expected = _results(case, dtype)
     # Forgetting makes each case answer for every shader that it uses.
     selfcheck.forget()

@@ -22,7 +22,7 @@ from mlx_lattice.backend import (
     SearchedLinks,
     Segments,
 )
-from mlx_lattice.backend.edges import offsets_of
+from mlx_lattice.backend.primitives.edges import offsets_of
 from mlx_lattice.backend.route import Route
 from mlx_lattice.backend.structures import NeighborSearch
 from mlx_lattice.core import SparseTensor

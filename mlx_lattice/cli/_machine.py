@@ -1,9 +1,7 @@
 """What `doctor` and `bench` share: the facts about this machine, and the route to compare with."""
 
-import contextlib
 import os
 import platform
-from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +9,6 @@ import numpy as np
 from rich.console import Console
 
 from mlx_lattice.backend import backend_info
-from mlx_lattice.backend.dispatch import ROUTE_VARIABLE
 from mlx_lattice.backend.metal.launch import has_runner
 
 
@@ -46,16 +43,3 @@ def show_machine(machine: dict[str, Any], console: Console) -> None:
         " ".join(f"{name}={value}" for name, value in variables.items()),
     ]
     console.print("\n".join(filter(None, lines)), soft_wrap=True)
-
-
-@contextlib.contextmanager
-def reference_route() -> Iterator[None]:
-    """Compute on the reference route, whichever was asked for."""
-    previous = os.environ.get(ROUTE_VARIABLE)
-    os.environ[ROUTE_VARIABLE] = "reference"
-    try:
-        yield
-    finally:
-        del os.environ[ROUTE_VARIABLE]
-        if previous is not None:
-            os.environ[ROUTE_VARIABLE] = previous

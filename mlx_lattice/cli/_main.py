@@ -16,8 +16,8 @@ from typing import NoReturn
 
 from rich.console import Console
 
-from mlx_lattice._support.extras import MissingExtraError
-from mlx_lattice._support.version import __version__
+from mlx_lattice._util.extras import MissingExtraError
+from mlx_lattice._util.version import __version__
 from mlx_lattice.cli import commands
 
 _USER_ERRORS = (ValueError, OSError, MemoryError, MissingExtraError)

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.backend.products import weight_gradient
+from mlx_lattice.backend.primitives.products import weight_gradient
 from mlx_lattice.cli._kernel_cases import cube_map
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.models import MinkUNet18

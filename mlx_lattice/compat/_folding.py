@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue
-from mlx_lattice.backend.tracing import graph_probe
+from mlx_lattice.backend.mlx_internals import can_see_graph, node_of
 from mlx_lattice.core._layout import Layout
 from mlx_lattice.core.tensor import SparseTensor, wrap
 from mlx_lattice.ops._intercept import _hook
@@ -46,8 +46,7 @@ class Repeatable(Step):
         if self.is_read or feats is not self.feats:
             return False
         # Only the extension can see a write that was made through the native tensor.
-        probe = graph_probe()
-        return probe is not None and probe.identity_of(feats) == probe.identity_of(self.array)
+        return can_see_graph() and node_of(feats) == node_of(self.value())
 
     def parts(self) -> list[mx.array]:
         return self.source.parts() if isinstance(self.source, Concatenation) else [self.value()]

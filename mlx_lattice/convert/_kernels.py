@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.convert._taps import minkowski_offsets, native_order, torchsparse_cells
 from mlx_lattice.core.relations.specs import KernelSpec
 

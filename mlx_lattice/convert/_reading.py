@@ -11,8 +11,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice._support.extras import require
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.artifact._safetensors import read_tensors
 
 Checkpoint = PathLike | Mapping[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlx_lattice._support.files import PathLike, atomic_path, check_writable, write_text
+from mlx_lattice._util.files import PathLike, atomic_path, check_writable, write_text
 from mlx_lattice.artifact._safetensors import write_tensors
 from mlx_lattice.convert._kernels import Kernels, Source, cube_of
 from mlx_lattice.convert._loading import convert_for

@@ -19,7 +19,7 @@ import numpy as np
 from mlx_lattice import backend
 from mlx_lattice.backend import KernelMap, ParentLinks, RowIndex, SearchedLinks, TableLinks
 from mlx_lattice.backend.route import place_in_cell
-from mlx_lattice.backend.tracing import Cached
+from mlx_lattice.backend.structures import Cached
 from mlx_lattice.core._checks import first_true, narrow, read_count, validate_coords
 from mlx_lattice.core._limits import check_fits
 from mlx_lattice.core._window import MAX_TAPS, Window

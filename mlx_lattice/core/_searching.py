@@ -7,7 +7,7 @@ from fractions import Fraction
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.backend import edges
+from mlx_lattice.backend.primitives import edges
 from mlx_lattice.backend.structures import NeighborSearch
 from mlx_lattice.core._geometry import Geometry
 from mlx_lattice.core._limits import check_fits

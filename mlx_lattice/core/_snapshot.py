@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.backend.tracing import graph_probe
+from mlx_lattice.backend.mlx_internals import can_see_graph, node_of
 
 
 def _location(values: np.ndarray) -> tuple[object, ...]:
@@ -26,10 +26,9 @@ class Snapshot:
 
     def is_of(self, *arrays: mx.array) -> bool:
         """Whether these are the arrays that were taken, unwritten."""
-        probe = graph_probe()
-        if probe is not None:
+        if can_see_graph():
             # Comparing nodes of the graph waits for no device, and works on traced arrays too.
-            return list(map(probe.identity_of, arrays)) == list(map(probe.identity_of, self.arrays))
+            return list(map(node_of, arrays)) == list(map(node_of, self.arrays))
         if self._traced:
             return True
         for now, then in zip(arrays, self.arrays, strict=True):

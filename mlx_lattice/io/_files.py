@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.io import _arrays, _fields, _las, _pcd, _ply, _text
 from mlx_lattice.io._cloud import Layout, PointCloud, Table
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.io import _fields
 from mlx_lattice.io._cloud import Columns, Layout, Table
 from mlx_lattice.io._units import declared_units

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.io import _fields
 from mlx_lattice.io._cloud import Columns, Layout, Table, columns_of
 

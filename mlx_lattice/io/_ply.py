@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.io import _fields
 from mlx_lattice.io._cloud import Layout, Table, columns_of
 

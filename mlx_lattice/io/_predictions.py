@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.io import _arrays, _fields, _files, _las
 from mlx_lattice.io._cloud import Table, find_column, find_label_field
 

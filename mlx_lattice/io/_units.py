@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 
 METRES_PER_UNIT = {
     "metre": 1.0,

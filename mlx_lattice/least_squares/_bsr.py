@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.least_squares._arrays import CallableArray, alias, stream_for, take, to_floats
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.least_squares._bsr import Pattern
 
 # With this share of its entries present, a matrix fills in anyway, and LAPACK is much faster.

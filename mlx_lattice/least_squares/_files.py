@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.least_squares._bal import BundleAdjustment
 from mlx_lattice.least_squares._g2o import PoseGraph
 from mlx_lattice.least_squares._text import FileError, quoted, read_lines

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.least_squares._arrays import Components, cast, stack, to_host, unstack
 from mlx_lattice.least_squares._damping import Nielsen
 from mlx_lattice.least_squares._functions import cat

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 from mlx_lattice.least_squares._bsr import Pattern
 
 # Pairs of blocks gathered at a time, so that they stay in cache.

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
-from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.least_squares._information import FactorError
 from mlx_lattice.least_squares._solve import Summary, solve
 from mlx_lattice.least_squares._text import FileError, write_lines

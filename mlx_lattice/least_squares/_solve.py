@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_lattice._support.progress import progress_bar
+from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.least_squares._lm import LM
 from mlx_lattice.least_squares._objective import require_finite
 

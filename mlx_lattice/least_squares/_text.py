@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from mlx_lattice._support.files import atomic_path
+from mlx_lattice._util.files import atomic_path
 
 Line = tuple[int, list[str]]
 """A line's number, from 1, and its fields."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Segments
-from mlx_lattice.backend.autodiff import Operands, defined_by, differentiable, jvp_of
+from mlx_lattice.backend.primitives.autodiff import Operands, defined_by, differentiable, jvp_of
 
 _SCORES_AT_ONCE = {mx.cpu: 1 << 20, mx.gpu: 1 << 25}
 _FEWEST_QUERIES = 32

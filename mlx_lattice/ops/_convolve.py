@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue, KernelMap, PackedWeight
-from mlx_lattice.backend.channels import rounded
+from mlx_lattice.backend.primitives.channels import rounded
 from mlx_lattice.backend.structures import Weight
 from mlx_lattice.core._checks import require_array, require_float
 from mlx_lattice.core._linking import Family, Target, link, output_stride

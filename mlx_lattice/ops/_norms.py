@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue
-from mlx_lattice.backend.autodiff import Operands, differentiable
+from mlx_lattice.backend.primitives.autodiff import Operands, differentiable
 from mlx_lattice.core._checks import require_array, require_float
 from mlx_lattice.core._geometry import Geometry
 from mlx_lattice.core.tensor import SparseTensor, require_tensor

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from mlx_lattice._support.progress import progress_bar
+from mlx_lattice._util.progress import progress_bar
 
 if TYPE_CHECKING:
     from rich.progress import Progress

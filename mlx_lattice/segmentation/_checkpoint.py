@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice._support.files import PathLike, atomic_path
+from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.segmentation._distributed import Group, gather_bytes, rank_and_size
 from mlx_lattice.segmentation._model import check_version, reading
 

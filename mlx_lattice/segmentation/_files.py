@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice._support.files import PathLike, check_writable
+from mlx_lattice._util.files import PathLike, check_writable
 from mlx_lattice.io import check_predictions, find_point_files, write_predictions
 from mlx_lattice.segmentation._bars import log_line, passing_bar, say
 from mlx_lattice.segmentation._distributed import Group, gather, rank_and_size, shard

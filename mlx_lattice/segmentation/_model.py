@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_lattice._support.files import PathLike, atomic_path, write_text
+from mlx_lattice._util.files import PathLike, atomic_path, write_text
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.segmentation._features import Feature
 from mlx_lattice.segmentation._labels import LabelScheme

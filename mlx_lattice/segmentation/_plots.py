@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice._support.extras import require
-from mlx_lattice._support.files import PathLike, atomic_path, check_writable
+from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import PathLike, atomic_path, check_writable
 from mlx_lattice.segmentation._metrics import ConfusionMatrix
 from mlx_lattice.segmentation._render import VIEWS, render
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from mlx_lattice._support.files import PathLike
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.io import PointCloud, find_point_files, iter_points
 
 Source = PathLike | PointCloud

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_lattice._support.extras import require
-from mlx_lattice._support.files import PathLike, check_writable, write_text
-from mlx_lattice._support.progress import progress_bar
+from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import PathLike, check_writable, write_text
+from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.segmentation._bars import log_line, say
 from mlx_lattice.segmentation._checkpoint import Checkpoint
 from mlx_lattice.segmentation._data import prefetch

@@ -11,8 +11,9 @@ import pytest
 
 from mlx_lattice import backend, backend_info
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue, KernelMap, ParentLinks, RowIndex
-from mlx_lattice.backend.cpu import ROUTE, extension
+from mlx_lattice.backend.cpu import extension
 from mlx_lattice.backend.cpu.extension import native
+from mlx_lattice.backend.cpu.route import ROUTE
 from tests.backend.test_routes import (
     DTYPES,
     assert_close,
@@ -27,12 +28,7 @@ from tests.backend.test_routes import (
     transpose,
 )
 
-
-@pytest.fixture(autouse=True)
-def on_cpu(monkeypatch):
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "cpu")
-    with mx.stream(mx.cpu):
-        yield
+pytestmark = pytest.mark.usefixtures("cpu_route")
 
 
 @pytest.fixture

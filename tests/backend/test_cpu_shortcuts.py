@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from mlx_lattice import SparseTensor, ops
-from mlx_lattice.backend.cpu import ROUTE
+from mlx_lattice.backend import using_route
+from mlx_lattice.backend.cpu.route import ROUTE
 from tests.backend.test_routes import cloud, host, ints, normal
 
 CHANNELS = 18
@@ -25,11 +26,10 @@ OPERATIONS = {
 }
 
 
-def on_both_routes(monkeypatch, compute):
+def on_both_routes(compute):
     results = []
     for name in ("cpu", "reference"):
-        monkeypatch.setenv("MLX_LATTICE_BACKEND", name)
-        with mx.stream(mx.cpu):
+        with using_route(name), mx.stream(mx.cpu):
             results.append([host(array) for array in compute()])
     return zip(*results, strict=True)
 
@@ -63,7 +63,7 @@ def test_values_and_every_derivative(monkeypatch, calls, name):
         yield mx.grad(lambda feats: (gradients(feats, weight)[0] * direction).sum())(x.feats)
         yield mx.vmap(lambda feats: gradients(feats, weight)[0])(mx.stack([x.feats, direction]))
 
-    for ours, composed in on_both_routes(monkeypatch, compute):
+    for ours, composed in on_both_routes(compute):
         np.testing.assert_allclose(ours, composed, rtol=1e-4, atol=2e-5 * (1 + abs(composed).max()))
     assert calls
 
@@ -72,13 +72,12 @@ def test_values_and_every_derivative(monkeypatch, calls, name):
 def test_activations_far_from_zero_and_of_nan(monkeypatch, name):
     values = mx.array([[*np.linspace(-12, 12, 97), -1e4, -90, 90, 1e4, 1e10, np.nan]], mx.float32)
     x = SparseTensor(mx.zeros((1, 4), mx.int32), values)
-    for ours, composed in on_both_routes(monkeypatch, lambda: [OPERATIONS[name](x, None).feats]):
+    for ours, composed in on_both_routes(lambda: [OPERATIONS[name](x, None).feats]):
         np.testing.assert_allclose(ours, composed, rtol=2e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
-def test_norms_of_large_and_constant_values(monkeypatch, dtype):
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "cpu")
+def test_norms_of_large_and_constant_values(cpu_route, dtype):
     values = np.random.default_rng(0).normal(size=(30, 20)) * 8 + 3000
     values[0] = 0.1
     x = SparseTensor(ints(cloud(np.random.default_rng(0), 30)), mx.array(values).astype(dtype))

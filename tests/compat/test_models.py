@@ -151,8 +151,7 @@ def test_a_block_runs_as_one_kernel_a_convolution_and_spares_its_inputs():
     assert z.F.min() == 0
 
 
-def test_layers_fold_into_their_convolution(monkeypatch):
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "cpu")
+def test_layers_fold_into_their_convolution(monkeypatch, cpu_route):
     monkeypatch.setattr(mlx_lattice.backend, "channel_affine", None)
     coords, feats = cloud()
     with mx.stream(mx.cpu):

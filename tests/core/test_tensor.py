@@ -145,7 +145,7 @@ def test_a_tensor_rebuilt_on_a_key_keeps_its_ancestor(rng):
 @pytest.mark.parametrize("has_extension", [True, False])
 def test_a_write_to_one_tensors_coords_reaches_no_other_tensor(monkeypatch, has_extension):
     if not has_extension:
-        monkeypatch.setattr("mlx_lattice.core._snapshot.graph_probe", lambda: None)
+        monkeypatch.setattr("mlx_lattice.backend.mlx_internals._graph_probe", lambda: None)
     x = line({0: 1, 4: 10})
     pooled = ops.sum_pool3d(x)
     pooled.coords[1, 1] = 9

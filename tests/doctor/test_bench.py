@@ -43,8 +43,7 @@ def test_a_comparison_on_a_smaller_shell_says_so(command, monkeypatch):
         assert fragment in text
 
 
-def test_refusals(command, monkeypatch):
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "reference")
+def test_refusals(command, reference_route):
     assert command("bench", "--size", "0") == (
         1,
         "mlx-lattice bench: --size is 0; pass a diameter from 4 to 512.\n",

@@ -4,17 +4,15 @@ import mlx.core as mx
 import pytest
 
 import mlx_lattice
-from mlx_lattice.backend import current_route, dispatch, reference
+from mlx_lattice.backend import reference, route
 from mlx_lattice.backend.metal import selfcheck, shader
 from mlx_lattice.backend.route import Route
 from mlx_lattice.cli import _doctor
 
 
 @pytest.fixture
-def cpu(monkeypatch):
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "cpu")
-    with mx.stream(mx.cpu):
-        yield current_route()
+def cpu(cpu_route):
+    return cpu_route
 
 
 @pytest.fixture
@@ -99,7 +97,7 @@ def test_a_shader_that_fails_only_its_first_use_check_fails(device, only, comman
 
 def test_a_missing_extension_fails(cpu, only, command, monkeypatch):
     only("group_by")
-    monkeypatch.setattr(dispatch, "_cpu_route", lambda: reference.ROUTE)
+    monkeypatch.setattr(route, "_load", lambda name: reference.ROUTE)
     status, text = command("doctor")
     assert status == 1
     assert "extension did not load" in text

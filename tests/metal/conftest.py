@@ -4,17 +4,17 @@ import mlx.core as mx
 import pytest
 
 from metal.emulator import emulated, unavailable_reason
+from mlx_lattice.backend import using_route
 from mlx_lattice.backend.metal import selfcheck
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device():
     """The Metal route as users get it: on an Apple GPU, or else emulated."""
     on_mac = mx.metal.is_available()
     if not on_mac and (reason := unavailable_reason()):
         pytest.skip(reason)
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "metal")
-    with nullcontext() if on_mac else emulated() as counters:
+    with nullcontext() if on_mac else emulated() as counters, using_route("metal"):
         yield counters
 
 

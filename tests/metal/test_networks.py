@@ -5,7 +5,7 @@ from mlx import nn as mlx_nn
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, backend, nn, ops
-from mlx_lattice.backend import dispatch, reference
+from mlx_lattice.backend import reference, route, using_route
 from mlx_lattice.models import BasicBlock, MinkUNet
 from tests.metal.cases import assert_close, cloud, floats
 from tests.metal.test_route import KERNELS
@@ -36,10 +36,9 @@ def forward_and_backward(n_rows, training):
 
 
 @pytest.mark.parametrize(("n_rows", "training"), [(0, True), (1, False), (7, False), (150, True)])
-def test_a_unet_agrees_with_the_cpu_route(shaders, monkeypatch, n_rows, training):
+def test_a_unet_agrees_with_the_cpu_route(shaders, n_rows, training):
     actual = forward_and_backward(n_rows, training)
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "cpu")
-    with mx.stream(mx.cpu):
+    with using_route("cpu"), mx.stream(mx.cpu):
         assert backend.current_route().name == "cpu"
         assert_close(actual, forward_and_backward(n_rows, training), slack=10)
 
@@ -68,7 +67,10 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_no_operation_quietly_uses_another_route(counts, monkeypatch, operation):
-    monkeypatch.setattr(dispatch, "_cpu_route", lambda: pytest.fail("took the CPU route"))
+    load = route._load
+    monkeypatch.setattr(
+        route, "_load", lambda name: pytest.fail(name) if name == "cpu" else load(name)
+    )
     for name in KERNELS:
         monkeypatch.setattr(reference.ROUTE, name, lambda *_, name=name: pytest.fail(name))
     rng = np.random.default_rng(1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import backend
-from mlx_lattice.backend import Epilogue, reference
+from mlx_lattice.backend import Epilogue, reference, using_route
 from mlx_lattice.backend.metal import selfcheck, shader
 from mlx_lattice.backend.metal.selfcheck import ShaderWarning
 from tests.metal.cases import FLOATS, assert_close, cloud, floats, submanifold
@@ -106,8 +106,7 @@ def test_first_use_inside_grad(edit, broken, monkeypatch):
         warnings.simplefilter("always")
         gradient = mx.grad(lambda x: mx.square(convolve(x)).sum())(feats)
     assert len(caught) == broken
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "reference")
-    with mx.stream(mx.cpu):
+    with using_route("reference"), mx.stream(mx.cpu):
         assert_close(gradient, mx.grad(lambda x: mx.square(convolve(x)).sum())(feats))
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import ops
-from mlx_lattice.backend.morton import curve_order
+from mlx_lattice.backend.primitives.morton import curve_order
 from tests.ops.clouds import HIGHEST, LOWEST, compiled_routes, first_seen, random_rows
 
 

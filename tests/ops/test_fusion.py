@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import backend, fused, ops
-from mlx_lattice.backend import recall
+from mlx_lattice.backend.primitives import recompute
 from tests.oracle import assert_close, normal, tensor
 
 OPERATIONS = [
@@ -44,7 +44,7 @@ def test_a_random_graph(monkeypatch, seed):
         return function(parameters).feats, mx.concatenate([g.flatten() for g in gradients.values()])
 
     want = results(network)
-    monkeypatch.setattr(recall, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(recompute, "SMALLEST_BYTES", 0)
     for got, expected in zip(results(fused(network)), want, strict=True):
         assert_close(got, expected, slack=20)
 

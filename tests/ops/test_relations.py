@@ -167,8 +167,7 @@ def test_traced_rows(route, build):
         assert traced[: plain.size].tolist() == plain.tolist()
 
 
-def test_a_relation_is_lazy_and_shares_the_convolutions_search(monkeypatch):
-    monkeypatch.setenv("MLX_LATTICE_BACKEND", "reference")
+def test_a_relation_is_lazy_and_shares_the_convolutions_search(monkeypatch, reference_route):
     searches = []
     route = backend.current_route()
     search = route.search_table

@@ -8,7 +8,7 @@ import numpy as np
 from mlx_lattice.backend.metal import probes
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, ceil_div
-from mlx_lattice.backend.morton import curve_order
+from mlx_lattice.backend.primitives.morton import curve_order
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.structures import Neighbors, NeighborSearch, RowIndex
 

@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend import reference_search
 from mlx_lattice.backend.metal.tiles import GemmVariant, Tile
+from mlx_lattice.backend.reference import neighbors
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE,
     Epilogue,
@@ -143,7 +143,7 @@ def count_neighbors(width: int) -> Cases:
 
 def nearest_neighbors(width: int) -> Cases:
     for (search,) in count_neighbors(width):
-        offsets = np.cumsum([0, *np.asarray(reference_search.count_neighbors(search))])
+        offsets = np.cumsum([0, *np.asarray(neighbors.count_neighbors(search))])
         yield search, mx.array(offsets, mx.int32), int(offsets[-1]) + 1
 
 

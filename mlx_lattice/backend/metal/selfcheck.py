@@ -19,7 +19,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_lattice._support.version import __version__
+from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal import shader
 from mlx_lattice.backend.metal.device import cache_folder, device_name
 from mlx_lattice.backend.metal.shader import Shader

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.backend.metal.launch import MAX_THREADS_PER_GROUP, launch
-from mlx_lattice.backend.tracing import in_transform
+from mlx_lattice.backend.mlx_internals import in_transform
 
 __all__ = ["Shader", "absent", "ceil_div", "host_ints", "optional", "sources_digest"]
 

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mlx_lattice._support.files import write_text
-from mlx_lattice._support.version import __version__
+from mlx_lattice._util.files import write_text
+from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.device import cache_folder, device_name
 
 __all__ = ["read_tiles", "store_tiles", "stored_tiles", "tiles_path"]

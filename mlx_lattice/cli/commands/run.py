@@ -13,7 +13,7 @@ from typing import Any
 
 from rich.console import Console
 
-from mlx_lattice._support.files import atomic_path
+from mlx_lattice._util.files import atomic_path
 from mlx_lattice.artifact import load_lattice_program
 from mlx_lattice.artifact._dialect import GRAPH_FILE, WEIGHT_FILE
 from mlx_lattice.artifact._replay import replay

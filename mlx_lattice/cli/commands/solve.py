@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 from rich.console import Console
 
-from mlx_lattice._support.extras import require
+from mlx_lattice._util.extras import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

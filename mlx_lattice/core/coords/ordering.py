@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.backend.morton import curve_order, interleave
+from mlx_lattice.backend.primitives.morton import curve_order, interleave
 from mlx_lattice.core._checks import first_true, validate_coords
 from mlx_lattice.core._geometry import Geometry
 from mlx_lattice.core._records import check_vector

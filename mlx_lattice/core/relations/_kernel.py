@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import KernelMap
-from mlx_lattice.backend.edges import count_entries, offsets_of
+from mlx_lattice.backend.primitives.edges import count_entries, offsets_of
 from mlx_lattice.core._checks import checked_rows
 from mlx_lattice.core._records import check_vector
 from mlx_lattice.core.relations import _tables

@@ -6,7 +6,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.backend import KernelMap, edges
+from mlx_lattice.backend import KernelMap
+from mlx_lattice.backend.primitives import edges
 from mlx_lattice.core._limits import check_fits
 from mlx_lattice.core.relations._parts import (
     RelationEdges,

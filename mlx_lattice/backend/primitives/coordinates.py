@@ -4,8 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend.dispatch import current_route
-from mlx_lattice.backend.route import Coarsened, Unique
+from mlx_lattice.backend.route import Coarsened, Unique, current_route
 from mlx_lattice.backend.structures import KernelMap, ParentLinks, RowIndex
 
 

@@ -6,7 +6,7 @@ otherwise an upper bound.
 
 import mlx.core as mx
 
-from mlx_lattice.backend.dispatch import current_route
+from mlx_lattice.backend.route import current_route
 from mlx_lattice.backend.structures import Entries, Neighbors, NeighborSearch
 
 

@@ -1,16 +1,17 @@
 """Per-channel primitives and their gradients: the epilogue, moments and batch normalisation."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend import recall, reference
-from mlx_lattice.backend.autodiff import Operands, defined_by, differentiable, jvp_of
-from mlx_lattice.backend.dispatch import current_route
-from mlx_lattice.backend.shortcuts import by_shortcut
+from mlx_lattice.backend import reference
+from mlx_lattice.backend.mlx_internals import snapshot
+from mlx_lattice.backend.primitives import recompute
+from mlx_lattice.backend.primitives.autodiff import Operands, defined_by, differentiable, jvp_of
+from mlx_lattice.backend.primitives.shortcuts import by_shortcut
+from mlx_lattice.backend.route import current_route
 from mlx_lattice.backend.structures import Activation, Epilogue, accumulator
 
 
@@ -181,20 +182,20 @@ def batch_normalize(
     """
     if not values.size:
         return standardize(values, moments, eps, epilogue)
-    if not recall.is_worth_dropping(values):
+    if not recompute.is_worth_dropping(values):
         return _batch_normalize(values, moments, eps, epilogue)
     residual = epilogue.residual
-    added = None if residual is None else recall.recipe_of(residual)
+    added = None if residual is None else recompute.recipe_of(residual)
     passes = 1 + added.passes if added else 1
-    if passes > recall.MOST_PASSES or (residual is not None and added is None):
+    if passes > recompute.MOST_PASSES or (residual is not None and added is None):
         result = _batch_normalize(values, moments, eps, epilogue)
-        kept = copy.copy(result)
-        recall.offer(result, lambda: kept, 0)
+        kept = snapshot(result)
+        recompute.offer(result, lambda: kept, 0)
         return result
     recall_residual = added.compute if added else None
     # Copies, since writing to an array rebinds the caller's object.
-    own, mean, variance = map(copy.copy, (values, *moments))
-    scale, shift = copy.copy(epilogue.scale), copy.copy(epilogue.shift)
+    own, mean, variance = map(snapshot, (values, *moments))
+    scale, shift = snapshot(epilogue.scale), snapshot(epilogue.shift)
     activation = epilogue.activation
 
     @functools.cache
@@ -203,10 +204,10 @@ def batch_normalize(
         return _batch_normalize(own, (mean, variance), eps, tail)
 
     def output_of(primal: mx.array, output: mx.array) -> mx.array:
-        return again() if recall.is_same_node(primal, own) else output
+        return again() if recompute.is_same_node(primal, own) else output
 
     result = _batch_normalize(values, moments, eps, epilogue, output_of)
-    recall.offer(result, again, passes)
+    recompute.offer(result, again, passes)
     return result
 
 

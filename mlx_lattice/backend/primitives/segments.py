@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_lattice.backend.autodiff import Operands, differentiable
-from mlx_lattice.backend.coordinates import group_by, neighbor_table
-from mlx_lattice.backend.dispatch import current_route
+from mlx_lattice.backend.primitives.autodiff import Operands, differentiable
+from mlx_lattice.backend.primitives.coordinates import group_by, neighbor_table
+from mlx_lattice.backend.route import current_route
 from mlx_lattice.backend.structures import (
     KernelMap,
     ParentLinks,

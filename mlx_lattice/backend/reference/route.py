@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
-from mlx_lattice.backend import reference_search
+from mlx_lattice.backend.reference import neighbors
 from mlx_lattice.backend.route import Route, Unique
 from mlx_lattice.backend.structures import (
     Epilogue,
@@ -92,8 +92,8 @@ def _segment_sum(entries: mx.array, segments: Segments) -> mx.array:
 class ReferenceRoute(Route):
     name = "reference"
 
-    count_neighbors = staticmethod(reference_search.count_neighbors)
-    nearest_neighbors = staticmethod(reference_search.nearest_neighbors)
+    count_neighbors = staticmethod(neighbors.count_neighbors)
+    nearest_neighbors = staticmethod(neighbors.nearest_neighbors)
 
     def unique_rows(self, rows: mx.array, mask: mx.array | None) -> Unique:
         numbers = mx.arange(rows.shape[0], dtype=mx.int32)

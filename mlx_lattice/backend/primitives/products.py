@@ -7,16 +7,22 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend import recall
-from mlx_lattice.backend.autodiff import Operands, bilinear_jvp, differentiable, jvp_of, vjp_of
-from mlx_lattice.backend.channels import (
+from mlx_lattice.backend.primitives import recompute
+from mlx_lattice.backend.primitives.autodiff import (
+    Operands,
+    bilinear_jvp,
+    differentiable,
+    jvp_of,
+    vjp_of,
+)
+from mlx_lattice.backend.primitives.channels import (
     channel_affine,
     channel_sums,
     epilogue_jvp,
     epilogue_vjp,
     widened,
 )
-from mlx_lattice.backend.dispatch import current_route
+from mlx_lattice.backend.route import current_route
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE,
     Epilogue,
@@ -59,8 +65,8 @@ def gather_gemm(
     else:
         stored, packing = (weight, None, None), None
 
-    recipes = [recall.recipe_of(part) for part in parts]
-    learns_first = packing is None and any(recipes) and recall.is_being_learned(stored[0])
+    recipes = [recompute.recipe_of(part) for part in parts]
+    learns_first = packing is None and any(recipes) and recompute.is_being_learned(stored[0])
 
     def weight_of(o: Operands) -> Weight:
         if packing is None:
@@ -86,7 +92,7 @@ def gather_gemm(
     def vjp(
         over: KernelMap | None, o: Operands, cotangents: Operands, outputs: Operands
     ) -> Operands:
-        inputs, matrix = list(map(recall.recalled, o[:count], recipes)), weight_of(o)
+        inputs, matrix = list(map(recompute.recalled, o[:count], recipes)), weight_of(o)
         cotangent, others = epilogue_vjp(
             cotangents[0], outputs[0], epilogue_of(o), lambda: gather_gemm(inputs, matrix, over)
         )
@@ -96,7 +102,7 @@ def gather_gemm(
         if packing is not None:
             line = [part.astype(learned.dtype) for part in o[count + 1 : count + 3]]
             of_stored = (None, *vjp_of(unpacking(o), line, [learned]))
-        of_inputs = recall.after(cotangent, learned) if learns_first else cotangent
+        of_inputs = recompute.after(cotangent, learned) if learns_first else cotangent
         return [*_input_gradients(of_inputs, matrix, over, widths), *of_stored, *others]
 
     def jvp(over: KernelMap | None, o: Operands, tangents: Operands) -> Sequence[mx.array]:

@@ -4,15 +4,20 @@ A normalised activation is one cheap pass away from values that the backward pas
 it is computed again there and not kept. Neither that nor `after` changes any result.
 """
 
-import copy
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_lattice.backend.autodiff import differentiable
-from mlx_lattice.backend.tracing import graph_probe, in_transform
+from mlx_lattice.backend.mlx_internals import (
+    can_see_graph,
+    in_transform,
+    is_differentiated,
+    node_of,
+    snapshot,
+)
+from mlx_lattice.backend.primitives.autodiff import differentiable
 
 # Below this, an array is not worth the extra nodes in the graph.
 SMALLEST_BYTES = 1 << 20
@@ -38,23 +43,23 @@ _recipes: dict[int, Recipe] = {}
 
 
 def is_worth_dropping(array: mx.array) -> bool:
-    return array.nbytes >= SMALLEST_BYTES and in_transform() and graph_probe() is not None
+    return array.nbytes >= SMALLEST_BYTES and in_transform() and can_see_graph()
 
 
 def is_same_node(left: mx.array, right: mx.array) -> bool:
     """False in a rule whose graph has been rebuilt, by ``mx.compile`` or ``mx.vmap``."""
-    return graph_probe().identity_of(left) == graph_probe().identity_of(right)
+    return node_of(left) == node_of(right)
 
 
 def offer(array: mx.array, compute: Callable[[], mx.array], passes: int) -> None:
     """Let those who read ``array`` use ``compute`` in their gradients, while it lives."""
-    key = graph_probe().identity_of(array)
-    _recipes[key] = Recipe(copy.copy(array), compute, passes)
+    key = node_of(array)
+    _recipes[key] = Recipe(snapshot(array), compute, passes)
     weakref.finalize(array, _recipes.pop, key, None)
 
 
 def recipe_of(array: mx.array) -> Recipe | None:
-    return _recipes.get(graph_probe().identity_of(array)) if _recipes else None
+    return _recipes.get(node_of(array)) if _recipes else None
 
 
 def recalled(primal: mx.array, recipe: Recipe | None) -> mx.array:
@@ -70,7 +75,7 @@ def is_being_learned(weight: mx.array) -> bool:
     MLX does not say which arguments it differentiates, so this is asked only beside a batch norm
     that is training. A wrong guess computes a gradient that nobody reads.
     """
-    return graph_probe().is_differentiated(weight)
+    return is_differentiated(weight)
 
 
 def after(array: mx.array, earlier: mx.array) -> mx.array:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.backend.mlx_internals import settle
 from mlx_lattice.backend.structures import Neighbors, NeighborSearch, RowIndex
-from mlx_lattice.backend.tracing import settle
 
 _BLOCK = 64
 _PAIRS_AT_ONCE = 1 << 20

@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import in_transform
 from mlx_lattice.backend.structures import KernelMap, Segments
-from mlx_lattice.backend.tracing import in_transform
 
 Operands = Sequence[Any]
 """Arrays, with None for those that are absent."""

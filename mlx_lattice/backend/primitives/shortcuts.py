@@ -6,8 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend.autodiff import Operands, defined_by, differentiable, jvp_of, vjp_of
-from mlx_lattice.backend.dispatch import current_route
+from mlx_lattice.backend.primitives.autodiff import (
+    Operands,
+    defined_by,
+    differentiable,
+    jvp_of,
+    vjp_of,
+)
+from mlx_lattice.backend.route import current_route
 
 _DTYPES = (mx.float32, mx.float16, mx.bfloat16)
 

@@ -8,7 +8,8 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from mlx_lattice import SparseTensor, backend, nn
-from mlx_lattice.backend import NO_EPILOGUE, recall
+from mlx_lattice.backend import NO_EPILOGUE
+from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.models import MinkUNet
 from tests.backend.test_routes import cloud, ints, normal
 
@@ -56,7 +57,7 @@ TRANSFORMS = {
 def test_gradients_do_not_depend_on_it(monkeypatch, name):
     results = []
     for smallest in (0, 1 << 60):
-        monkeypatch.setattr(recall, "SMALLEST_BYTES", smallest)
+        monkeypatch.setattr(recompute, "SMALLEST_BYTES", smallest)
         loss, parameters = training_problem(60, 4)
         gradients = tree_flatten(TRANSFORMS[name](loss)(parameters))
         results.append(np.concatenate([np.ravel(array) for _, array in gradients]))
@@ -66,7 +67,7 @@ def test_gradients_do_not_depend_on_it(monkeypatch, name):
 def test_it_holds_less_and_leaves_nothing_behind(monkeypatch):
     held = []
     for smallest in (0, 1 << 60):
-        monkeypatch.setattr(recall, "SMALLEST_BYTES", smallest)
+        monkeypatch.setattr(recompute, "SMALLEST_BYTES", smallest)
         loss, parameters = training_problem(2000, 16)
         gc.collect()
         mx.synchronize()
@@ -76,14 +77,14 @@ def test_it_holds_less_and_leaves_nothing_behind(monkeypatch):
         mx.synchronize()
         held.append(mx.get_active_memory() - before)
         del value, gradients, loss
-        assert not recall._recipes
+        assert not recompute._recipes
     assert held[0] < 0.75 * held[1]
 
 
 def test_only_a_learned_weight_has_its_gradient_hurried(monkeypatch):
-    monkeypatch.setattr(recall, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(recompute, "SMALLEST_BYTES", 0)
     hurried = []
-    monkeypatch.setattr(recall, "after", lambda array, _: hurried.append(True) or array)
+    monkeypatch.setattr(recompute, "after", lambda array, _: hurried.append(True) or array)
     x, weight = mx.ones((3, 2)), mx.ones((2, 1, 2))
 
     def loss(x, weight):

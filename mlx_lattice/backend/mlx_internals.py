@@ -1,0 +1,171 @@
+"""Everything that we assume of MLX beyond its documentation.
+
+``tests/backend/test_mlx_internals.py`` has a test for each assumption, so a release of MLX that
+breaks one fails there by name.
+"""
+
+import copy
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+
+
+class Constant(int):
+    """An object that MLX's transforms carry along, beside the arrays of their arguments.
+
+    Transforms look inside tuples, lists and dicts, and rebuild a tuple that has ``_fields`` as
+    ``cls(*items)``. Of other values ``mx.compile`` takes only numbers and text. It passes them on
+    as they are, attributes included, and traces again whenever their value differs.
+    """
+
+
+def snapshot(array: Any) -> Any:
+    """An array with the present values of ``array``, at no cost. None stays None.
+
+    Writing to an ``mx.array`` binds that Python object to a new node of the graph, and leaves the
+    old node, which the copy holds, as it was.
+    """
+    return array if array is None else array.__copy__()
+
+
+@functools.cache
+def _graph_probe() -> Any:
+    """The C++ extension, which sees more of MLX's graph than Python does; None if it is missing."""
+    try:
+        return importlib.import_module("mlx_lattice.backend.cpu.extension").native
+    except ImportError:
+        return None
+
+
+def can_see_graph() -> bool:
+    """Whether `node_of` and `is_differentiated` work, and `in_transform` is exact."""
+    return _graph_probe() is not None
+
+
+def in_transform() -> bool:
+    """Whether one of MLX's transforms may be tracing the caller."""
+    probe = _graph_probe()
+    return probe is None or probe.in_transform()
+
+
+def node_of(array: mx.array) -> int:
+    """Names the node of the graph that ``array`` stands for, as long as that node lives."""
+    return _graph_probe().identity_of(array)
+
+
+def is_differentiated(array: mx.array) -> bool:
+    """Whether ``array`` is an argument of ``mx.grad``, or a view or a cast of one."""
+    return _graph_probe().is_differentiated(array)
+
+
+def settle(*trees: Any) -> bool:
+    """Start evaluating the arrays in ``trees``; return False if they are traced and cannot be.
+
+    Whatever is cached must be settled: a lazy array cannot be evaluated by another thread, and it
+    keeps its whole graph alive. MLX tells that an array is traced only by the text of an exception.
+    """
+    require_unforked()
+    try:
+        try:
+            mx.async_eval(trees)
+        except ValueError:
+            # Under mx.grad, what depends on a differentiated input evaluates only in this way.
+            mx.eval(trees)
+    except ValueError as error:
+        if "transformation" not in str(error):
+            raise
+        return False
+    except RuntimeError as error:
+        if "without a primitive" not in str(error):
+            raise
+        raise ValueError(
+            "These coordinates were traced by mx.compile and have left the compiled function "
+            "inside a SparseTensor. Return coords, feats and active_rows from it instead, and "
+            "build the tensor outside."
+        ) from None
+    return True
+
+
+def read_back(array: mx.array) -> np.ndarray | None:
+    """The values of ``array`` on the host, or None if it is traced. This waits for the device."""
+    return np.asarray(array) if settle(array) else None
+
+
+_is_stranded = False
+
+
+def _after_fork() -> None:
+    """MLX computes in worker threads, which a fork does not copy.
+
+    In the child, any array that belongs to one of the parent's streams would wait for ever.
+    """
+    global _is_stranded
+    if sys.platform == "darwin":
+        # Even a new stream would touch Metal, which does not survive a fork.
+        _is_stranded = True
+        return
+    # The child's own arrays get a live stream, whose number also tells whether the parent had any.
+    stream = mx.new_stream(mx.cpu)
+    mx.set_default_stream(stream)
+    _is_stranded = stream_number(stream) > 0
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def stream_number(stream: mx.Stream) -> int:
+    """How many streams were made before this one. Only its ``repr`` shows that."""
+    return int(repr(stream).rstrip(")").rpartition(" ")[2])
+
+
+def require_unforked() -> None:
+    """Turn the hang that awaits a forked child into an error."""
+    if _is_stranded:
+        raise RuntimeError(
+            "This process was forked after MLX had started, and MLX's threads do not survive a "
+            "fork. Start workers with multiprocessing.get_context('spawn')."
+        )
+
+
+def gelu_form(module: mlx.nn.GELU) -> str:
+    """The ``approx`` argument that the module was made with."""
+    return module._approx
+
+
+def leaky_slope(module: mlx.nn.LeakyReLU) -> float:
+    """The ``negative_slope`` argument that the module was made with."""
+    return module._negative_slope
+
+
+def dropout_rate(module: mlx.nn.Dropout) -> float:
+    """The ``p`` argument that the module was made with."""
+    return 1 - module._p_1
+
+
+def set_training(module: mlx.nn.Module, mode: bool) -> None:
+    """Set the mode of this module, and not that of its children as ``train`` does."""
+    module._training = mode
+
+
+def shallow_copy(module: Any) -> Any:
+    """A module with the same arrays and children, which can be frozen apart from the original."""
+    copied = copy.copy(module)
+    copied._no_grad = set(module._no_grad)
+    return copied
+
+
+class Described:
+    """Makes ``repr`` of an ``mlx.nn.Module`` show `extra_repr`. List it before that base."""
+
+    def extra_repr(self) -> str:
+        """The settings that ``repr`` shows."""
+        return ""
+
+    def _extra_repr(self) -> str:
+        return self.extra_repr()
