@@ -23,8 +23,9 @@ import rich.table
 
 import mlx_lattice
 from mlx_lattice import SparseTensor, backend
-from mlx_lattice.core._linking import link
-from mlx_lattice.core.relations.specs import KernelSpec
+from mlx_lattice.core.tensor import layout_of
+from mlx_lattice.engine.kernel import KernelSpec
+from mlx_lattice.engine.output_rows import link
 from mlx_lattice.io import read_points
 
 THREADS_VARIABLE = "MLX_LATTICE_NUM_THREADS"
@@ -107,7 +108,7 @@ def random_tensor(coords: np.ndarray, channels: int, dtype: mx.Dtype = mx.float3
 
 
 def submanifold_map(x: SparseTensor, size: int = 3) -> backend.KernelMap:
-    return link(x._layout, KernelSpec(size), "submanifold")[1]
+    return link(layout_of(x), KernelSpec(size), "submanifold")[1]
 
 
 def count_edges(coords: np.ndarray, size: int = 3) -> int:

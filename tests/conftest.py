@@ -57,6 +57,22 @@ def cpu_route(on_cpu):
 
 
 @pytest.fixture
+def kernels(cpu_route, monkeypatch):
+    """The names of the kernels that pass over features, in the order in which they are called."""
+    called = []
+
+    def record(name, kernel):
+        monkeypatch.setattr(cpu_route, name, lambda *a: called.append(name) or kernel(*a))
+
+    for name in ("gather_gemm", "channel_affine", "channel_moments"):
+        record(name, getattr(cpu_route, name))
+    concatenate = cpu_route.shortcuts["concatenate"]
+    copying = lambda *a: called.append("concatenate") or concatenate(*a)  # noqa: E731
+    monkeypatch.setitem(cpu_route.shortcuts, "concatenate", copying)
+    return called
+
+
+@pytest.fixture
 def reference_route():
     with using_route("reference"):
         yield current_route()

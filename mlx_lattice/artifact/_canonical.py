@@ -8,8 +8,8 @@ import numpy as np
 
 from mlx_lattice.artifact._dialect import PACKED_PARTS
 from mlx_lattice.core import KernelSpec, QuantizedWeight
-from mlx_lattice.core._window import window_of
-from mlx_lattice.ops._convolve import AnyWeight, by_taps
+from mlx_lattice.core.quantized import AnyWeight, taps_of
+from mlx_lattice.engine.kernel import window_of
 
 
 def storable(weight: AnyWeight, dtype: mx.Dtype) -> AnyWeight:
@@ -58,7 +58,7 @@ def cube_weight(
             }
             parts |= {"kernel_size": cube.size, "layout": "dense_5d"}
             return dataclasses.replace(weight, **parts)
-    taps = by_taps(weight, spec)
+    taps = taps_of(weight, spec)
     dense = taps if isinstance(taps, mx.array) else taps.unpack()
     out_channels, _, reads = dense.shape
     if groups > 1:

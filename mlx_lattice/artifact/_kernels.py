@@ -16,13 +16,14 @@ from mlx_lattice import backend, ops
 from mlx_lattice.artifact._weights import Weight
 from mlx_lattice.artifact.plan import PlanOperation
 from mlx_lattice.core import KernelSpec, SparseTensor
-from mlx_lattice.core._checks import first_true, narrow, validate_coords
-from mlx_lattice.core._linking import Family
-from mlx_lattice.core._points import check_points, locate
 from mlx_lattice.core.coords.quantization import point_map
-from mlx_lattice.ops import _linear
-from mlx_lattice.ops._activations import activate
-from mlx_lattice.ops._convolve import convolve
+from mlx_lattice.core.tensor import layout_of
+from mlx_lattice.engine.checks import first_true, narrow, validate_coords
+from mlx_lattice.engine.kernel import Family
+from mlx_lattice.engine.points import check_points, locate
+from mlx_lattice.ops.conv import convolve
+from mlx_lattice.ops.feature.activations import activate
+from mlx_lattice.ops.feature.dense import project
 
 Kernel = Callable[..., Any]
 
@@ -49,7 +50,7 @@ def plain(value: Any) -> Any:
         x = value.tensor
         if x.stride == (1, 1, 1) and x.coords.dtype == mx.int32:
             return x.coords
-        return narrow(x.physical_coords, "physical coords", x._layout.geometry.size or 0)
+        return narrow(x.physical_coords, "physical coords", layout_of(x).geometry.size or 0)
     if isinstance(value, Weight):
         if value.bits:
             raise ValueError(f"packed weight {value.key!r} can only feed a convolution or linear.")
@@ -60,13 +61,13 @@ def plain(value: Any) -> Any:
 def decompose(x: SparseTensor) -> tuple[Any, Any, mx.array]:
     """Coordinates, features and active count."""
     # Sparse operations clear padding, which dense ones must leave alone.
-    return Coords(x), x.feats if x._layout.geometry.is_padded else Features(x), x.active_rows
+    return Coords(x), x.feats if layout_of(x).geometry.is_padded else Features(x), x.active_rows
 
 
 def _with_features(x: SparseTensor, features: Any) -> SparseTensor:
     if isinstance(features, Features):
         source = features.tensor
-        sizes = {each._layout.declared_batch_size for each in (x, source)}
+        sizes = {layout_of(each).declared_batch_size for each in (x, source)}
         if source.same_coords(x) and len(sizes) == 1:
             return source
     return ops.replace_feature(x, plain(features))
@@ -160,7 +161,7 @@ def _devoxelize(
     # The format's nearest voxel is floor(u + 0.5), where ops.devoxelize reads floor(u).
     shift = 0.5 if interpolation == "nearest" else 0.0
     located = locate(points, attrs["voxel_size"], attrs["origin"], batches, active, shift=shift)
-    reader = point_map(located, voxels._layout.geometry, interpolation)
+    reader = point_map(located, layout_of(voxels).geometry, interpolation)
     return ops.devoxelize(points, voxels, point_voxel_map=reader)
 
 
@@ -204,7 +205,7 @@ _KERNELS: dict[str, Kernel] = {
     "global_pool": _global_pool,
     "voxelize": _on_arrays(_voxelize),
     "devoxelize": _on_arrays(_devoxelize),
-    "linear": _on_features(_linear.linear, _linear.linear_features),
+    "linear": _on_features(project, project),
     "activation": _on_features(activate, ops.activation),
     "batch_norm": _on_features(_batch_norm, ops.batch_norm_features),
     "layer_norm": _on_arrays(ops.layer_norm_features),

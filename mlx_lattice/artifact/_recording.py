@@ -12,6 +12,7 @@ from mlx_lattice.artifact._builder import GraphBuilder, InexpressibleError, Valu
 from mlx_lattice.artifact._mlx_graph import Node, folded, graph_of
 from mlx_lattice.artifact._syntax import SparseType, TensorType
 from mlx_lattice.core import QuantizedWeight, SparseTensor
+from mlx_lattice.core.tensor import layout_of
 
 COORDS_TYPE = TensorType((None, 4), "i32")
 COUNT_TYPE = TensorType((1,), "i32")
@@ -43,7 +44,7 @@ def is_traced(node: Node) -> bool:
 
 
 def _rows_key(x: SparseTensor) -> tuple[Any, ...]:
-    return id(x.coords), x.stride, x._layout.geometry.size
+    return id(x.coords), x.stride, layout_of(x).geometry.size
 
 
 class Recording:

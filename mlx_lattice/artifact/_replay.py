@@ -8,6 +8,7 @@ import numpy as np
 from mlx_lattice.artifact._kernels import Coords, plain
 from mlx_lattice.artifact.runtime import LatticeProgram
 from mlx_lattice.core import SparseTensor
+from mlx_lattice.core.tensor import layout_of
 
 
 def _narrowed(name: str, array: mx.array, *, is_points: bool) -> mx.array:
@@ -33,7 +34,7 @@ def replay(program: LatticeProgram, inputs: Mapping[str, mx.array]) -> dict[str,
     ):
         name = output.abi_name
         if isinstance(result, SparseTensor):
-            count = result._layout.geometry.size
+            count = layout_of(result).geometry.size
             arrays[f"{name}.coords"] = plain(Coords(result))[:count]
             arrays[f"{name}.features"] = result.feats[:count]
             arrays[f"{name}.active"] = result.active_rows

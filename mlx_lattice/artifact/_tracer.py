@@ -13,15 +13,15 @@ from mlx_lattice.artifact._raw_ops import RawOps, compose_affine
 from mlx_lattice.artifact._recording import COUNT_TYPE, Recording, is_traced
 from mlx_lattice.artifact._syntax import TensorType
 from mlx_lattice.core import KernelSpec, QuantizedWeight, SparseTensor
-from mlx_lattice.core._points import floats_per_axis
-from mlx_lattice.core._window import window_of
-from mlx_lattice.core.tensor import wrap
+from mlx_lattice.core.tensor import layout_of, wrap
 from mlx_lattice.core.types import triple
+from mlx_lattice.engine.kernel import window_of
+from mlx_lattice.engine.points import floats_per_axis
 from mlx_lattice.ops.fusion import resolved
 
 # These only repackage arrays, which are looked up when they are used.
 _REPACKAGING: dict[str, Callable[..., bool]] = {
-    "replace_feature": lambda **_: True,
+    "with_feats": lambda **_: True,
     "cast_features": lambda x, dtype: x.dtype == dtype,
     "sparse_from_coordinates": lambda duplicate_reduction, **_: duplicate_reduction == "none",
 }
@@ -47,7 +47,7 @@ def _tiles_space(cube: KernelSpec, places: Any) -> bool:
 
 
 class Tracer:
-    """The hook of `ops._intercept`. Its method ``_on_NAME`` records the operation ``NAME``.
+    """The hook of `engine.hooks`. Its method ``_on_NAME`` records the operation ``NAME``.
 
     Args:
         recording: Where the graph goes.
@@ -95,7 +95,7 @@ class Tracer:
         may use again. So the result of plain MLX operations is replaced by noise.
         """
         if isinstance(argument, SparseTensor):
-            return wrap(argument._layout, self._inspected(argument.feats))
+            return wrap(layout_of(argument), self._inspected(argument.feats))
         if isinstance(argument, QuantizedWeight):
             self._nodes[id(argument)] = self._recording.graph(argument.weight)
         elif isinstance(argument, mx.array):
@@ -128,7 +128,7 @@ class Tracer:
         if not isinstance(active, Value):
             active = self._added_input(coords, "active_rows")
         value = recording.make([coords, self._dense(x), active], x.stride)
-        recording.define(wrap(x._layout, mx.zeros(x.shape, x.dtype)), value)
+        recording.define(wrap(layout_of(x), mx.zeros(x.shape, x.dtype)), value)
         return value
 
     def _target(self, result: SparseTensor) -> Value:
@@ -231,7 +231,7 @@ class Tracer:
             result = self._recording.sparse_op(name, [result, other], result, **attrs)
         return result
 
-    def _on_sparse_binary_op(self, result: Any, lhs: Any, rhs: Any, **attrs: Any) -> Value:
+    def _on_combine(self, result: Any, lhs: Any, rhs: Any, **attrs: Any) -> Value:
         return self._joined("sparse.binary", [lhs, rhs], **attrs)
 
     def _on_union(self, result: Any, tensors: Any) -> Value:
@@ -257,11 +257,9 @@ class Tracer:
         affine = compose_affine(op, 1.0, 0.0, mx.array(scalar, mx.float32), reflected)
         return self._recording.affine(self._dense(x), *affine)
 
-    def _on_linear(self, result: Any, x: Any, weight: Any, bias: Any) -> Value:
+    def _on_project(self, result: Any, x: Any, weight: Any, bias: Any) -> Value:
         stored, biases = storable(weight, x.dtype), self._bias(bias, x.dtype)
         return self._recording.linear(self._dense(x), self._key(weight), stored, *biases)
-
-    _on_linear_features = _on_linear
 
     def _on_activation(self, result: Any, x: Any, kind: str, **options: Any) -> Value:
         return self._recording.activation(self._dense(x), kind, **options)

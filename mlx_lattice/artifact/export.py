@@ -23,7 +23,8 @@ from mlx_lattice.artifact._tracer import Tracer, added_input_values
 from mlx_lattice.artifact.io import LatticeArtifact, save_lattice_artifact
 from mlx_lattice.artifact.runtime import LatticeProgram, load_lattice_program
 from mlx_lattice.core import SparseTensor
-from mlx_lattice.ops._intercept import intercepting
+from mlx_lattice.core.tensor import layout_of
+from mlx_lattice.engine.hooks import intercepting
 
 __all__ = ["export_lattice_artifact"]
 
@@ -87,7 +88,11 @@ def _checked_trace(subject: "_Subject") -> LatticeArtifact:
 def _require_no_history(subject: "_Subject", expected: dict[str, Any]) -> None:
     """A strided tensor remembers the finer rows that it came from; an artifact does not."""
     for name, x in subject.given.items():
-        if isinstance(x, mx.array) or x._layout.ancestor is None or x._layout.geometry.is_padded:
+        if (
+            isinstance(x, mx.array)
+            or layout_of(x).ancestor is None
+            or layout_of(x).geometry.is_padded
+        ):
             continue
         inputs = _probes.copied(subject.inputs) | {name: x.replace(feats=mx.array(x.feats))}
         results = subject.outputs(inputs)
@@ -293,7 +298,7 @@ def _mismatch(want: Any, got: Any, allowed_share: float) -> str | None:
 
 
 def _active_part(x: SparseTensor) -> tuple[np.ndarray, np.ndarray]:
-    count = x._layout.geometry.size
+    count = layout_of(x).geometry.size
     coords = np.asarray(x.physical_coords)[:count]
     order = np.lexsort(coords.T)  # Row order is not part of the format.
     return coords[order], np.asarray(x.feats)[order]

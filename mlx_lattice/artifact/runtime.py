@@ -12,7 +12,7 @@ from mlx_lattice.artifact._dialect import LAYOUTS
 from mlx_lattice.artifact._verifier import verified
 from mlx_lattice.artifact.io import LatticeArtifact, load_lattice_artifact
 from mlx_lattice.artifact.plan import PlanOperation, RuntimePlan, _plan_of
-from mlx_lattice.core.tensor import wrap
+from mlx_lattice.core.tensor import layout_of, wrap
 
 __all__ = [
     "LatticeProgram",
@@ -108,7 +108,9 @@ class LatticeProgram:
             for label in step.dead:
                 del values[label]
             for label in step.support_only:
-                values[label] = wrap(values[label]._layout, mx.zeros((values[label].capacity, 0)))
+                values[label] = wrap(
+                    layout_of(values[label]), mx.zeros((values[label].capacity, 0))
+                )
             if step.op.definition.name == "activation":
                 # Nothing fuses past here. Left to grow, a chain is cut at a worse place.
                 _kernels.plain(values.get(step.op.results[0]))

@@ -20,6 +20,7 @@ Activation = Literal["relu", "silu"]
 Reduction = Literal["sum", "mean", "max"]
 
 _Value = TypeVar("_Value")
+_MISSING: Any = object()
 
 
 class Cached:
@@ -35,12 +36,13 @@ class Cached:
         a cycle would leave the memory to the cycle collector.
         """
         key = (build, *args)
-        if key not in self._cache:
+        value = self._cache.get(key, _MISSING)
+        if value is _MISSING:
             value = build(self, *args)
             if not self.traced:
                 settle(value)
             self._cache[key] = value
-        return self._cache[key]
+        return value
 
 
 class RowIndex(Cached):

@@ -1,5 +1,6 @@
 """Coordinates, relations and the tensors that carry features on them."""
 
+from mlx_lattice.core import migration as migration, pickling as pickling
 from mlx_lattice.core.coords import (
     CoordinateManager,
     CoordinateMapKey,

@@ -9,68 +9,47 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import first_true, require_float
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._layout import Layout, layout_for
-from mlx_lattice.core._merging import Merge, Merged
-from mlx_lattice.core._points import (
+from mlx_lattice.backend.mlx_internals import Constant
+from mlx_lattice.core.coords.manager import CoordinateManager
+from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
+from mlx_lattice.engine.checks import PerAxis, check_feats, per_axis, require_float
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.identity import Identity
+from mlx_lattice.engine.joins import Merge, Merged
+from mlx_lattice.engine.layout import Layout, layout_for
+from mlx_lattice.engine.points import (
     FloatPerAxis,
     Located,
     Points,
-    check_points,
-    containing_rows,
-    corner_rows,
-    corners,
+    corner_cells,
     infer_batch_size,
-    is_float64,
-    locate,
+    locate_batched,
+    point_reader,
 )
-from mlx_lattice.core.coords.manager import CoordinateManager
-from mlx_lattice.core.tensor import SparseTensor, check_feats, require_tensor, wrap
-from mlx_lattice.core.types import PerAxis, per_axis
 
 __all__ = ["TensorField"]
+
 
 _serials = itertools.count(1)
 
 
-def locate_batched(
-    coords: Points, voxel_size: FloatPerAxis = 1.0, origin: FloatPerAxis = 0.0, name: str = "coords"
-) -> Located:
-    """`locate` for ``(N, 1 + D)`` floats whose first column is the batch index."""
-    check_points(coords, None, name)
-    values = np.asarray(coords) if is_float64(coords) else coords
-    batch = locate(values[:, :1], name=f"the batch column of {name}")
-    row = first_true(batch.fractions[:, 0] != 0)
-    if row is not None:
-        raise ValueError(
-            f"{name} row {row} has batch index {values[row, 0].item()}; the first column must "
-            f"hold whole batch indices, before the positions."
-        )
-    return locate(values[:, 1:], voxel_size, origin, batch.cells[:, 1], name=name)
-
-
-class _Cloud(int):
-    """A field's points and all that is derived from them; an int, as `Handle` is."""
+class Cloud(Constant):
+    """A field's points and all that is derived from them."""
 
     arguments: tuple[Any, ...]
     located: Located
     levels: dict[tuple[Any, ...], tuple[Layout, Any]]
     readers: weakref.WeakKeyDictionary[Geometry, dict[Any, backend.Segments]]
 
-    def __new__(cls, coords: Points, *arguments: Any) -> _Cloud:
+    def __new__(cls, coords: Points, *arguments: Any) -> Cloud:
         cloud = super().__new__(cls, next(_serials))
         cloud.located = locate_batched(coords, *arguments[:2])
         backend.settle(cloud.located)
         cloud.arguments = (copy.copy(coords), *arguments)
         cloud.levels, cloud.readers = {}, weakref.WeakKeyDictionary()
         return cloud
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Cloud, self.arguments
 
     def level(
         self, stride: PerAxis, build: Callable[[Located], tuple[Geometry, Any]]
@@ -80,49 +59,23 @@ class _Cloud(int):
         if (strides, build) not in self.levels:
             geometry, filler = build(self.located.coarsened(strides))
             batch_size, manager = self.arguments[3:]
-            support = manager._adopt(geometry, strides)
-            layout = layout_for(support, infer_batch_size(geometry, batch_size))
+            identity = Identity.of_geometry(manager, geometry, strides)
+            layout = layout_for(identity, infer_batch_size(geometry, batch_size))
             self.levels[strides, build] = layout, filler
         return self.levels[strides, build]
 
     def reader(self, x: SparseTensor, *, linear: bool) -> backend.Segments:
         """The rows of ``x`` that each point reads."""
-        layout = require_tensor(x)
+        layout = layout_of(x)
         known = self.readers.setdefault(layout.geometry, {})
         if (layout.stride, linear) not in known:
             known[layout.stride, linear] = point_reader(self.located, layout, linear=linear)
         return known[layout.stride, linear]
 
 
-def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.Segments:
-    geometry, ndim = layout.geometry, located.fractions.shape[1]
-    if ndim != geometry.ndim:
-        raise ValueError(
-            f"The points have {ndim} spatial axes after the batch column, and the tensor has "
-            f"{geometry.ndim}; they must have the same number."
-        )
-    located = located.coarsened(layout.stride)
-    if not linear:
-        return backend.segments_from_table(containing_rows(located, geometry), geometry.capacity)
-    rows, weights = corner_rows(located, geometry)
-    places = backend.RowIndex(located.cells)
-    return backend.segments_from_table(rows, geometry.capacity, weights, places)
-
-
 def _own_cells(located: Located) -> tuple[Geometry, Merged]:
     merged = Merged(located.cells, located.mask)
     return merged.geometry, merged
-
-
-def _corner_cells(located: Located) -> tuple[Geometry, backend.Segments]:
-    cells, weights, valid = corners(located)
-    row = None if located.mask is not None else first_true(~valid.all(axis=1))
-    if row is not None:
-        raise ValueError(f"A corner of point {row} overflows the int32 range; move the origin.")
-    merged = Merged(cells.flatten(0, 1), valid.flatten())
-    table = merged.inverse.reshape(valid.shape)
-    reader = backend.segments_from_table(table, merged.geometry.capacity, weights)
-    return merged.geometry, backend.transposed(reader)
 
 
 class TensorField(tuple):
@@ -153,10 +106,10 @@ class TensorField(tuple):
         batch_size: int | None = None,
         coord_manager: CoordinateManager | None = None,
     ) -> TensorField:
-        if isinstance(coords, _Cloud):
+        if isinstance(coords, Cloud):
             return tuple.__new__(cls, (coords, feats))
         manager = coord_manager or CoordinateManager()
-        cloud = _Cloud(coords, voxel_size, origin, batch_size, manager)
+        cloud = Cloud(coords, voxel_size, origin, batch_size, manager)
         check_feats(feats, coords.shape[0])
         return tuple.__new__(cls, (cloud, feats))
 
@@ -201,7 +154,7 @@ class TensorField(tuple):
     def splat(self, stride: PerAxis = 1) -> SparseTensor:
         """Spread each point over its ``2^D`` corners: the adjoint of `interpolate`."""
         require_float(self.feats)
-        layout, segments = self[0].level(stride, _corner_cells)
+        layout, segments = self[0].level(stride, corner_cells)
         return wrap(layout, backend.segment_reduce(self.feats, segments))
 
     def inverse_mapping(self, x: SparseTensor) -> mx.array:

@@ -8,10 +8,18 @@ from typing import Literal, get_args
 import mlx.core as mx
 
 from mlx_lattice.backend import PackedWeight
-from mlx_lattice.core._checks import first_true, require_array
-from mlx_lattice.core.types import Triple, per_axis
+from mlx_lattice.backend.structures import Weight
+from mlx_lattice.core.types import Triple
+from mlx_lattice.engine.checks import (
+    first_true,
+    per_axis,
+    require_array,
+)
+from mlx_lattice.engine.kernel import KernelSpec
+from mlx_lattice.engine.products import by_taps
 
 __all__ = ["QuantizedWeight", "QuantizedWeightLayout", "dequantize_weight", "quantize_weight"]
+
 
 QuantizedWeightLayout = Literal["linear", "kernel_major", "dense_5d"]
 
@@ -111,6 +119,9 @@ class QuantizedWeight:
         return self.weight.nbytes + self.scales.nbytes + self.biases.nbytes
 
 
+AnyWeight = mx.array | QuantizedWeight
+
+
 def packed(weight: QuantizedWeight) -> PackedWeight:
     """The backend's view of it."""
     return PackedWeight(
@@ -122,6 +133,18 @@ def packed(weight: QuantizedWeight) -> PackedWeight:
         weight.in_channels,
         weight.out_channels,
     )
+
+
+def taps_of(weight: AnyWeight, spec: KernelSpec) -> Weight:
+    """Any weight that a convolution accepts as ``(C_out, K, C_in)``, with no copy."""
+    if not isinstance(weight, QuantizedWeight):
+        return by_taps(weight, spec)
+    if spec.ndim == 1 and spec.region == "cube" and weight.layout == "kernel_major":
+        raise ValueError(
+            "weight was quantised as (K, C_in, C_out), but a 1-D weight is (C_out, k, C_in); "
+            "quantise it with the shape (C_out, k, 1, 1, C_in)."
+        )
+    return packed(weight)
 
 
 def quantize_weight(
@@ -179,3 +202,10 @@ def dequantize_weight(weight: QuantizedWeight) -> mx.array:
         return dense.transpose(1, 2, 0)
     kernel = () if weight.layout == "linear" else weight.kernel_size
     return dense.reshape(weight.out_channels, *kernel, weight.in_channels)
+
+
+def require_affine(mode: str, quantize_input: bool = False) -> None:
+    if mode != "affine":
+        raise ValueError(f"mode is {mode!r}; sparse layers support only mode='affine'.")
+    if quantize_input:
+        raise ValueError("quantize_input is not supported: activations stay float. Leave it out.")

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import read_count, require_array, require_instance, validate_coords
-from mlx_lattice.core._layout import Handle, Layout, layout_for, physical
-from mlx_lattice.core._support import Support
-from mlx_lattice.core.coords.manager import CoordinateManager, CoordinateMapKey
-from mlx_lattice.core.types import PerAxis, per_axis
+from mlx_lattice.core.coords.manager import CoordinateManager
+from mlx_lattice.engine.checks import (
+    FLOATS,
+    PerAxis,
+    check_feats,
+    per_axis,
+    read_count,
+    require_choice,
+    require_instance,
+    validate_coords,
+)
+from mlx_lattice.engine.fusion import Known, Slot, Step, Sum, open_slots
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.identity import CoordinateMapKey, Identity
+from mlx_lattice.engine.joins import BINARY_OPS, BinaryOp, Join, gather_filled, joined
+from mlx_lattice.engine.layout import Handle, Layout, layout_for, physical
 
 __all__ = ["SparseTensor", "SparseTensorComponents"]
-
-OPERATIONS: dict[str, Callable[..., Any]] = {}
-"""What the methods that compute call. ``ops`` fills it, since ``core`` cannot import that."""
-
-
-def check_feats(feats: Any, rows: int) -> None:
-    require_array(feats, "feats")
-    if feats.ndim != 2:
-        raise ValueError(f"feats must have shape (N, C), got {feats.shape}; add a channel axis.")
-    if feats.shape[0] != rows:
-        raise ValueError(
-            f"coords and feats must have the same row count, got {rows} and {feats.shape[0]}."
-        )
 
 
 def _checked_batch_counts(counts: Any, capacity: int, size: int | None) -> tuple[int, ...] | None:
@@ -52,34 +52,34 @@ def _checked_batch_counts(counts: Any, capacity: int, size: int | None) -> tuple
     return values
 
 
-def _keyed_support(
+def _keyed_identity(
     manager: CoordinateManager | None,
     key: CoordinateMapKey,
     coords: mx.array,
     stride: PerAxis,
     active_rows: mx.array | None,
-) -> Support:
+) -> Identity:
     if manager is None:
         raise ValueError("coord_manager is required with coord_key; pass the key's manager.")
-    support = manager._support_of(key, "coord_key")
-    if per_axis(stride, len(support.stride), name="stride") != support.stride:
+    identity = Identity.of_key(manager, key, "coord_key")
+    if per_axis(stride, len(identity.stride), name="stride") != identity.stride:
         raise ValueError(
-            f"stride is {stride}, but coord_key has stride {support.stride}; pass that."
+            f"stride is {stride}, but coord_key has stride {identity.stride}; pass that."
         )
-    if coords is not support.coords:
+    if coords is not identity.coords:
         raise ValueError(
             "coords must be the manager-owned array of coord_key; pass coord_manager.coords(key)."
         )
-    if (active_rows is None or active_rows is support.active_rows) and support.is_unchanged():
-        return support
-    return manager._insert(
-        coords, stride, support.active_rows if active_rows is None else active_rows
+    if (active_rows is None or active_rows is identity.active_rows) and identity.is_unchanged():
+        return identity
+    return Identity.of_arrays(
+        manager, coords, stride, identity.active_rows if active_rows is None else active_rows
     )
 
 
-def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], SparseTensor]:
+def _binary(name: BinaryOp, *, reflected: bool = False) -> Callable[[Any, Any], SparseTensor]:
     def method(self: SparseTensor, other: Any) -> SparseTensor:
-        return OPERATIONS["operator"](*((other, self) if reflected else (self, other)), name)
+        return _operator(other, self, name) if reflected else _operator(self, other, name)
 
     return method
 
@@ -104,8 +104,7 @@ class SparseTensor(tuple):
         active_rows: ``(1,)`` int32. Rows at or past it are padding and affect nothing.
     """
 
-    # MLX's transforms look only inside lists, dicts and tuples, and rebuild a tuple that has
-    # _fields as cls(handle, feats).
+    # MLX's transforms rebuild it as cls(handle, feats); see `mlx_internals.Constant`.
     __slots__ = ()
     _fields = ("handle", "feats")
     __array_ufunc__ = None
@@ -129,14 +128,16 @@ class SparseTensor(tuple):
         if coord_manager is not None:
             require_instance(coord_manager, CoordinateManager, "coord_manager")
         if coord_key is None:
-            support = (coord_manager or CoordinateManager())._insert(coords, stride, active_rows)
+            identity = Identity.of_arrays(
+                coord_manager or CoordinateManager(), coords, stride, active_rows
+            )
         else:
-            support = _keyed_support(coord_manager, coord_key, coords, stride, active_rows)
-        counts = _checked_batch_counts(batch_counts, coords.shape[0], support.geometry.size)
-        return tuple.__new__(cls, (Handle(layout_for(support, counts, support.ancestor)), feats))
+            identity = _keyed_identity(coord_manager, coord_key, coords, stride, active_rows)
+        counts = _checked_batch_counts(batch_counts, coords.shape[0], identity.geometry.size)
+        return tuple.__new__(cls, (Handle(layout_for(identity, counts, identity.ancestor)), feats))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wrap, (self._layout, self.feats)
+        return SparseTensor, (self[0], self.feats)
 
     def __repr__(self) -> str:
         geometry = self._layout.geometry
@@ -150,7 +151,7 @@ class SparseTensor(tuple):
     @property
     def coords(self) -> mx.array:
         """``(N, 1 + D)`` coordinates, already divided by the stride."""
-        return self._layout.support.coords
+        return self._layout.identity.coords
 
     @property
     def physical_coords(self) -> mx.array:
@@ -175,17 +176,17 @@ class SparseTensor(tuple):
     @property
     def coord_key(self) -> CoordinateMapKey:
         """The key of the coordinate set."""
-        return self._layout.support.key
+        return self._layout.identity.key
 
     @property
     def coord_manager(self) -> CoordinateManager:
         """The manager that owns `coord_key`."""
-        return self._layout.support.manager
+        return self._layout.identity.manager
 
     @property
     def active_rows(self) -> mx.array:
         """``(1,)`` int32: how many rows are not padding."""
-        return self._layout.support.active_rows
+        return self._layout.identity.active_rows
 
     @property
     def active_count(self) -> mx.array:
@@ -274,7 +275,7 @@ class SparseTensor(tuple):
 
     def astype(self, dtype: mx.Dtype) -> SparseTensor:
         """The same tensor with its features cast."""
-        return OPERATIONS["astype"](self, dtype)
+        return cast_features(self, dtype)
 
     def replace(
         self,
@@ -288,21 +289,21 @@ class SparseTensor(tuple):
         New features alone keep the identity. Other coordinates or another stride get a key in the
         same manager, and lose `batch_counts`.
         """
-        support, feats = self._layout.support, self.feats if feats is None else feats
-        strides = support.stride if stride is None else per_axis(stride, self.ndim, name="stride")
-        same_rows = coords is None or (coords is support.coords and support.is_unchanged())
-        if same_rows and strides == support.stride:
-            return OPERATIONS["replace_feature"](self, feats)
-        count = support.active_rows if coords is support.coords else None
+        identity, feats = self._layout.identity, self.feats if feats is None else feats
+        strides = identity.stride if stride is None else per_axis(stride, self.ndim, name="stride")
+        same_rows = coords is None or (coords is identity.coords and identity.is_unchanged())
+        if same_rows and strides == identity.stride:
+            return with_feats(self, feats)
+        count = identity.active_rows if coords is identity.coords else None
         if coords is None:
-            coords, count = support.arrays()
+            coords, count = identity.arrays()
         return SparseTensor(
-            coords, feats, strides, coord_manager=support.manager, active_rows=count
+            coords, feats, strides, coord_manager=identity.manager, active_rows=count
         )
 
     def same_coords(self, other: SparseTensor) -> bool:
         """Whether both have one coordinate identity. Equal values alone are not one."""
-        return self._layout.support is require_tensor(other, "other").support
+        return self._layout.identity is layout_of(other, "other").identity
 
     def reuse_coords_from(self, other: SparseTensor) -> SparseTensor:
         """These features with the metadata of ``other``, which must have the same identity."""
@@ -315,7 +316,7 @@ class SparseTensor(tuple):
 
     def export_components(self) -> SparseTensorComponents:
         """The plain arrays and numbers that make up the tensor."""
-        coords, count = self._layout.support.arrays()
+        coords, count = self._layout.identity.arrays()
         return SparseTensorComponents(coords, self.feats, count, self.stride, self.batch_counts)
 
     @classmethod
@@ -358,14 +359,14 @@ def wrap(layout: Layout, feats: mx.array) -> SparseTensor:
     return tuple.__new__(SparseTensor, (Handle(layout), feats))
 
 
-def require_tensor(value: Any, name: str = "x") -> Layout:
+def layout_of(value: Any, name: str = "x") -> Layout:
     """The layout of an argument that must be a sparse tensor."""
     if not isinstance(value, SparseTensor):
         raise ValueError(
             f"{name} is a {type(value).__name__}; pass a SparseTensor, such as "
             f"SparseTensor(coords, feats) or the result of voxelize."
         )
-    return value._layout
+    return value[0].layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -388,3 +389,157 @@ class SparseTensorComponents:
             stride=per_axis(1 if is_default else self.stride, ndim, name="stride", minimum=1),
             batch_counts=_checked_batch_counts(self.batch_counts, capacity, size),
         )
+
+
+Target = SparseTensor | CoordinateMapKey | mx.array
+"""All the rows of an output: a tensor, a key, or coordinates in the output's own cells."""
+
+
+def rows_of(target: Any) -> Any:
+    """A `Target`, or None, as the engine takes it."""
+    return layout_of(target) if isinstance(target, SparseTensor) else target
+
+
+class Pending(SparseTensor):
+    """A result inside `fused`. It holds a `Slot` where another tensor holds its features."""
+
+    __slots__ = ()
+
+    def __new__(cls, handle: Any, slot: Any) -> Any:
+        # MLX rebuilds what it is given, and it would have taken a step for a constant.
+        if isinstance(slot[0], Step):
+            raise ValueError(
+                "A result inside a fused function was passed to an MLX transform, such as "
+                "mx.checkpoint or mx.compile. Apply the transform around the fused function, or "
+                "pass x.replace(feats=x.feats)."
+            )
+        return SparseTensor(handle, slot[0])
+
+    @property
+    def feats(self) -> mx.array:
+        return self[1].filled()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self[1][0].shape
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self[1][0].dtype
+
+
+def step_of(x: SparseTensor) -> Step:
+    """The features of ``x`` as the input of another step, with any padding cleared."""
+    handle, feats = x[0], x[1][0] if type(x) is Pending else x[1]
+    if isinstance(feats, Step):
+        return feats
+    geometry = handle.layout.geometry
+    return Known(geometry.cleared(feats) if geometry.is_padded else feats)
+
+
+def result_of(layout: Layout, step: Step) -> SparseTensor:
+    """The tensor that holds a step's value; inside `fused`, one that will."""
+    slots = open_slots.get()
+    if layout.geometry.is_padded:
+        return wrap(layout, layout.geometry.cleared(step.value()))
+    if slots is None:
+        return wrap(layout, step.value())
+    slot = Slot((step,))
+    slots.append(weakref.ref(slot))
+    return tuple.__new__(Pending, (Handle(layout), slot))
+
+
+def map_feats(x: SparseTensor, function: Callable[[mx.array], mx.array]) -> SparseTensor:
+    """Apply a function of the features, from which padding is kept out both ways."""
+    layout = layout_of(x)
+    return wrap(layout, layout.geometry.cleared(function(layout.geometry.cleared(x.feats))))
+
+
+@interceptable
+def with_feats(x: SparseTensor, feats: mx.array) -> SparseTensor:
+    layout = layout_of(x)
+    check_feats(feats, x.capacity)
+    return wrap(layout, feats)
+
+
+@interceptable
+def cast_features(x: SparseTensor, dtype: mx.Dtype) -> SparseTensor:
+    return wrap(x._layout, x.feats.astype(dtype))
+
+
+def comparable(
+    lhs: SparseTensor, rhs: SparseTensor, names: tuple[str, str] = ("lhs", "rhs")
+) -> tuple[Layout, Layout]:
+    """The layouts of two operands, which must have one stride."""
+    left, right = layout_of(lhs, names[0]), layout_of(rhs, names[1])
+    if left.stride != right.stride:
+        raise ValueError(
+            f"{names[0]} has stride {left.stride} and {names[1]} has stride {right.stride}; they "
+            f"need the same stride, so pool or upsample one first."
+        )
+    return left, right
+
+
+def aligned(
+    lhs: SparseTensor, rhs: SparseTensor, join: Join, lhs_fill: float = 0.0, rhs_fill: float = 0.0
+) -> tuple[Layout, SparseTensor, SparseTensor]:
+    """The layout of the join, and both operands with its rows."""
+    left, right = comparable(lhs, rhs)
+    if left.identity is right.identity:
+        return left if left is right else left.moved(left.identity, other=right), lhs, rhs
+    geometry, lhs_rows, rhs_rows = joined(left.geometry, right.geometry, join)
+    layout = left.derived(geometry, other=right)
+    return (
+        layout,
+        wrap(layout, gather_filled(lhs.feats, lhs_rows, lhs_fill)),
+        wrap(layout, gather_filled(rhs.feats, rhs_rows, rhs_fill)),
+    )
+
+
+def require_same_channels(tensors: Sequence[SparseTensor]) -> None:
+    if len({x.channels for x in tensors}) > 1:
+        raise ValueError(
+            f"The operands have {[x.channels for x in tensors]} channels; they must have the same "
+            f"channel count. To put channels side by side, use cat."
+        )
+
+
+@interceptable
+def combine(
+    lhs: SparseTensor,
+    rhs: SparseTensor,
+    op: BinaryOp,
+    join: Join,
+    lhs_fill: float = 0.0,
+    rhs_fill: float = 0.0,
+) -> SparseTensor:
+    """Arithmetic between two tensors, for the operators and for `sparse_binary_op`."""
+    require_choice(op, tuple(BINARY_OPS), "op")
+    layout, lhs, rhs = aligned(lhs, rhs, join, lhs_fill, rhs_fill)
+    require_same_channels((lhs, rhs))
+    left, right = step_of(lhs), step_of(rhs)
+    if op == "add" and left.dtype == right.dtype and left.dtype in FLOATS:
+        return result_of(layout, Sum(left, right))
+    return wrap(layout, layout.geometry.cleared(BINARY_OPS[op](left.value(), right.value())))
+
+
+@interceptable
+def scalar_binary_op(lhs: Any, rhs: Any, op: BinaryOp) -> SparseTensor:
+    """Arithmetic between a tensor and a number, on either side, or a 0-d array."""
+    if isinstance(lhs, SparseTensor):
+        return map_feats(lhs, lambda feats: BINARY_OPS[op](feats, rhs))
+    return map_feats(rhs, lambda feats: BINARY_OPS[op](lhs, feats))
+
+
+def _operator(lhs: Any, rhs: Any, op: BinaryOp) -> SparseTensor:
+    if isinstance(lhs, SparseTensor) and isinstance(rhs, SparseTensor):
+        return combine(lhs, rhs, op, "outer" if op in ("add", "sub") else "inner")
+    lhs, rhs = (side.item() if isinstance(side, np.generic) else side for side in (lhs, rhs))
+    other = rhs if isinstance(lhs, SparseTensor) else lhs
+    if not (isinstance(other, int | float) or (isinstance(other, mx.array) and not other.ndim)):
+        # NotImplemented would let the tuple underneath concatenate or repeat itself.
+        raise TypeError(
+            f"A SparseTensor takes another or a scalar as operand, not {type(other).__name__}; "
+            f"use broadcast_add for per-item vectors, or x.replace(feats=...)."
+        )
+    return scalar_binary_op(lhs, rhs, op)

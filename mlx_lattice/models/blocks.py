@@ -1,11 +1,10 @@
 """The residual blocks and units that the networks are made of."""
 
-from mlx.nn import Module
-
 from mlx_lattice import nn, ops
 from mlx_lattice.core import SparseTensor
+from mlx_lattice.nn.module import Module
 
-__all__ = ["BasicBlock", "Bottleneck"]
+__all__ = ["BasicBlock", "Bottleneck", "Unit"]
 
 
 def _submanifold(in_channels: int, out_channels: int, kernel_size: int, ndim: int) -> nn.SubmConvNd:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from mlx.nn import Module
-
 from mlx_lattice import nn
 from mlx_lattice.core import SparseTensor
-from mlx_lattice.core._checks import require_choice
+from mlx_lattice.engine.checks import require_choice
 from mlx_lattice.models.blocks import BasicBlock, Bottleneck, Unit
+from mlx_lattice.nn.module import Module
 
 __all__ = [
     "MinkUNet",

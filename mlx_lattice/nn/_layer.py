@@ -4,21 +4,13 @@ import math
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn import Module
 
-from mlx_lattice.core._limits import check_fits
-from mlx_lattice.core._linking import Family, Target
-from mlx_lattice.core._window import require_centered, window_of
-from mlx_lattice.core.relations.specs import KernelSpec
-from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.ops._convolve import AnyWeight, convolve, require_eps
-
-
-def require_affine(mode: str, quantize_input: bool = False) -> None:
-    if mode != "affine":
-        raise ValueError(f"mode is {mode!r}; sparse layers support only mode='affine'.")
-    if quantize_input:
-        raise ValueError("quantize_input is not supported: activations stay float. Leave it out.")
+from mlx_lattice.core.quantized import AnyWeight
+from mlx_lattice.core.tensor import SparseTensor, Target
+from mlx_lattice.engine.checks import check_fits, require_eps
+from mlx_lattice.engine.kernel import Family, KernelSpec, require_centered, window_of
+from mlx_lattice.nn.module import Module
+from mlx_lattice.ops.conv import convolve
 
 
 class Layer(Module):
@@ -72,7 +64,7 @@ class Layer(Module):
             self.bias = mx.zeros((self.out_channels,))
 
     def _kernel(self) -> AnyWeight:
-        return self.weight
+        return self["weight"]
 
     def _convolve(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
         return convolve(
@@ -87,7 +79,7 @@ class Layer(Module):
             eps=self.eps,
         )
 
-    def _extra_repr(self) -> str:
+    def extra_repr(self) -> str:
         shown: dict[str, Any] = {"kernel_size": self.spec.size, "stride": self.spec.stride}
         shown |= {"bias": "bias" in self} | ({"groups": self.groups} if self.groups > 1 else {})
         options = ", ".join(f"{name}={value}" for name, value in shown.items())

@@ -1,14 +1,12 @@
 """Attention modules. Their parameters are named as in ``mlx.nn.MultiHeadAttention``."""
 
 import mlx.core as mx
-from mlx.nn import Module
 
 from mlx_lattice import ops
-from mlx_lattice.core._checks import require_array
 from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.engine.checks import PerAxis, head_width, require_array
 from mlx_lattice.nn.feature import Linear
-from mlx_lattice.ops._positions import head_width
+from mlx_lattice.nn.module import Module
 
 __all__ = ["CrossAttention", "RotaryEmbedding", "SelfAttention", "SinusoidalEmbedding"]
 

@@ -1,15 +1,9 @@
 """Convolution modules."""
 
-from mlx_lattice.core.relations.specs import KernelSpec, Region
-from mlx_lattice.core.types import PerAxis
-from mlx_lattice.nn._layer import (
-    Forward,
-    Generative,
-    Layer,
-    Submanifold,
-    Transposed,
-    require_affine,
-)
+from mlx_lattice.core.quantized import require_affine
+from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.kernel import KernelSpec, Region
+from mlx_lattice.nn._layer import Forward, Generative, Layer, Submanifold, Transposed
 from mlx_lattice.nn.quantized_conv import quantized_form
 
 __all__ = [

@@ -10,12 +10,15 @@ import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice import ops
+from mlx_lattice.backend.mlx_internals import dropout_rate, gelu_form, leaky_slope
+from mlx_lattice.core.pickling import Versioned
+from mlx_lattice.core.quantized import require_affine
 from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.nn._layer import require_affine
+from mlx_lattice.nn.module import Module
 from mlx_lattice.nn.quantized_feature import QuantizedLinear
-from mlx_lattice.ops._activations import Kind, activate
-from mlx_lattice.ops._linear import linear_of_either
-from mlx_lattice.ops._norms import Statistics, normalize_batch
+from mlx_lattice.ops.feature.activations import Kind, activate
+from mlx_lattice.ops.feature.dense import project
+from mlx_lattice.ops.feature.norms import Statistics, normalize_batch
 
 __all__ = [
     "GELU",
@@ -36,11 +39,11 @@ __all__ = [
 ]
 
 
-class Linear(mlx.nn.Linear):
+class Linear(Versioned, mlx.nn.Linear):
     """`linear` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return linear_of_either(x, self.weight, self.get("bias"))
+        return project(x, self.weight, self.get("bias"))
 
     def to_quantized(
         self,
@@ -54,7 +57,7 @@ class Linear(mlx.nn.Linear):
         return QuantizedLinear.from_linear(self, group_size, 4 if bits is None else bits)
 
 
-class BatchNorm(mlx.nn.BatchNorm):
+class BatchNorm(Versioned, mlx.nn.BatchNorm):
     """`batch_norm` as a module.
 
     Training uses the statistics of the active rows, and moves the running ones towards them, with
@@ -127,7 +130,7 @@ class SyncBatchNorm(BatchNorm):
         return model
 
 
-class LayerNorm(mlx.nn.LayerNorm):
+class LayerNorm(Versioned, mlx.nn.LayerNorm):
     """`layer_norm` as a module."""
 
     def __call__(self, x: Any) -> Any:
@@ -137,7 +140,7 @@ class LayerNorm(mlx.nn.LayerNorm):
         return ops.layer_norm(x, weight=weight, bias=bias, eps=self.eps)
 
 
-class RMSNorm(mlx.nn.RMSNorm):
+class RMSNorm(Versioned, mlx.nn.RMSNorm):
     """`rms_norm` as a module."""
 
     def __call__(self, x: Any) -> Any:
@@ -146,7 +149,7 @@ class RMSNorm(mlx.nn.RMSNorm):
         return ops.rms_norm(x, weight=self.weight, eps=self.eps)
 
 
-class GroupNorm(mlx.nn.Module):
+class GroupNorm(Module):
     """`group_norm` as a module. Groups are runs of consecutive channels, as in PyTorch."""
 
     def __init__(self, num_groups: int, dims: int, eps: float = 1e-5, affine: bool = True) -> None:
@@ -176,59 +179,59 @@ def _activate(x: Any, kind: Kind, **options: Any) -> Any:
     return function(x, kind=kind, **options)
 
 
-class ReLU(mlx.nn.ReLU):
+class ReLU(Versioned, mlx.nn.ReLU):
     """`relu` as a module."""
 
     def __call__(self, x: Any) -> Any:
         return _activate(x, "relu")
 
 
-class Sigmoid(mlx.nn.Sigmoid):
+class Sigmoid(Versioned, mlx.nn.Sigmoid):
     """`sigmoid` as a module."""
 
     def __call__(self, x: Any) -> Any:
         return _activate(x, "sigmoid")
 
 
-class SiLU(mlx.nn.SiLU):
+class SiLU(Versioned, mlx.nn.SiLU):
     """`silu` as a module."""
 
     def __call__(self, x: Any) -> Any:
         return _activate(x, "silu")
 
 
-class Tanh(mlx.nn.Tanh):
+class Tanh(Versioned, mlx.nn.Tanh):
     """`tanh` as a module."""
 
     def __call__(self, x: Any) -> Any:
         return _activate(x, "tanh")
 
 
-class Softplus(mlx.nn.Softplus):
+class Softplus(Versioned, mlx.nn.Softplus):
     """`softplus` as a module."""
 
     def __call__(self, x: Any) -> Any:
         return _activate(x, "softplus")
 
 
-class GELU(mlx.nn.GELU):
+class GELU(Versioned, mlx.nn.GELU):
     """`gelu` as a module. Unlike in ``mlx.nn``, ``approx="precise"`` is the exact form."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "gelu", approximate=self._approx)
+        return _activate(x, "gelu", approximate=gelu_form(self))
 
 
-class LeakyReLU(mlx.nn.LeakyReLU):
+class LeakyReLU(Versioned, mlx.nn.LeakyReLU):
     """`leaky_relu` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "leaky_relu", alpha=self._negative_slope)
+        return _activate(x, "leaky_relu", alpha=leaky_slope(self))
 
 
-class Dropout(mlx.nn.Dropout):
+class Dropout(Versioned, mlx.nn.Dropout):
     """`dropout` as a module, active only in training."""
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, mx.array):
             return super().__call__(x)
-        return ops.dropout(x, p=1 - self._p_1, training=self.training)
+        return ops.dropout(x, p=dropout_rate(self), training=self.training)

@@ -1,13 +1,12 @@
 """Pooling and upsampling modules."""
 
 import mlx.core as mx
-from mlx.nn import Module
 
 from mlx_lattice import ops
-from mlx_lattice.core._linking import Target
-from mlx_lattice.core.relations.specs import KernelSpec, Region
-from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.core.types import PerAxis, per_axis
+from mlx_lattice.core.tensor import SparseTensor, Target
+from mlx_lattice.engine.checks import PerAxis, per_axis
+from mlx_lattice.engine.kernel import KernelSpec, Region
+from mlx_lattice.nn.module import Module
 from mlx_lattice.ops.pool import PoolMode, pool_window, reduction_of
 
 __all__ = [
@@ -31,7 +30,7 @@ class _Window(Module):
         reduction_of(mode)
         self.mode, self.spec, self.expand = mode, spec, expand
 
-    def _extra_repr(self) -> str:
+    def extra_repr(self) -> str:
         return f"mode={self.mode!r}, kernel_size={self.spec.size}, stride={self.spec.stride}"
 
 

@@ -5,10 +5,10 @@ from typing import Self
 import mlx.core as mx
 
 from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight
-from mlx_lattice.core.relations.specs import KernelSpec
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.kernel import KernelSpec
+from mlx_lattice.engine.products import by_taps
 from mlx_lattice.nn._layer import Forward, Generative, Layer, Submanifold, Transposed
-from mlx_lattice.ops._convolve import by_taps
 
 __all__ = [
     "QuantizedConv3d",
@@ -48,7 +48,6 @@ class _Quantized(Layer):
 
     def _pack(self, weight: mx.array, group_size: int | None, bits: int) -> None:
         taps = by_taps(weight, self.spec)
-        assert isinstance(taps, mx.array)
         dense = taps.reshape(taps.shape[0], *self._stored_size, taps.shape[2])
         packed = quantize_weight(dense, group_size=group_size, bits=bits)
         self.weight, self.scales, self.biases = packed.weight, packed.scales, packed.biases
@@ -69,8 +68,8 @@ class _Quantized(Layer):
             "dense_5d",
         )
 
-    def _extra_repr(self) -> str:
-        return f"{super()._extra_repr()}, group_size={self.group_size}, bits={self.bits}"
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, group_size={self.group_size}, bits={self.bits}"
 
 
 class QuantizedConv3d(_Quantized, Forward):

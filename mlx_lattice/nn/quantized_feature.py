@@ -4,14 +4,14 @@ from typing import Any, Self
 
 import mlx.nn
 
-from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight
-from mlx_lattice.nn._layer import require_affine
-from mlx_lattice.ops._linear import linear_of_either
+from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight, require_affine
+from mlx_lattice.nn.module import Module
+from mlx_lattice.ops.feature.dense import project
 
 __all__ = ["QuantizedLinear"]
 
 
-class QuantizedLinear(mlx.nn.Module):
+class QuantizedLinear(Module):
     """`Linear` with a frozen, packed weight, for any number of input channels."""
 
     def __init__(
@@ -39,7 +39,7 @@ class QuantizedLinear(mlx.nn.Module):
         return layer
 
     def _pack(self, linear: mlx.nn.Linear, group_size: int | None, bits: int, mode: str) -> None:
-        mlx.nn.Module.__init__(self)
+        Module.__init__(self)
         require_affine(mode)
         packed = quantize_weight(linear.weight, group_size=group_size, bits=bits)
         self.weight, self.scales, self.biases = packed.weight, packed.scales, packed.biases
@@ -54,9 +54,9 @@ class QuantizedLinear(mlx.nn.Module):
         weight = QuantizedWeight(
             self.weight, self.scales, self.biases, *packing, (1, 1, 1), "linear"
         )
-        return linear_of_either(x, weight, self.get("bias"))
+        return project(x, weight, self.get("bias"))
 
-    def _extra_repr(self) -> str:
+    def extra_repr(self) -> str:
         return (
             f"input_dims={self.input_dims}, output_dims={self.output_dims}, bias={'bias' in self}, "
             f"group_size={self.group_size}, bits={self.bits}"

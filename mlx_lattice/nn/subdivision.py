@@ -1,12 +1,11 @@
 """Modules that split cells into their children, or pack children into channels."""
 
 import mlx.core as mx
-from mlx.nn import Module
 
 from mlx_lattice import ops
-from mlx_lattice.core._linking import Target
-from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.core.tensor import SparseTensor, Target
+from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.nn.module import Module
 
 __all__ = ["ChannelToSpace", "SpaceToChannel", "Subdivide"]
 
@@ -16,7 +15,7 @@ class _ByFactor(Module):
         super().__init__()
         self.factor = factor
 
-    def _extra_repr(self) -> str:
+    def extra_repr(self) -> str:
         return f"factor={self.factor}"
 
 

@@ -19,13 +19,18 @@ from mlx_lattice.ops.broadcast import *
 from mlx_lattice.ops.conv import *
 from mlx_lattice.ops.coords import *
 from mlx_lattice.ops.entropy import *
-from mlx_lattice.ops.feature import *
+from mlx_lattice.ops.feature.activations import *
+from mlx_lattice.ops.feature.dense import *
+from mlx_lattice.ops.feature.norms import *
 from mlx_lattice.ops.fusion import *
 from mlx_lattice.ops.pool import *
 from mlx_lattice.ops.quantization import *
 from mlx_lattice.ops.relations import *
 from mlx_lattice.ops.subdivision import *
-from mlx_lattice.ops.tensor import *
+from mlx_lattice.ops.tensor import build_sparse_alignment as build_sparse_alignment
+from mlx_lattice.ops.tensor.algebra import *
+from mlx_lattice.ops.tensor.construction import *
+from mlx_lattice.ops.tensor.selection import *
 
 __all__: list[str] = []
 __all__ += broadcast.__all__

@@ -9,15 +9,15 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import require_array, require_float
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
-from mlx_lattice.core.types import PerAxis, per_axis
-from mlx_lattice.ops._attending import Plan, attend, plan_for
-from mlx_lattice.ops._intercept import interceptable
-from mlx_lattice.ops._positions import head_width, rotary_embedding, sinusoidal_embedding
+from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
+from mlx_lattice.engine.attention import Plan, attend, plan_for
+from mlx_lattice.engine.checks import PerAxis, head_width, per_axis, require_array, require_float
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.ops.positions import rotary_embedding, sinusoidal_embedding
 
 __all__ = ["cross_attention", "rotary_embedding", "sinusoidal_embedding", "sparse_attention"]
+
 
 _Windows = tuple[tuple[int, ...], tuple[int, ...]] | None
 
@@ -63,7 +63,7 @@ def _attended(
         )
     scale = (query.channels // num_heads) ** -0.5 if scale is None else scale
     key, value = key.astype(query.dtype), value.astype(query.dtype)
-    return wrap(query._layout, attend(plan, query.feats, key, value, num_heads, scale))
+    return wrap(layout_of(query), attend(plan, query.feats, key, value, num_heads, scale))
 
 
 @interceptable
@@ -91,11 +91,8 @@ def sparse_attention(
     Returns:
         The attended values. A row that meets no key gets zeros.
     """
-    asked, known = require_tensor(query, "query"), require_tensor(key, "key")
-    if (
-        require_tensor(value, "value").geometry is not known.geometry
-        and value.coords is not key.coords
-    ):
+    asked, known = layout_of(query, "query"), layout_of(key, "key")
+    if layout_of(value, "value").geometry is not known.geometry and value.coords is not key.coords:
         raise ValueError(
             f"key and value must share their coordinates, got {key.coord_key} and "
             f"{value.coord_key}; make one from the other, as with key.replace(feats=...)."
@@ -109,7 +106,7 @@ def sparse_attention(
     plans, name = asked.geometry.shared_with(known.geometry), (sparse_attention, windows)
     if name not in plans:
         plans[name] = _plan_between(asked.geometry, known.geometry, windows)
-    values = value._layout.geometry.cleared(value.feats)
+    values = layout_of(value).geometry.cleared(value.feats)
     return _attended(plans[name], query, key.feats, values, num_heads, scale)
 
 
@@ -136,7 +133,7 @@ def cross_attention(
     Returns:
         The attended values. The rows of an item with no tokens get zeros.
     """
-    layout = require_tensor(query, "query")
+    layout = layout_of(query, "query")
     require_array(key, "key")
     require_array(value, "value")
     if key.ndim != 3 or value.ndim != 3 or key.shape[:2] != value.shape[:2]:

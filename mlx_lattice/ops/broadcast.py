@@ -3,16 +3,15 @@
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import require_array
-from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
-from mlx_lattice.ops._intercept import interceptable
-from mlx_lattice.ops.fusion import map_feats
+from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, wrap
+from mlx_lattice.engine.checks import require_array
+from mlx_lattice.engine.hooks import interceptable
 
 __all__ = ["broadcast_add", "broadcast_cat", "broadcast_mul", "broadcast_to_rows", "scale_shift"]
 
 
 def _per_row(x: SparseTensor, values: mx.array, name: str, *, any_width: bool = False) -> mx.array:
-    layout = require_tensor(x)
+    layout = layout_of(x)
     require_array(values, name)
     is_unknown = layout.geometry.traced and layout.declared_batch_size is None
     items = values.shape[0] if is_unknown and values.ndim else layout.batch_size
@@ -33,7 +32,7 @@ def _per_row(x: SparseTensor, values: mx.array, name: str, *, any_width: bool = 
 @interceptable
 def broadcast_to_rows(x: SparseTensor, values: mx.array) -> SparseTensor:
     """``x`` with each row's features replaced by its item's row of the ``(B, C')`` values."""
-    return wrap(require_tensor(x), _per_row(x, values, "values", any_width=True))
+    return wrap(layout_of(x), _per_row(x, values, "values", any_width=True))
 
 
 @interceptable

@@ -4,11 +4,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.core._linking import Family, Target, output_stride
-from mlx_lattice.core.relations.specs import KernelSpec, Region, make_spec
-from mlx_lattice.core.tensor import SparseTensor, require_tensor
-from mlx_lattice.core.types import PerAxis
-from mlx_lattice.ops._convolve import AnyWeight, convolve
+from mlx_lattice.core.quantized import AnyWeight, taps_of
+from mlx_lattice.core.tensor import SparseTensor, Target, layout_of, result_of, rows_of, step_of
+from mlx_lattice.engine.checks import PerAxis, require_eps, require_float
+from mlx_lattice.engine.fusion import Known, Product, Step
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.kernel import Family, KernelSpec, Region, make_spec
+from mlx_lattice.engine.output_rows import link, output_stride
+from mlx_lattice.engine.products import channel_vector, check_weight, grouped, normalized
 
 __all__ = [
     "conv3d",
@@ -26,7 +29,45 @@ __all__ = [
 
 
 def _axes(x: SparseTensor) -> int:
-    return len(require_tensor(x).stride)
+    return len(layout_of(x).stride)
+
+
+@interceptable
+def convolve(
+    x: SparseTensor,
+    weight: AnyWeight,
+    bias: mx.array | None,
+    spec: KernelSpec,
+    family: Family,
+    *,
+    coordinates: Target | None = None,
+    expand: bool = False,
+    groups: int = 1,
+    eps: float | None = None,
+) -> SparseTensor:
+    """The one convolution that every function and module calls; ``eps`` normalises it."""
+    layout = layout_of(x)
+    output_stride(layout.stride, spec, family)
+    source = step_of(x)
+    require_float(source)
+    taps = taps_of(weight, spec)
+    check_weight(taps, spec, source.shape[1], groups)
+    bias = channel_vector(bias, taps.shape[0], "bias", source.dtype)
+    if eps is not None:
+        require_eps(eps)
+    if spec.is_pointwise and coordinates is None and family in ("forward", "submanifold"):
+        layout.geometry.require_distinct()
+        result, kernel_map, eps = layout, None, None
+    else:
+        result, kernel_map = link(layout, spec, family, rows_of(coordinates), expand=expand)
+    step: Step
+    if eps is not None:
+        step = Known(normalized(source.value(), taps, kernel_map, bias, groups, eps))
+    elif groups > 1:
+        step = Known(grouped(source.value(), taps, kernel_map, bias, groups))
+    else:
+        step = Product(source, taps, kernel_map, bias)
+    return result_of(result, step)
 
 
 def _convolve(
@@ -37,10 +78,10 @@ def _convolve(
     family: Family,
     **options: Any,
 ) -> SparseTensor:
-    layout = require_tensor(x)
+    layout = layout_of(x)
     if isinstance(weight, mx.array) and weight.dtype != x.dtype:
         # A kernel that does not suit the tensor is the first thing to hear of.
-        output_stride(layout, spec, family)
+        output_stride(layout.stride, spec, family)
         raise ValueError(
             f"weight has dtype {weight.dtype} and the features have {x.dtype}; they must match. "
             f"Cast one, or use a module, which casts its parameters."

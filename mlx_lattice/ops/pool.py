@@ -8,14 +8,12 @@ import numpy as np
 from mlx_lattice import backend
 from mlx_lattice.backend import KernelMap, Segments
 from mlx_lattice.backend.structures import Reduction
-from mlx_lattice.core._checks import require_choice, require_float
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._limits import check_fits
-from mlx_lattice.core._linking import Target, link
-from mlx_lattice.core.relations.specs import KernelSpec, Region, make_spec
-from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
-from mlx_lattice.core.types import PerAxis, per_axis
-from mlx_lattice.ops._intercept import interceptable
+from mlx_lattice.core.tensor import SparseTensor, Target, layout_of, rows_of, wrap
+from mlx_lattice.engine.checks import PerAxis, check_fits, per_axis, require_choice, require_float
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.kernel import KernelSpec, Region, make_spec
+from mlx_lattice.engine.output_rows import link
 
 __all__ = [
     "avg_pool3d",
@@ -51,12 +49,14 @@ def pool_window(
     expand: bool = False,
 ) -> SparseTensor:
     """The one pooling that every local function and module calls."""
-    layout, reduction = require_tensor(x), reduction_of(mode)
+    layout, reduction = layout_of(x), reduction_of(mode)
     require_float(x)
     # Unlike a convolution, a transposed pool never returns to an earlier support unasked.
     expand = expand or family == "transposed"
     name = "coordinates" if family == "forward" else "target"
-    result, kernel_map = link(layout, spec, family, target, expand=expand, target_name=name)
+    result, kernel_map = link(
+        layout, spec, family, rows_of(target), expand=expand, target_name=name
+    )
     return wrap(
         result, backend.segment_reduce(x.feats, backend.segments_from_map(kernel_map), reduction)
     )
@@ -79,7 +79,7 @@ def pool_nd(
     ``avg`` divides by the number of rows present, and an empty window gives 0. Tied maxima share
     the gradient. A kernel equal to the stride needs no neighbour search, in any dimension.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, len(require_tensor(x).stride), region)
+    spec = make_spec(kernel_size, stride, padding, dilation, len(layout_of(x).stride), region)
     return pool_window(x, mode, spec, "forward", coordinates, expand)
 
 
@@ -155,7 +155,7 @@ def pool_transpose_nd(
 
     The result has the rows of ``target``, or else every cell that is reached.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, len(require_tensor(x).stride), region)
+    spec = make_spec(kernel_size, stride, padding, dilation, len(layout_of(x).stride), region)
     return pool_window(x, mode, spec, "transposed", target)
 
 
@@ -191,11 +191,13 @@ def linear_upsample_nd(
     Input ``i`` sits at ``i·stride``. The result has the rows of ``target``, or else every cell
     closer than ``stride`` to an input on each axis.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     require_float(x)
     steps = per_axis(stride, x.ndim, name="stride", minimum=1)
     spec = KernelSpec([2 * s - 1 for s in steps], steps, [s - 1 for s in steps], ndim=x.ndim)
-    result, kernel_map = link(layout, spec, "transposed", target, expand=True, target_name="target")
+    result, kernel_map = link(
+        layout, spec, "transposed", rows_of(target), expand=True, target_name="target"
+    )
     return wrap(
         result, backend.segment_reduce(x.feats, kernel_map.cached(_tent_segments, steps), "mean")
     )
@@ -222,7 +224,7 @@ def global_pool(
     ``B`` is ``batch_size``, or else ``len(x.batch_counts)``; rows of other batches are ignored. An
     empty item gives zeros for ``sum`` and ``avg``, and is an error for ``max``.
     """
-    layout, reduction = require_tensor(x), reduction_of(mode)
+    layout, reduction = layout_of(x), reduction_of(mode)
     require_float(x)
     size = layout.declared_batch_size if batch_size is None else batch_size
     if size is None:

@@ -6,24 +6,6 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import (
-    read_count,
-    require_array,
-    require_choice,
-    require_float,
-    require_instance,
-)
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._layout import layout_for
-from mlx_lattice.core._merging import Merged
-from mlx_lattice.core._points import (
-    FloatPerAxis,
-    Points,
-    check_points,
-    floats_per_axis,
-    infer_batch_size,
-    locate,
-)
 from mlx_lattice.core.coords import quantization as maps
 from mlx_lattice.core.coords.manager import CoordinateManager
 from mlx_lattice.core.coords.quantization import (
@@ -31,12 +13,33 @@ from mlx_lattice.core.coords.quantization import (
     PointVoxelMap,
     SparseQuantization,
     build_point_voxel_map,
+    interpolate_point_features,
     sparse_quantize,
 )
-from mlx_lattice.core.field import locate_batched, point_reader
-from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
-from mlx_lattice.core.types import PerAxis
-from mlx_lattice.ops._intercept import interceptable
+from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
+from mlx_lattice.engine.checks import (
+    PerAxis,
+    read_count,
+    require_array,
+    require_choice,
+    require_float,
+    require_instance,
+)
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.identity import Identity
+from mlx_lattice.engine.joins import Merged
+from mlx_lattice.engine.layout import layout_for
+from mlx_lattice.engine.points import (
+    FloatPerAxis,
+    Points,
+    check_points,
+    floats_per_axis,
+    infer_batch_size,
+    locate,
+    locate_batched,
+    point_reader,
+)
 
 __all__ = [
     "LabelledVoxels",
@@ -51,8 +54,6 @@ __all__ = [
 ]
 
 VoxelReduction = Literal["mean", "sum"]
-
-interpolate_point_features = interceptable(maps.interpolate_point_features)
 
 
 class _DefaultFloat(float):
@@ -81,7 +82,9 @@ def _check_point_feats(feats: mx.array, points: int, reduction: VoxelReduction) 
 def _voxel_tensor(
     voxels: Geometry, feats: mx.array, stride: PerAxis, batch_size: int | None
 ) -> SparseTensor:
-    return wrap(layout_for(CoordinateManager()._adopt(voxels, stride), batch_size), feats)
+    return wrap(
+        layout_for(Identity.of_geometry(CoordinateManager(), voxels, stride), batch_size), feats
+    )
 
 
 @interceptable
@@ -141,20 +144,20 @@ def voxelize_with_quantization(
     points = quantization.inverse_rows.shape[0]
     _check_point_feats(feats, points, reduction)
     if template is not None and not (
-        require_tensor(template, "template").support.coords is quantization.coords
+        layout_of(template, "template").identity.coords is quantization.coords
         and template.active_rows is quantization.active_rows
     ):
         raise ValueError(
             "template must be built on quantization.coords and quantization.active_rows, the "
             "very same arrays."
         )
-    voxels, segments = quantization._voxels(padded=template is not None)
+    voxels, segments = maps.voxels_of(quantization, padded=template is not None)
     if active_rows is not None and read_count(active_rows, points) != points:
         keys = mx.where(mx.arange(points) < active_rows, segments.keys, -1)  # type: ignore[arg-type]
         segments = backend.segments_from_keys(keys, segments.n_out)
     merged = backend.segment_reduce(feats, segments, reduction)
     if template is not None:
-        return wrap(template._layout, merged)
+        return wrap(layout_of(template), merged)
     return _voxel_tensor(voxels, merged, stride, voxels.cached(infer_batch_size, None))
 
 
@@ -175,7 +178,7 @@ def devoxelize(
     ``voxels.stride`` is ignored: ``voxel_size`` is the size of its cells. With a map, the geometry
     arguments may be left out, and one that differs from what built the map is an error.
     """
-    geometry = require_tensor(voxels, "voxels").geometry
+    geometry = layout_of(voxels, "voxels").geometry
     check_points(points, 3)
     if point_voxel_map is not None:
         require_instance(point_voxel_map, PointVoxelMap, "point_voxel_map")
@@ -191,7 +194,8 @@ def devoxelize(
         count = (
             None if point_active_rows is None else read_count(point_active_rows, points.shape[0])
         )
-        point_voxel_map._require_built_for(
+        maps.require_built_for(
+            point_voxel_map,
             points=points,
             voxels=maps.active_part(geometry),
             batch_indices=batch_indices,
@@ -213,7 +217,7 @@ def interpolate(x: SparseTensor, queries: Points) -> mx.array:
     Queries have the batch index first and are physical: a row of ``x`` sits at
     ``coords · stride``. Absent corners count as 0.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     require_float(x)
     reader = point_reader(locate_batched(queries, name="queries"), layout, linear=True)
     return backend.segment_reduce(x.feats, reader)

@@ -9,12 +9,6 @@ import math
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import checked_rows, validate_coords
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._linking import Target, target_support
-from mlx_lattice.core._relating import relate, spec_for
-from mlx_lattice.core._searching import find_neighbors
-from mlx_lattice.core._support import CoordinateMapKey, Support
 from mlx_lattice.core.coords.builders import (
     build_generative_relation,
     build_kernel_relation,
@@ -25,12 +19,20 @@ from mlx_lattice.core.coords.builders import (
     build_transposed_kernel_relation,
     kernel_offsets,
 )
-from mlx_lattice.core.relations._neighbors import positive_count
-from mlx_lattice.core.relations._parts import read_edge_count, used_edges
-from mlx_lattice.core.relations.views import KernelRelation, NeighborRelation
-from mlx_lattice.core.tensor import SparseTensor, require_tensor
-from mlx_lattice.core.types import PerAxis
-from mlx_lattice.ops._intercept import interceptable
+from mlx_lattice.core.coords.manager import relation_onto
+from mlx_lattice.core.relations.building import find_neighbors, spec_for
+from mlx_lattice.core.relations.views import (
+    KernelRelation,
+    NeighborRelation,
+    read_edge_count,
+    used_edges,
+)
+from mlx_lattice.core.tensor import SparseTensor, Target, layout_of, rows_of
+from mlx_lattice.engine.checks import PerAxis, checked_rows, positive_count, validate_coords
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.identity import CoordinateMapKey, Identity
+from mlx_lattice.engine.output_rows import target_identity
 
 __all__ = [
     "build_generative_relation",
@@ -52,8 +54,8 @@ __all__ = [
 ]
 
 
-def _support(x: SparseTensor) -> Support:
-    return require_tensor(x).support
+def _identity(x: SparseTensor) -> Identity:
+    return layout_of(x).identity
 
 
 def kernel_relation(
@@ -65,7 +67,7 @@ def kernel_relation(
     dilation: PerAxis = 1,
 ) -> KernelRelation:
     """The links of a forward convolution or pooling of ``x``."""
-    return _support(x).manager.kernel_relation(
+    return _identity(x).manager.kernel_relation(
         x.coord_key, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
     )
 
@@ -74,7 +76,7 @@ def submanifold_kernel_relation(
     x: SparseTensor, *, kernel_size: PerAxis = 3, dilation: PerAxis = 1
 ) -> KernelRelation:
     """The links of a submanifold convolution of ``x``."""
-    return _support(x).manager.submanifold_kernel_relation(
+    return _identity(x).manager.submanifold_kernel_relation(
         x.coord_key, kernel_size=kernel_size, dilation=dilation
     )
 
@@ -88,7 +90,7 @@ def transposed_kernel_relation(
     dilation: PerAxis = 1,
 ) -> KernelRelation:
     """The links of a transposed convolution of ``x`` to every cell that it reaches."""
-    return _support(x).manager.transposed_kernel_relation(
+    return _identity(x).manager.transposed_kernel_relation(
         x.coord_key, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
     )
 
@@ -97,7 +99,7 @@ def generative_kernel_relation(
     x: SparseTensor, *, kernel_size: PerAxis = 2, stride: PerAxis = 2
 ) -> KernelRelation:
     """The links of a generative transposed convolution of ``x``."""
-    return _support(x).manager.generative_relation(
+    return _identity(x).manager.generative_relation(
         x.coord_key, kernel_size=kernel_size, stride=stride
     )
 
@@ -115,23 +117,23 @@ def target_kernel_relation(
 
     For a bare array, or a tensor of another manager, the relation is cached while you hold it.
     """
-    source = _support(x)
+    source = _identity(x)
     spec = spec_for(source, kernel_size, stride, padding, dilation)
     if isinstance(target, SparseTensor | CoordinateMapKey):
         cell = target.stride
     else:
         validate_coords(target, name="target", ndim=x.ndim)
         cell = tuple(a * b for a, b in zip(x.stride, spec.stride, strict=True))
-    support = target_support(x._layout, target, cell, "target")
+    onto = target_identity(layout_of(x), rows_of(target), cell, "target")
     is_held = isinstance(target, CoordinateMapKey) or (
         isinstance(target, SparseTensor) and target.coord_manager is source.manager
     )
-    return source.manager._cached(relate, source, spec, "target", target=support, pin=not is_held)
+    return relation_onto(source, spec, onto, pin=not is_held)
 
 
 def _sides(source: SparseTensor, query: SparseTensor | None) -> tuple[Geometry, Geometry]:
-    known = require_tensor(source, "source")
-    asked = known if query is None else require_tensor(query, "query")
+    known = layout_of(source, "source")
+    asked = known if query is None else layout_of(query, "query")
     if known.stride != asked.stride:
         raise ValueError(
             f"source and query must have the same coordinate stride, got {known.stride} and "
@@ -170,7 +172,7 @@ def radius_relation(
 @interceptable
 def gather_neighbor_features(source: SparseTensor, relation: NeighborRelation) -> mx.array:
     """``(E, C)``: the features of each edge's source row, with zeros past the count of edges."""
-    geometry = require_tensor(source, "source").geometry
+    geometry = layout_of(source, "source").geometry
     if not isinstance(relation, NeighborRelation):
         raise ValueError(
             f"relation is a {type(relation).__name__}; pass a NeighborRelation, as knn_relation "

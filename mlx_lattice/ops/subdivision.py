@@ -11,19 +11,16 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import ParentLinks
-from mlx_lattice.core._checks import require_array
-from mlx_lattice.core._children import child_offsets, chosen_children
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._layout import Layout
-from mlx_lattice.core._limits import check_fits
-from mlx_lattice.core._linking import Family, Target, link, output_stride, target_support
-from mlx_lattice.core._window import window_of
-from mlx_lattice.core.coords.alignment import rows_in
-from mlx_lattice.core.coords.manager import CoordinateMapKey
-from mlx_lattice.core.relations.specs import KernelSpec
-from mlx_lattice.core.tensor import SparseTensor, require_tensor, wrap
-from mlx_lattice.core.types import PerAxis, per_axis
-from mlx_lattice.ops._intercept import interceptable
+from mlx_lattice.core.tensor import SparseTensor, Target, layout_of, rows_of, wrap
+from mlx_lattice.engine.checks import PerAxis, check_fits, per_axis, require_array
+from mlx_lattice.engine.children import child_offsets, chosen_children
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.identity import CoordinateMapKey
+from mlx_lattice.engine.joins import rows_in
+from mlx_lattice.engine.kernel import Family, KernelSpec, window_of
+from mlx_lattice.engine.layout import Layout
+from mlx_lattice.engine.output_rows import link, output_stride, target_identity
 
 __all__ = ["channel_to_space", "child_mask", "occupancy_mask", "space_to_channel", "subdivide"]
 
@@ -51,7 +48,7 @@ def _children(
 ) -> tuple[Layout, ParentLinks]:
     """The layout of the chosen children, with each one's parent row and number."""
     if mask is None:
-        result, kernel_map = link(layout, spec, family, coordinates)
+        result, kernel_map = link(layout, spec, family, rows_of(coordinates))
         if isinstance(kernel_map.links, ParentLinks):
             return result, kernel_map.links
         table = backend.neighbor_table(kernel_map)
@@ -59,7 +56,10 @@ def _children(
         return result, ParentLinks(table.max(axis=1) if table.size else numbers, numbers)
     if coordinates is not None:
         raise ValueError("mask and coordinates both choose the children; pass only one of them.")
-    stride, shape = output_stride(layout, spec, family), (layout.geometry.capacity, spec.volume)
+    stride, shape = (
+        output_stride(layout.stride, spec, family),
+        (layout.geometry.capacity, spec.volume),
+    )
     require_array(mask, "mask")
     if mask.shape != shape or mask.dtype != mx.bool_:
         raise ValueError(
@@ -92,7 +92,7 @@ def subdivide(
     Returns:
         A tensor of stride ``x.stride / factor``, with children in the order of their parents.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     result, links = _children(layout, _spec(layout, factor), mask, coordinates, "generative")
     return wrap(result, backend.gather_rows(x.feats, links.parents))
 
@@ -105,7 +105,7 @@ def space_to_channel(x: SparseTensor, *, factor: PerAxis = 2) -> SparseTensor:
         A tensor of stride ``x.stride · factor`` with ``K · C`` channels, of which child ``k`` has
         ``k·C`` to ``(k + 1)·C − 1``. Its rows are those of pooling with the same stride.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     spec = _spec(layout, factor)
     result, kernel_map = link(layout, spec, "forward")
     packed = backend.gather_rows(x.feats, backend.neighbor_table(kernel_map).flatten())
@@ -133,7 +133,7 @@ def channel_to_space(
         coordinates: Instead of a mask, the result's rows. One with no parent gets zeros.
         expand: Make every child, even if ``x`` was downsampled.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     spec = _spec(layout, factor)
     if x.channels % spec.volume:
         raise ValueError(
@@ -156,7 +156,7 @@ def _occupied(layout: Layout, target: Target, stride: tuple[int, ...]) -> Geomet
             f"target has stride {finest}, which must divide the stride {stride} of the cells "
             f"asked about (x has stride {layout.stride}); pass a target at least that fine."
         )
-    geometry = target_support(layout, target, finest, "target").geometry
+    geometry = target_identity(layout, rows_of(target), finest, "target").geometry
     ratio = tuple(a // b for a, b in zip(stride, finest, strict=True))
     return geometry if prod(ratio) == 1 else geometry.coarsened(ratio)
 
@@ -171,7 +171,7 @@ def occupancy_mask(x: SparseTensor, target: Target) -> mx.array:
     Returns:
         ``(capacity,)`` bool, false in padding, as `prune_mask` takes it.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     return rows_in(_occupied(layout, target, layout.stride), layout.geometry) >= 0
 
 
@@ -186,7 +186,7 @@ def child_mask(x: SparseTensor, target: Target, *, factor: PerAxis = 2) -> mx.ar
     Returns:
         ``(capacity, K)`` bool, false in padding, as `subdivide` and `channel_to_space` take it.
     """
-    layout = require_tensor(x)
+    layout = layout_of(x)
     spec = _spec(layout, factor)
-    occupied = _occupied(layout, target, output_stride(layout, spec, "generative"))
+    occupied = _occupied(layout, target, output_stride(layout.stride, spec, "generative"))
     return backend.neighbor_table(occupied.map_to(layout.geometry, window_of(spec))) >= 0

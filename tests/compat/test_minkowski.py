@@ -9,6 +9,7 @@ import mlx_lattice
 import mlx_lattice.compat.minkowski as ME
 import mlx_lattice.compat.minkowski.MinkowskiFunctional as MF
 from mlx_lattice.compat.minkowski.modules.senet_block import SEBasicBlock, SEBottleneck
+from mlx_lattice.core.tensor import layout_of
 from tests.compat.helpers import assert_close, assert_same_rows, by_coordinate, cloud
 
 Mode = ME.SparseTensorQuantizationMode
@@ -184,7 +185,7 @@ def test_maps_of_dropped_results_are_freed_without_the_collector():
         for _ in range(20):
             ME.MinkowskiSumPooling(2, 2, dimension=1)(ME.MinkowskiPruning()(a + b, [True] * 3))
         assert len(a.coordinate_manager.get_coordinate_map_keys(1)) == 2
-        geometry = weakref.ref(a.native._layout.geometry)
+        geometry = weakref.ref(layout_of(a.native).geometry)
         a.slice(a)
         del a, b
         assert geometry() is None

@@ -151,11 +151,38 @@ def test_a_block_runs_as_one_kernel_a_convolution_and_spares_its_inputs():
     assert z.F.min() == 0
 
 
-def test_layers_fold_into_their_convolution(monkeypatch, cpu_route):
-    monkeypatch.setattr(mlx_lattice.backend, "channel_affine", None)
+@pytest.mark.parametrize("make", [UNet, SpNet])
+def test_fused_layers_run_inside_their_convolution(make, kernels):
     coords, feats = cloud()
-    with mx.stream(mx.cpu):
-        mx.eval(UNet().eval()(ME.SparseTensor(feats, coords)))
+    x = ME.SparseTensor(feats, coords)
+    x = x if make is UNet else spconv.SparseConvTensor(feats, coords, [8] * 3, 2)
+    model = make().eval()
+    y = mlx_lattice.fused(model)(x)
+    # SpNet's two sums follow a ReLU, which nothing can follow in one kernel.
+    assert kernels.count("channel_affine") == (0 if make is UNet else 2)
+    assert type(y.native) is mlx_lattice.SparseTensor
+    assert_close(y.native.feats, model(x).native.feats)
+
+
+def test_a_container_fuses_our_layers_and_leaves_the_callers_alone(kernels):
+    coords, feats = cloud()
+    layers = [spconv.SubMConv3d(3, 3, 3), nn.BatchNorm1d(3), nn.ReLU()]
+
+    class Checkpointed(spconv.SparseModule):
+        def forward(self, x):
+            return mx.checkpoint(layers[0])(x)
+
+    model = spconv.SparseSequential(*layers, Checkpointed(), *layers).eval()
+    model(spconv.SparseConvTensor(feats, coords, [8] * 3, 2))
+    assert kernels == ["gather_gemm"] * 3
+
+
+def test_outside_fused_each_layer_runs_at_once(kernels):
+    coords, feats = cloud()
+    y = ME.MinkowskiConvolution(3, 3, 3, dimension=3)(ME.SparseTensor(feats, coords))
+    assert kernels == ["gather_gemm"]
+    ME.MinkowskiReLU()(y)
+    assert kernels == ["gather_gemm", "channel_affine"]
 
 
 def test_copies_pickles_and_saved_weights_agree(family, tmp_path):

@@ -9,9 +9,10 @@ import pytest
 
 from mlx_lattice import SparseTensor, ops
 from mlx_lattice.core import CoordinateManager, CoordinateMapKey
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._linking import link
 from mlx_lattice.core.relations import KernelSpec
+from mlx_lattice.core.tensor import layout_of
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.output_rows import link
 from tests.oracle import as_line, assert_close, line, normal, padded, rows_of, tensor
 
 
@@ -78,8 +79,8 @@ def test_a_transposed_layer_reuses_the_forward_relation(rng):
         (KernelSpec(2, 2), KernelSpec(2, 2)),
         (KernelSpec(3, 2), KernelSpec(3, 2, 1)),
     ]:
-        coarse, down = link(x._layout, forward, "forward")
-        assert link(x._layout, forward, "forward")[1] is down
+        coarse, down = link(layout_of(x), forward, "forward")
+        assert link(layout_of(x), forward, "forward")[1] is down
         assert link(coarse, backward, "transposed")[1].links is down.links
 
 
@@ -117,7 +118,7 @@ def test_everything_is_freed_with_the_last_tensor(route, rng, live_sets):
     coords, manager = weakref.ref(x.coords), x.coord_manager
     assert live_sets() > before
     del x
-    assert live_sets() == before and coords() is None and not manager._supports
+    assert live_sets() == before and coords() is None and not manager._identities
 
 
 def test_loops_keep_a_bounded_number_of_sets(rng, live_sets):

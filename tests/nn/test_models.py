@@ -7,7 +7,6 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, models
-from mlx_lattice.ops import fusion
 from tests.oracle import assert_close, normal, padded, tensor
 
 SMALL = {"planes": (4, 8, 8, 4), "layers": 1, "stem_channels": 4, "stem_kernel_size": 3}
@@ -34,11 +33,8 @@ def test_fusion_and_padding_change_nothing(rng, monkeypatch, block, training):
     step = mlx.nn.value_and_grad(model, lambda x: mx.sin(model(x).feats[:200]).sum())
     assert model(x).same_coords(x)
     results = [step(x), step(padded(x))]
-    monkeypatch.setattr(
-        fusion,
-        "_fusing",
-        type("Never", (), dict.fromkeys(("get", "set", "reset"), staticmethod(lambda *_: False))),
-    )
+    for block_kind in (models.Unit, models.BasicBlock.__base__):
+        monkeypatch.setattr(block_kind, "__call__", block_kind.__call__.__wrapped__)
     want = tree_flatten(step(x))
     for result in results:
         for (_, ours), (_, theirs) in zip(tree_flatten(result), want, strict=True):

@@ -5,7 +5,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, nn, ops
-from mlx_lattice.ops import _attending
+from mlx_lattice.engine import attention
 from tests.ops.clouds import HIGHEST, normal, random_rows, tensor_on
 
 ROWS = random_rows(70, batches=3) * [2, 1, 1, 1]
@@ -14,8 +14,8 @@ HEADS = 2
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_attending, "_SCORES_AT_ONCE", {mx.cpu: 300, mx.gpu: 300})
-    monkeypatch.setattr(_attending, "_FEWEST_QUERIES", 2)
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", {mx.cpu: 300, mx.gpu: 300})
+    monkeypatch.setattr(attention, "_FEWEST_QUERIES", 2)
 
 
 def dense(query, key, value, meets, scale=None):
@@ -110,7 +110,7 @@ def test_traced_coordinates_and_masks(small_chunks, monkeypatch, compiled):
     expected = run(*inputs)
     if not compiled:
         # The plan of traced coordinates, without the time that the compiler takes.
-        monkeypatch.setattr("mlx_lattice.ops.attention.plan_for", _attending._traced_plan)
+        monkeypatch.setattr("mlx_lattice.ops.attention.plan_for", attention._traced_plan)
     for traced, plain in zip(
         (mx.compile(run) if compiled else run)(*inputs), expected, strict=True
     ):
@@ -209,7 +209,7 @@ def test_rotary_attention_depends_on_relative_positions_only():
 
 @pytest.mark.usefixtures("on_cpu")
 def test_training_memory_is_linear_in_the_rows(monkeypatch):
-    monkeypatch.setattr(_attending, "_SCORES_AT_ONCE", {mx.cpu: 1, mx.gpu: 1})
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", {mx.cpu: 1, mx.gpu: 1})
 
     def peak(n):
         x = SparseTensor(mx.array([[0, i] for i in range(n)]), mx.array(normal(n, 2)))

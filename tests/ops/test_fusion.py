@@ -1,10 +1,12 @@
-"""Random graphs of the operations that fuse give the same values and gradients as they do apart."""
+"""Fusion saves kernels, changes only rounding, and does not depend on which tensors are alive."""
+
+import pickle
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import backend, fused, ops
+from mlx_lattice import SparseTensor, fused, ops
 from mlx_lattice.backend.primitives import recompute
 from tests.oracle import assert_close, normal, tensor
 
@@ -21,42 +23,91 @@ OPERATIONS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_random_graph(monkeypatch, seed):
+def random_network(seed, dtype=mx.float32):
     rng = np.random.default_rng(seed)
     x = tensor(rng, count=30, extent=3)
     shapes = {"feats": x.shape, "taps": (27, 3, 3), "matrix": (3, 6), "scale": (3,), "shift": (3,)}
-    parameters = {name: normal(rng, *shape) / 2 for name, shape in shapes.items()}
+    parameters = {name: normal(rng, *shape, dtype=dtype) / 2 for name, shape in shapes.items()}
     # An operation, its second operand, and whether its first stays for later ones to read.
     program = rng.integers(0, (len(OPERATIONS), 100, 3), (14, 3)).tolist()
-    noise = normal(rng, *x.shape)
 
-    def network(p):
+    def network(p, keep=lambda _: None):
         live = [x.replace(feats=p["feats"])]
         for operation, other, drops in program:
             live.append(OPERATIONS[operation](live[-1], live[other % len(live)], p))
+            keep(live[-1])
             if drops:
                 del live[-2]
         return live[-1]
 
+    return network, parameters, normal(rng, *x.shape)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph(monkeypatch, kernels, seed):
+    network, parameters, noise = random_network(seed)
+
     def results(function):
         _, gradients = mx.value_and_grad(lambda p: (function(p).feats * noise).sum())(parameters)
-        return function(parameters).feats, mx.concatenate([g.flatten() for g in gradients.values()])
+        kernels.clear()
+        values = function(parameters).feats
+        return len(kernels), values, mx.concatenate([g.flatten() for g in gradients.values()])
 
-    want = results(network)
+    apart, *want = results(network)
     monkeypatch.setattr(recompute, "SMALLEST_BYTES", 0)
-    for got, expected in zip(results(fused(network)), want, strict=True):
-        assert_close(got, expected, slack=20)
+    together, *got = results(fused(network))
+    assert together < apart
+    for ours, expected in zip(got, want, strict=True):
+        assert_close(ours, expected, slack=20)
 
 
-def test_a_result_with_two_readers_is_computed_once(rng, monkeypatch):
-    calls, gather_gemm = [], backend.gather_gemm
-    monkeypatch.setattr(backend, "gather_gemm", lambda *a: calls.append(a) or gather_gemm(*a))
+@pytest.mark.parametrize("seed", range(20))
+def test_keeping_intermediates_changes_no_bit(seed):
+    network, parameters, _ = random_network(seed, mx.float16)
+    every, some = [], []
+    want = fused(network)(parameters).feats
+    assert mx.array_equal(fused(network)(parameters, every.append).feats, want)
+    fused(network)(parameters, lambda y: some.append(y if len(some) % 3 == 0 else None))
+    for kept, alone in zip(every[::3], some[::3], strict=True):
+        assert mx.array_equal(kept.feats, alone.feats)
 
+
+def block(x, training):
+    statistics = {} if training else {"mean": mx.ones(3), "var": mx.ones(3)}
+    y = ops.subm_conv3d(ops.cat([x, x]), mx.ones((27, 6, 3)))
+    return ops.relu(ops.batch_norm(y, **statistics) + x)
+
+
+@pytest.mark.parametrize(
+    ("training", "expected"),
+    [(False, ["gather_gemm"]), (True, ["gather_gemm", "channel_moments", "channel_affine"])],
+)
+def test_the_kernels_of_a_residual_block(rng, kernels, training, expected):
+    fused(block)(tensor(rng), training)
+    assert kernels == expected
+
+
+@pytest.mark.parametrize("last", [ops.silu, lambda y: y])
+def test_a_result_with_two_readers_is_computed_once(rng, kernels, last):
     @fused
     def run(x):
         y = ops.linear(x, mx.eye(3))
-        return ops.relu(y), ops.silu(y)
+        return ops.relu(y), last(y)
 
-    run(tensor(rng))
-    assert len(calls) == 1
+    assert [type(y) for y in run(tensor(rng))] == [SparseTensor] * 2
+    assert kernels.count("gather_gemm") == 1
+
+
+def test_nothing_is_deferred_once_the_function_has_returned(rng, kernels):
+    x, kept = tensor(rng), []
+
+    @fused
+    def run(x):
+        kept.append(ops.linear(x, -mx.eye(3)))
+        return ops.relu(kept[0])
+
+    run(x)
+    assert kernels == ["gather_gemm"] * 2
+    for y in (mx.compile(lambda y: y)(kept[0]), pickle.loads(pickle.dumps(kept[0])), kept[0]):
+        assert_close(y.feats, -x.feats)
+    assert kernels == ["gather_gemm"] * 2

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import in_transform
 from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.backend.primitives.autodiff import (
     Operands,
@@ -33,6 +35,7 @@ from mlx_lattice.backend.structures import (
 )
 
 _NO_ARRAY = mx.array([])
+_size_of = attrgetter("size")
 
 
 def _input_gradients(
@@ -56,6 +59,11 @@ def gather_gemm(
 ) -> mx.array:
     """Differentiable `Route.gather_gemm`. Of a packed weight, the codes are constants."""
     dtype, activation, count = parts[0].dtype, epilogue.activation, len(parts)
+    is_filled = (
+        all(map(_size_of, parts)) and weight.shape[0] and (not kernel_map or kernel_map.n_out)
+    )
+    if is_filled and not in_transform():
+        return current_route(dtype).gather_gemm(parts, weight, kernel_map, epilogue)
     widths = [part.shape[1] for part in parts]
     shape = (parts[0].shape[0] if kernel_map is None else kernel_map.n_out, weight.shape[0])
     is_empty = not (all(shape) and parts[0].shape[0] and sum(widths))
@@ -121,8 +129,7 @@ def gather_gemm(
         raw = gather_gemm(inputs, matrix, over)
         return epilogue_jvp((raw, None, *o[-3:]), (tangent, None, *tangents[-3:]), activation)
 
-    vectors = (widened(epilogue.scale, dtype), widened(epilogue.shift, dtype))
-    operands = (*parts, *stored, *vectors, epilogue.residual)
+    operands = (*parts, *stored, *epilogue[:3])
     return differentiable(forward, operands, kernel_map, vjp=vjp, jvp=jvp)[0]
 
 

@@ -126,7 +126,7 @@ def _convert_folder(args: argparse.Namespace) -> Any:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from mlx_lattice import convert
-    from mlx_lattice.convert._writing import FOLDER_MANIFEST, manifest_beside
+    from mlx_lattice.convert.writing import FOLDER_MANIFEST, manifest_beside
 
     described = {
         "--arch": args.arch,

@@ -10,11 +10,11 @@ import numpy as np
 
 from mlx_lattice import ops
 from mlx_lattice.compat import nn
-from mlx_lattice.compat._arrays import as_array
-from mlx_lattice.compat.minkowski._base import MinkowskiTensor
-from mlx_lattice.compat.minkowski._network import MinkowskiModuleBase
-from mlx_lattice.compat.minkowski._tensors import SparseTensor, TensorField, as_sparse
-from mlx_lattice.compat.nn._rows import call_dense
+from mlx_lattice.compat.arrays import as_array
+from mlx_lattice.compat.minkowski.base import MinkowskiTensor
+from mlx_lattice.compat.minkowski.network import MinkowskiModuleBase
+from mlx_lattice.compat.minkowski.tensors import SparseTensor, TensorField, as_sparse
+from mlx_lattice.compat.nn.rows import call_dense
 
 __all__ = [
     "MinkowskiLinear",
@@ -108,6 +108,8 @@ def to_sparse_all(dense_tensor: Any, coordinates: Any = None) -> SparseTensor:
 
 class MinkowskiLinear(MinkowskiModuleBase):
     """`nn.Linear` of the features, held as ``linear``."""
+
+    _fuses = True
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()

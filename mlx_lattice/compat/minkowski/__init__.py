@@ -1,208 +1,66 @@
 """MinkowskiEngine 0.5's names over our engine: ``import mlx_lattice.compat.minkowski as ME``."""
 
 from mlx_lattice.compat import nn
-from mlx_lattice.compat.minkowski import MinkowskiFunctional, MinkowskiOps, modules, utils
-from mlx_lattice.compat.minkowski._activations import (
-    MinkowskiAlphaDropout,
-    MinkowskiCELU,
-    MinkowskiDropout,
-    MinkowskiELU,
-    MinkowskiGELU,
-    MinkowskiHardshrink,
-    MinkowskiHardsigmoid,
-    MinkowskiHardswish,
-    MinkowskiHardtanh,
-    MinkowskiLeakyReLU,
-    MinkowskiLogSigmoid,
-    MinkowskiLogSoftmax,
-    MinkowskiPReLU,
-    MinkowskiReLU,
-    MinkowskiReLU6,
-    MinkowskiRReLU,
-    MinkowskiSELU,
-    MinkowskiSigmoid,
-    MinkowskiSiLU,
-    MinkowskiSoftmax,
-    MinkowskiSoftmin,
-    MinkowskiSoftplus,
-    MinkowskiSoftshrink,
-    MinkowskiSoftsign,
-    MinkowskiTanh,
-    MinkowskiTanhshrink,
-    MinkowskiThreshold,
+from mlx_lattice.compat.minkowski import (
+    MinkowskiFunctional,
+    MinkowskiOps,
+    activations,
+    convolution,
+    enums,
+    kernels,
+    layers,
+    manager,
+    modules,
+    network,
+    normalization,
+    points,
+    pooling,
+    sharing,
+    tensors,
+    utils,
 )
-from mlx_lattice.compat.minkowski._convolution import (
-    MinkowskiChannelwiseConvolution,
-    MinkowskiConvolution,
-    MinkowskiConvolutionTranspose,
-    MinkowskiGenerativeConvolutionTranspose,
-)
-from mlx_lattice.compat.minkowski._enums import (
-    ConvolutionMode,
-    CoordinateMapType,
-    GPUMemoryAllocatorType,
-    MinkowskiAlgorithm,
-    PoolingMode,
-    RegionType,
-    SparseTensorOperationMode,
-    SparseTensorQuantizationMode,
-)
-from mlx_lattice.compat.minkowski._kernels import KernelGenerator
-from mlx_lattice.compat.minkowski._layers import (
-    MinkowskiInterpolation,
-    MinkowskiPruning,
-    MinkowskiSinusoidal,
-    MinkowskiUnion,
-)
-from mlx_lattice.compat.minkowski._manager import CoordinateManager, CoordinateMapKey
-from mlx_lattice.compat.minkowski._network import MinkowskiModuleBase, MinkowskiNetwork
-from mlx_lattice.compat.minkowski._normalization import (
-    MinkowskiBatchNorm,
-    MinkowskiInstanceNorm,
-    MinkowskiStableInstanceNorm,
-    MinkowskiSyncBatchNorm,
-)
-from mlx_lattice.compat.minkowski._pooling import (
-    MinkowskiAvgPooling,
-    MinkowskiBroadcast,
-    MinkowskiBroadcastAddition,
-    MinkowskiBroadcastConcatenation,
-    MinkowskiBroadcastMultiplication,
-    MinkowskiGlobalAvgPooling,
-    MinkowskiGlobalMaxPooling,
-    MinkowskiGlobalPooling,
-    MinkowskiGlobalSumPooling,
-    MinkowskiMaxPooling,
-    MinkowskiPoolingTranspose,
-    MinkowskiSumPooling,
-)
-from mlx_lattice.compat.minkowski._sharing import (
-    clear_global_coordinate_manager,
-    global_coordinate_manager,
-    set_global_coordinate_manager,
-    set_sparse_tensor_operation_mode,
-    sparse_tensor_operation_mode,
-)
-from mlx_lattice.compat.minkowski._tensors import SparseTensor, TensorField
-from mlx_lattice.compat.minkowski.MinkowskiOps import (
-    MinkowskiLinear,
-    MinkowskiStackCat,
-    MinkowskiStackMean,
-    MinkowskiStackSum,
-    MinkowskiStackVar,
-    MinkowskiToDenseTensor,
-    MinkowskiToFeature,
-    MinkowskiToSparseTensor,
-    cat,
-    dense_coordinates,
-    mean,
-    sum,
-    to_sparse,
-    to_sparse_all,
-    var,
-)
+from mlx_lattice.compat.minkowski.activations import *
+from mlx_lattice.compat.minkowski.convolution import *
+from mlx_lattice.compat.minkowski.enums import *
+from mlx_lattice.compat.minkowski.kernels import *
+from mlx_lattice.compat.minkowski.layers import *
+from mlx_lattice.compat.minkowski.manager import *
+from mlx_lattice.compat.minkowski.MinkowskiOps import *
 from mlx_lattice.compat.minkowski.modules import BasicBlock, Bottleneck
+from mlx_lattice.compat.minkowski.network import *
+from mlx_lattice.compat.minkowski.normalization import *
+from mlx_lattice.compat.minkowski.points import *
+from mlx_lattice.compat.minkowski.pooling import *
+from mlx_lattice.compat.minkowski.sharing import *
+from mlx_lattice.compat.minkowski.tensors import *
 from mlx_lattice.compat.nn import Module, ModuleDict, ModuleList, Sequential
 
 __all__ = [
     "BasicBlock",
     "Bottleneck",
-    "ConvolutionMode",
-    "CoordinateManager",
-    "CoordinateMapKey",
-    "CoordinateMapType",
-    "GPUMemoryAllocatorType",
-    "KernelGenerator",
-    "MinkowskiAlgorithm",
-    "MinkowskiAlphaDropout",
-    "MinkowskiAvgPooling",
-    "MinkowskiBatchNorm",
-    "MinkowskiBroadcast",
-    "MinkowskiBroadcastAddition",
-    "MinkowskiBroadcastConcatenation",
-    "MinkowskiBroadcastMultiplication",
-    "MinkowskiCELU",
-    "MinkowskiChannelwiseConvolution",
-    "MinkowskiConvolution",
-    "MinkowskiConvolutionTranspose",
-    "MinkowskiDropout",
-    "MinkowskiELU",
     "MinkowskiFunctional",
-    "MinkowskiGELU",
-    "MinkowskiGenerativeConvolutionTranspose",
-    "MinkowskiGlobalAvgPooling",
-    "MinkowskiGlobalMaxPooling",
-    "MinkowskiGlobalPooling",
-    "MinkowskiGlobalSumPooling",
-    "MinkowskiHardshrink",
-    "MinkowskiHardsigmoid",
-    "MinkowskiHardswish",
-    "MinkowskiHardtanh",
-    "MinkowskiInstanceNorm",
-    "MinkowskiInterpolation",
-    "MinkowskiLeakyReLU",
-    "MinkowskiLinear",
-    "MinkowskiLogSigmoid",
-    "MinkowskiLogSoftmax",
-    "MinkowskiMaxPooling",
-    "MinkowskiModuleBase",
-    "MinkowskiNetwork",
     "MinkowskiOps",
-    "MinkowskiPReLU",
-    "MinkowskiPoolingTranspose",
-    "MinkowskiPruning",
-    "MinkowskiRReLU",
-    "MinkowskiReLU",
-    "MinkowskiReLU6",
-    "MinkowskiSELU",
-    "MinkowskiSiLU",
-    "MinkowskiSigmoid",
-    "MinkowskiSinusoidal",
-    "MinkowskiSoftmax",
-    "MinkowskiSoftmin",
-    "MinkowskiSoftplus",
-    "MinkowskiSoftshrink",
-    "MinkowskiSoftsign",
-    "MinkowskiStableInstanceNorm",
-    "MinkowskiStackCat",
-    "MinkowskiStackMean",
-    "MinkowskiStackSum",
-    "MinkowskiStackVar",
-    "MinkowskiSumPooling",
-    "MinkowskiSyncBatchNorm",
-    "MinkowskiTanh",
-    "MinkowskiTanhshrink",
-    "MinkowskiThreshold",
-    "MinkowskiToDenseTensor",
-    "MinkowskiToFeature",
-    "MinkowskiToSparseTensor",
-    "MinkowskiUnion",
     "Module",
     "ModuleDict",
     "ModuleList",
-    "PoolingMode",
-    "RegionType",
     "Sequential",
-    "SparseTensor",
-    "SparseTensorOperationMode",
-    "SparseTensorQuantizationMode",
-    "TensorField",
-    "cat",
-    "clear_global_coordinate_manager",
-    "dense_coordinates",
-    "global_coordinate_manager",
-    "mean",
     "modules",
     "nn",
-    "set_global_coordinate_manager",
-    "set_sparse_tensor_operation_mode",
-    "sparse_tensor_operation_mode",
-    "sum",
-    "to_sparse",
-    "to_sparse_all",
     "utils",
-    "var",
 ]
+__all__ += activations.__all__
+__all__ += convolution.__all__
+__all__ += enums.__all__
+__all__ += kernels.__all__
+__all__ += layers.__all__
+__all__ += manager.__all__
+__all__ += MinkowskiOps.__all__
+__all__ += network.__all__
+__all__ += normalization.__all__
+__all__ += points.__all__
+__all__ += pooling.__all__
+__all__ += sharing.__all__
+__all__ += tensors.__all__
 
 __version__ = "0.5.4"
 """The release whose conventions these names follow, for code that checks it."""

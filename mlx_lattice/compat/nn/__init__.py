@@ -3,92 +3,14 @@
 Each dense layer takes an array, or a sparse tensor of any of the three libraries.
 """
 
-from mlx_lattice.compat.nn import functional, init
-from mlx_lattice.compat.nn._activations import (
-    CELU,
-    ELU,
-    GELU,
-    GLU,
-    SELU,
-    AlphaDropout,
-    Dropout,
-    Hardshrink,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    Mish,
-    PReLU,
-    ReLU,
-    ReLU6,
-    RReLU,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softmin,
-    Softplus,
-    Softshrink,
-    Softsign,
-    Tanh,
-    Tanhshrink,
-    Threshold,
-)
-from mlx_lattice.compat.nn._containers import ModuleDict, ModuleList, Sequential
-from mlx_lattice.compat.nn._layers import (
-    BatchNorm1d,
-    Embedding,
-    Identity,
-    LayerNorm,
-    Linear,
-    SyncBatchNorm,
-)
-from mlx_lattice.compat.nn._module import Module, Parameter, load_state_dict, state_dict
+from mlx_lattice.compat.nn import activations, containers, functional, init, layers, module
+from mlx_lattice.compat.nn.activations import *
+from mlx_lattice.compat.nn.containers import *
+from mlx_lattice.compat.nn.layers import *
+from mlx_lattice.compat.nn.module import *
 
-__all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "GLU",
-    "SELU",
-    "AlphaDropout",
-    "BatchNorm1d",
-    "Dropout",
-    "Embedding",
-    "Hardshrink",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "Identity",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "PReLU",
-    "Parameter",
-    "RReLU",
-    "ReLU",
-    "ReLU6",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softmin",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "SyncBatchNorm",
-    "Tanh",
-    "Tanhshrink",
-    "Threshold",
-    "functional",
-    "init",
-    "load_state_dict",
-    "state_dict",
-]
+__all__ = ["functional", "init"]
+__all__ += activations.__all__
+__all__ += containers.__all__
+__all__ += layers.__all__
+__all__ += module.__all__

@@ -9,10 +9,9 @@ import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice import ops
-from mlx_lattice.compat._folding import INTO_ACTIVATION, INTO_PRODUCT
-from mlx_lattice.compat.nn._rows import as_matrix, on_features, on_rows
-from mlx_lattice.ops._activations import Kind, activate
-from mlx_lattice.ops._linear import linear_of_either
+from mlx_lattice.compat.nn.rows import as_matrix, on_features, on_rows
+from mlx_lattice.ops.feature.activations import Kind, activate
+from mlx_lattice.ops.feature.dense import project
 
 __all__ = [
     "alpha_dropout",
@@ -55,7 +54,7 @@ def _native(input: Any, kind: Kind, inplace: bool = False, **options: Any) -> An
     def function(x: Any) -> Any:
         return (ops.activation if isinstance(x, mx.array) else activate)(x, kind=kind, **options)
 
-    return on_rows(input, function, INTO_ACTIVATION if kind in ("relu", "silu") else (), inplace)
+    return on_rows(input, function, inplace)
 
 
 def relu(input: Any, inplace: bool = False) -> Any:
@@ -264,6 +263,6 @@ def linear(input: Any, weight: Any, bias: mx.array | None = None) -> Any:
     """``x @ weight.T + bias``."""
 
     def function(x: Any) -> Any:
-        return linear_of_either(x, weight, bias)
+        return project(x, weight, bias)
 
-    return on_rows(input, lambda x: as_matrix(x, -1, function), INTO_PRODUCT)
+    return on_rows(input, lambda x: as_matrix(x, -1, function))

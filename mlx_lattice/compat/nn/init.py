@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlx_lattice.core._checks import require_array, require_choice
+from mlx_lattice.engine.checks import require_array, require_choice
 
 __all__ = [
     "calculate_gain",

@@ -13,28 +13,9 @@ from mlx_lattice.compat.nn import (
     ReLU,
     Sequential,
 )
-from mlx_lattice.compat.spconv import conv, functional, modules, pool, tables, utils
-from mlx_lattice.compat.spconv._tensor import SparseConvTensor
-from mlx_lattice.compat.spconv._windows import ConvAlgo
-from mlx_lattice.compat.spconv.conv import (
-    SparseConv1d,
-    SparseConv2d,
-    SparseConv3d,
-    SparseConv4d,
-    SparseConvolution,
-    SparseConvTranspose1d,
-    SparseConvTranspose2d,
-    SparseConvTranspose3d,
-    SparseConvTranspose4d,
-    SparseInverseConv1d,
-    SparseInverseConv2d,
-    SparseInverseConv3d,
-    SparseInverseConv4d,
-    SubMConv1d,
-    SubMConv2d,
-    SubMConv3d,
-    SubMConv4d,
-)
+from mlx_lattice.compat.spconv import conv, core, functional, modules, pool, tables, utils, windows
+from mlx_lattice.compat.spconv.conv import *
+from mlx_lattice.compat.spconv.core import *
 from mlx_lattice.compat.spconv.modules import (
     RemoveGrid,
     SparseBatchNorm,
@@ -44,24 +25,14 @@ from mlx_lattice.compat.spconv.modules import (
     SparseSequential,
     ToDense,
 )
-from mlx_lattice.compat.spconv.pool import (
-    SparseAvgPool1d,
-    SparseAvgPool2d,
-    SparseAvgPool3d,
-    SparseGlobalAvgPool,
-    SparseGlobalMaxPool,
-    SparseMaxPool1d,
-    SparseMaxPool2d,
-    SparseMaxPool3d,
-    SparseMaxPool4d,
-)
+from mlx_lattice.compat.spconv.pool import *
 from mlx_lattice.compat.spconv.tables import AddTable, ConcatTable, JoinTable
+from mlx_lattice.compat.spconv.windows import *
 
 __all__ = [
     "AddTable",
     "BatchNorm1d",
     "ConcatTable",
-    "ConvAlgo",
     "Identity",
     "JoinTable",
     "Linear",
@@ -71,38 +42,11 @@ __all__ = [
     "ReLU",
     "RemoveGrid",
     "Sequential",
-    "SparseAvgPool1d",
-    "SparseAvgPool2d",
-    "SparseAvgPool3d",
     "SparseBatchNorm",
-    "SparseConv1d",
-    "SparseConv2d",
-    "SparseConv3d",
-    "SparseConv4d",
-    "SparseConvTensor",
-    "SparseConvTranspose1d",
-    "SparseConvTranspose2d",
-    "SparseConvTranspose3d",
-    "SparseConvTranspose4d",
-    "SparseConvolution",
-    "SparseGlobalAvgPool",
-    "SparseGlobalMaxPool",
     "SparseIdentity",
-    "SparseInverseConv1d",
-    "SparseInverseConv2d",
-    "SparseInverseConv3d",
-    "SparseInverseConv4d",
-    "SparseMaxPool1d",
-    "SparseMaxPool2d",
-    "SparseMaxPool3d",
-    "SparseMaxPool4d",
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
-    "SubMConv1d",
-    "SubMConv2d",
-    "SubMConv3d",
-    "SubMConv4d",
     "ToDense",
     "conv",
     "functional",
@@ -112,6 +56,10 @@ __all__ = [
     "tables",
     "utils",
 ]
+__all__ += conv.__all__
+__all__ += core.__all__
+__all__ += pool.__all__
+__all__ += windows.__all__
 
 __version__ = "2.3.8"
 """The release whose conventions these names follow, for code that checks it."""

@@ -5,14 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.compat._convolution import Packable, convolved, require_sizes, uniform
-from mlx_lattice.compat._folding import Operand
-from mlx_lattice.compat._supports import back_onto, restrided
-from mlx_lattice.compat.spconv._tensor import SparseConvTensor
-from mlx_lattice.compat.spconv._windows import ConvAlgo, WindowLayer
-from mlx_lattice.core._linking import Family
-from mlx_lattice.core.relations.specs import KernelSpec
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.compat.nn.convolution import Packable, convolved, require_sizes, uniform
+from mlx_lattice.compat.output_rows import back_onto, restrided
+from mlx_lattice.compat.spconv.core import SparseConvTensor
+from mlx_lattice.compat.spconv.windows import ConvAlgo, WindowLayer
+from mlx_lattice.core.tensor import SparseTensor, layout_of
+from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.kernel import Family, KernelSpec
 
 __all__ = [
     "SparseConv1d",
@@ -35,10 +34,10 @@ __all__ = [
 ]
 
 
-def _coarse(x: SparseConvTensor, fine_stride: tuple[int, ...], spec: KernelSpec) -> Operand:
+def _coarse(x: SparseConvTensor, fine_stride: tuple[int, ...], spec: KernelSpec) -> SparseTensor:
     """The input under the stride from which ``spec`` leads up to ``fine_stride``."""
     stride = tuple(a * b for a, b in zip(fine_stride, spec.stride, strict=True))
-    return x._operand if x.native.stride == stride else (restrided(x.native, stride), None)
+    return restrided(x.native, stride)
 
 
 class SparseConvolution(WindowLayer, Packable):
@@ -120,18 +119,18 @@ class SparseConvolution(WindowLayer, Packable):
         self._require_input(input)
         if not (self.subm or self.conv1x1):
             return self._move(input)
-        result = convolved(input._operand, self._weight(), self.bias, self._spec, "submanifold")
+        result = convolved(input.native, self._weight(), self.bias, self._spec, "submanifold")
         if self.conv1x1:
-            return input._of(input._context, *result)
+            return input._of(input._context, result)
         return self._result(input, result, input._context.shape, "submanifold")
 
     def _move(self, x: SparseConvTensor) -> SparseConvTensor:
         family: Family = "transposed" if self.transposed else "forward"
-        operand = x._operand
+        operand = x.native
         if self.transposed:
             fine = tuple(max(a // b, 1) for a, b in zip(x.native.stride, self.stride, strict=True))
             operand = _coarse(x, fine, self._spec)
-        shape, target = self._destination(operand[0]._layout, x.spatial_shape, family)
+        shape, target = self._destination(layout_of(operand), x.spatial_shape, family)
         result = convolved(
             operand, self._weight(), self.bias, self._spec, family, coordinates=target
         )
@@ -174,7 +173,7 @@ class _Inverse(SparseConvolution):
                 f"{self.indice_key!r} has {list(data.spec.size)}; they must be the same."
             )
         operand = _coarse(x, data.source.stride, data.spec)
-        target = back_onto(operand[0]._layout, data.source)
+        target = back_onto(layout_of(operand), data.source)
         result = convolved(
             operand, self._weight(), self.bias, data.spec, "transposed", coordinates=target
         )

@@ -1,8 +1,8 @@
 """Adding tensors whose rows differ."""
 
 from mlx_lattice import ops
-from mlx_lattice.compat._supports import restrided
-from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+from mlx_lattice.compat.output_rows import restrided
+from mlx_lattice.compat.spconv.core import SparseConvTensor
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
 
@@ -17,7 +17,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     total = ops.union([restrided(x.native, largest.native.stride) for x in ordered])
     if total.capacity == len(largest):
         return largest.replace_feature(total.feats)
-    return largest._moved((total, None), largest._context.shape, {})
+    return largest._moved(total, largest._context.shape, {})
 
 
 sparse_add_hash_based = sparse_add

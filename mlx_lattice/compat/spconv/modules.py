@@ -1,13 +1,14 @@
 """Containers, and dense layers on a sparse tensor."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice.compat import nn
-from mlx_lattice.compat.nn._rows import call_dense
-from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+from mlx_lattice.compat.nn.rows import call_dense
+from mlx_lattice.compat.spconv.core import SparseConvTensor
 
 __all__ = [
     "RemoveGrid",
@@ -56,8 +57,8 @@ class SparseSequential(nn.Sequential, SparseModule):
     def _part(self, children: list[tuple[str, Any]]) -> Any:
         return SparseSequential(dict(children))
 
-    def forward(self, input: Any) -> Any:
-        for module in self:
+    def _run(self, modules: Iterable[Any], input: Any) -> Any:
+        for module in modules:
             is_dense = isinstance(input, SparseConvTensor) and not is_spconv_module(module)
             # MLX's own batch norm would store NaN as the statistics of no rows.
             if is_dense and not len(input) and isinstance(module, mlx.nn.BatchNorm):

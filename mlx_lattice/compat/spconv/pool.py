@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_lattice import ops
-from mlx_lattice.compat._tensor import require_kind
-from mlx_lattice.compat.spconv._tensor import SparseConvTensor
-from mlx_lattice.compat.spconv._windows import ConvAlgo, WindowLayer
+from mlx_lattice.compat.spconv.core import SparseConvTensor
 from mlx_lattice.compat.spconv.modules import SparseModule
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.compat.spconv.windows import ConvAlgo, WindowLayer
+from mlx_lattice.compat.tensor import require_kind
+from mlx_lattice.core.tensor import layout_of
+from mlx_lattice.engine.checks import PerAxis
 from mlx_lattice.ops.pool import PoolMode, pool_window
 
 __all__ = [
@@ -44,9 +45,9 @@ class _Pool(WindowLayer):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._require_input(input)
-        shape, target = self._destination(input.native._layout, input.spatial_shape, "forward")
+        shape, target = self._destination(layout_of(input.native), input.spatial_shape, "forward")
         pooled = pool_window(input.native, self._mode, self._spec, "forward", target)
-        return self._result(input, (pooled, None), shape, "forward")
+        return self._result(input, pooled, shape, "forward")
 
 
 class _GlobalPool(SparseModule):

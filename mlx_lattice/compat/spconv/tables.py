@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Any
 
-from mlx_lattice.compat.spconv._tensor import SparseConvTensor
+from mlx_lattice.compat.spconv.core import SparseConvTensor
 from mlx_lattice.compat.spconv.functional import sparse_add
 from mlx_lattice.compat.spconv.modules import SparseModule
 

@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.compat._arrays import as_array, on_host
-from mlx_lattice.core._checks import checked_rows
-from mlx_lattice.core._merging import Merged
-from mlx_lattice.core._points import floats_per_axis
+from mlx_lattice.compat.arrays import as_array, on_host
+from mlx_lattice.engine.checks import checked_rows
+from mlx_lattice.engine.joins import Merged
+from mlx_lattice.engine.points import floats_per_axis
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple, Self
 import mlx.core as mx
 
 from mlx_lattice import core, ops
-from mlx_lattice.compat._arrays import as_array, as_cells
-from mlx_lattice.compat._folding import Operand
-from mlx_lattice.compat._supports import SHARED_MANAGER
-from mlx_lattice.compat._tensor import Context, Tensor, require_kind
-from mlx_lattice.core._layout import Layout, layout_for
-from mlx_lattice.core.tensor import wrap
-from mlx_lattice.core.types import PerAxis, per_axis
+from mlx_lattice.compat.arrays import as_array, as_cells
+from mlx_lattice.compat.output_rows import SHARED_MANAGER
+from mlx_lattice.compat.tensor import Context, Tensor, require_kind
+from mlx_lattice.core.tensor import layout_of, wrap
+from mlx_lattice.engine.checks import PerAxis, per_axis
+from mlx_lattice.engine.layout import Layout, layout_for
 
-__all__ = ["SparseTensor"]
+__all__ = ["Descent", "SparseTensor"]
 
 Range = tuple[int, ...] | None
 
@@ -85,8 +84,8 @@ class SparseTensor(Tensor):
         """``x`` as a tensor with this one's spatial range."""
         return self._of(_context(x.stride, self.spatial_range, self._caches), x)
 
-    def _moved(self, result: Operand, limits: Range, caches: Any) -> "SparseTensor":
-        return SparseTensor._of(_context(result[0].stride, limits, caches), *result)
+    def _moved(self, result: core.SparseTensor, limits: Range, caches: Any) -> "SparseTensor":
+        return SparseTensor._of(_context(result.stride, limits, caches), result)
 
     def __repr__(self) -> str:
         return f"SparseTensor(shape={self._payload.shape}, stride={self.stride})"
@@ -102,7 +101,7 @@ class SparseTensor(Tensor):
                     f"the batch index."
                 )
             self._change(coords=as_cells(self.coords, "coords"))
-        elif not self._payload._layout.support.is_unchanged():
+        elif not layout_of(self._payload).identity.is_unchanged():
             self._change()
         return self._payload
 
@@ -154,7 +153,7 @@ class SparseTensor(Tensor):
     @_caches.setter
     def _caches(self, caches: dict[Any, Descent]) -> None:
         context = _context(self.stride, self.spatial_range, caches, self._context.coords)
-        self._fill(context, self._payload, self._step)
+        self._fill(context, self._payload)
 
     F, C, s = feats, coords, stride
 
@@ -162,7 +161,7 @@ class SparseTensor(Tensor):
         """The tensor as a ``(B, X, Y, Z, C)`` array, which needs a `spatial_range`."""
         if self.spatial_range is None:
             raise ValueError("dense needs a spatial_range; pass (B, X, Y, Z) to SparseTensor.")
-        layout = layout_for(self.native._layout.support, self.spatial_range[0])
+        layout = layout_for(layout_of(self.native).identity, self.spatial_range[0])
         return ops.to_dense(wrap(layout, self.feats), shape=self.spatial_range[1:])
 
     def __add__(self, other: Any) -> Self:

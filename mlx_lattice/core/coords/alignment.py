@@ -1,19 +1,15 @@
 """Joining two coordinate sets."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
 
 import mlx.core as mx
 
-from mlx_lattice import backend
-from mlx_lattice.core._checks import require_choice
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._merging import Merged
-from mlx_lattice.core._records import CountedRows, check_vector
+from mlx_lattice.core.coords._records import CountedRows
+from mlx_lattice.engine.checks import check_vector
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.joins import Join, joined
 
 __all__ = ["SparseAlignment", "build_sparse_alignment"]
-
-Join = Literal["inner", "left", "right", "outer"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,33 +23,6 @@ class SparseAlignment(CountedRows):
         super().__post_init__()
         check_vector(self.lhs_rows, self.capacity, "lhs_rows")
         check_vector(self.rhs_rows, self.capacity, "rhs_rows")
-
-
-def rows_in(source: Geometry, target: Geometry) -> mx.array:
-    """For each row of ``target``, the equal row of ``source``; −1 for none and for padding."""
-    source.require_distinct()
-    if source is target:
-        return target.cleared(mx.arange(target.capacity, dtype=mx.int32), -1)
-    return target.cleared(backend.lookup_rows(source.index, target.rows), -1)
-
-
-def united(*sides: Geometry) -> Geometry:
-    """The active rows of all sides, in first-seen order."""
-    masks = [side.cleared(mx.ones(side.capacity, mx.bool_), False) for side in sides]
-    return Merged(mx.concatenate([side.rows for side in sides]), mx.concatenate(masks)).geometry
-
-
-def joined(lhs: Geometry, rhs: Geometry, join: Join) -> tuple[Geometry, mx.array, mx.array]:
-    """The rows of the join, and each one's row on either side."""
-    require_choice(join, get_args(Join), "join")
-    lhs.require_ndim(rhs, "lhs", "rhs")
-    if join == "outer":
-        result = united(lhs, rhs)
-    elif join == "inner":
-        result = Merged(lhs.rows, rows_in(rhs, lhs) >= 0).geometry
-    else:
-        result = (lhs if join == "left" else rhs).coarsened((1,) * lhs.ndim)
-    return result, rows_in(lhs, result), rows_in(rhs, result)
 
 
 def alignment_of(lhs: Geometry, rhs: Geometry, join: Join, dtype: mx.Dtype) -> SparseAlignment:

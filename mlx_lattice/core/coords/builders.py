@@ -7,18 +7,16 @@ import math
 
 import mlx.core as mx
 
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._relating import relate, spec_for, tap_offsets, transposed_view
-from mlx_lattice.core._searching import find_neighbors
-from mlx_lattice.core._support import Registry, Support
-from mlx_lattice.core.relations._neighbors import positive_count
-from mlx_lattice.core.relations.specs import KernelSpec, Offsets
+from mlx_lattice.core.relations.building import find_neighbors, relate, spec_for, transposed_view
 from mlx_lattice.core.relations.views import (
     KernelRelation,
     NeighborRelation,
     RelationImplicitGemmView,
 )
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.engine.checks import PerAxis, positive_count
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.identity import Identity, Registry
+from mlx_lattice.engine.kernel import KernelSpec, Offsets, tap_offsets
 
 __all__ = [
     "build_generative_relation",
@@ -33,8 +31,10 @@ __all__ = [
 ]
 
 
-def _support(coords: mx.array, active_rows: mx.array | None, name: str = "coords") -> Support:
-    return Registry()._insert(coords, 1, active_rows, Geometry.of_coords(coords, active_rows, name))
+def _identity(coords: mx.array, active_rows: mx.array | None, name: str = "coords") -> Identity:
+    return Identity.of_arrays(
+        Registry(), coords, 1, active_rows, Geometry.of_coords(coords, active_rows, name)
+    )
 
 
 def kernel_offsets(kernel_size: PerAxis, dilation: PerAxis = 1, *, ndim: int = 3) -> Offsets:
@@ -51,7 +51,7 @@ def build_kernel_relation(
     dilation: PerAxis = 1,
 ) -> KernelRelation:
     """The links of a forward convolution, to the cells ``floor(coords / stride)``."""
-    source = _support(coords, active_rows)
+    source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, stride, padding, dilation), "forward")
 
 
@@ -62,7 +62,7 @@ def build_submanifold_kernel_relation(
     dilation: PerAxis = 1,
 ) -> KernelRelation:
     """The links of a submanifold convolution, whose output rows are ``coords`` itself."""
-    source = _support(coords, active_rows)
+    source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, dilation=dilation), "submanifold")
 
 
@@ -75,7 +75,7 @@ def build_transposed_kernel_relation(
     dilation: PerAxis = 1,
 ) -> KernelRelation:
     """The links of a transposed convolution, to every cell that it reaches."""
-    source = _support(coords, active_rows)
+    source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, stride, padding, dilation), "transposed")
 
 
@@ -86,7 +86,7 @@ def build_generative_relation(
     stride: PerAxis = 2,
 ) -> KernelRelation:
     """The links of a generative transposed convolution."""
-    source = _support(coords, active_rows)
+    source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, stride), "generative")
 
 
@@ -102,8 +102,8 @@ def build_target_kernel_relation(
     dilation: PerAxis = 1,
 ) -> KernelRelation:
     """The links of a forward convolution whose output rows are ``target_coords``."""
-    source = _support(coords, active_rows)
-    target = _support(target_coords, target_active_rows, "target_coords")
+    source = _identity(coords, active_rows)
+    target = _identity(target_coords, target_active_rows, "target_coords")
     spec = spec_for(source, kernel_size, stride, padding, dilation)
     return relate(source, spec, "target", target)
 
@@ -120,8 +120,8 @@ def build_target_transposed_implicit_gemm_view(
     dilation: PerAxis = 1,
 ) -> RelationImplicitGemmView:
     """The table of a transposed convolution whose output rows are ``target_coords``."""
-    source = _support(source_coords, source_active_rows, "source_coords")
-    target = _support(target_coords, target_active_rows, "target_coords")
+    source = _identity(source_coords, source_active_rows, "source_coords")
+    target = _identity(target_coords, target_active_rows, "target_coords")
     return transposed_view(source, spec_for(source, kernel_size, stride, padding, dilation), target)
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._relating import relate, spec_for, transposed_view
-from mlx_lattice.core._support import CoordinateMapKey, Registry, Support
+from mlx_lattice.core.relations.building import relate, spec_for, transposed_view
 from mlx_lattice.core.relations.views import KernelRelation, RelationImplicitGemmView
-from mlx_lattice.core.types import PerAxis
+from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.identity import CoordinateMapKey, Identity, Registry
+from mlx_lattice.engine.kernel import KernelSpec
 
 __all__ = ["CoordinateManager", "CoordinateMapKey"]
 
@@ -25,17 +26,17 @@ class CoordinateManager(Registry):
     def __init__(self) -> None:
         super().__init__()
         # By source and then by target, which is the source again if there is none.
-        self._relations: weakref.WeakKeyDictionary[Support, Any] = weakref.WeakKeyDictionary()
+        self._relations: weakref.WeakKeyDictionary[Identity, Any] = weakref.WeakKeyDictionary()
 
     def _cached(
         self,
         build: Callable[..., Any],
-        source: Support,
+        source: Identity,
         *options: Hashable,
-        target: Support | None = None,
+        target: Identity | None = None,
         pin: bool = False,
     ) -> Any:
-        """``build(source, *options, target)``, kept while both supports live.
+        """``build(source, *options, target)``, kept while both identities live.
 
         With ``pin``, nothing else holds the target: the result does, and is cached only weakly.
         """
@@ -54,24 +55,24 @@ class CoordinateManager(Registry):
         self, coords: mx.array, stride: PerAxis = 1, active_rows: mx.array | None = None
     ) -> CoordinateMapKey:
         """The key of these arrays: the same for the same objects, unless written to since."""
-        return self._insert(coords, stride, active_rows).key
+        return Identity.of_arrays(self, coords, stride, active_rows).key
 
     def owns(self, key: CoordinateMapKey) -> bool:
         """Whether ``key`` names one of this manager's sets."""
-        return self._find(key) is not None
+        return Identity.find(self, key) is not None
 
     def coords(self, key: CoordinateMapKey) -> mx.array:
         """The coordinate array registered under ``key``."""
-        return self._support_of(key).coords
+        return Identity.of_key(self, key).coords
 
     def active_rows(self, key: CoordinateMapKey) -> mx.array:
         """The ``(1,)`` active count registered under ``key``."""
-        return self._support_of(key).active_rows
+        return Identity.of_key(self, key).active_rows
 
     def inverse_map(self, source: CoordinateMapKey, target: CoordinateMapKey) -> mx.array:
         """For each row of ``target``, the equal active row of ``source``, or −1."""
-        rows = self._support_of(source, "source").geometry
-        queries = self._support_of(target, "target").geometry
+        rows = Identity.of_key(self, source, "source").geometry
+        queries = Identity.of_key(self, target, "target").geometry
         rows.require_ndim(queries, "source", "target")
         return queries.cleared(backend.lookup_rows(rows.index, queries.rows), -1)
 
@@ -85,7 +86,7 @@ class CoordinateManager(Registry):
         dilation: PerAxis = 1,
     ) -> KernelRelation:
         """The links of a forward convolution."""
-        source = self._support_of(key)
+        source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(relate, source, spec, "forward")
 
@@ -97,7 +98,7 @@ class CoordinateManager(Registry):
         dilation: PerAxis = 1,
     ) -> KernelRelation:
         """The links of a submanifold convolution."""
-        source = self._support_of(key)
+        source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, dilation=dilation)
         return self._cached(relate, source, spec, "submanifold")
 
@@ -112,7 +113,7 @@ class CoordinateManager(Registry):
         dilation: PerAxis = 1,
     ) -> KernelRelation:
         """The links of a forward convolution to the rows of ``target_key``."""
-        source, target = self._support_of(key), self._support_of(target_key, "target_key")
+        source, target = Identity.of_key(self, key), Identity.of_key(self, target_key, "target_key")
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(relate, source, spec, "target", target=target)
 
@@ -126,7 +127,7 @@ class CoordinateManager(Registry):
         dilation: PerAxis = 1,
     ) -> KernelRelation:
         """The links of a transposed convolution, to every cell that it reaches."""
-        source = self._support_of(key)
+        source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(relate, source, spec, "transposed")
 
@@ -138,7 +139,7 @@ class CoordinateManager(Registry):
         stride: PerAxis = 2,
     ) -> KernelRelation:
         """The links of a generative transposed convolution."""
-        source = self._support_of(key)
+        source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, stride)
         return self._cached(relate, source, spec, "generative")
 
@@ -153,6 +154,11 @@ class CoordinateManager(Registry):
         dilation: PerAxis = 1,
     ) -> RelationImplicitGemmView:
         """The table of a transposed convolution to the rows of ``target_key``."""
-        source, target = self._support_of(key), self._support_of(target_key, "target_key")
+        source, target = Identity.of_key(self, key), Identity.of_key(self, target_key, "target_key")
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(transposed_view, source, spec, target=target)
+
+
+def relation_onto(source: Identity, spec: KernelSpec, target: Identity, *, pin: bool) -> Any:
+    """`CoordinateManager.target_kernel_relation` of identities; see `_cached` for ``pin``."""
+    return source.manager._cached(relate, source, spec, "target", target=target, pin=pin)

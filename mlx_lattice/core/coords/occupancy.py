@@ -10,10 +10,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import first_true
-from mlx_lattice.core._children import child_offsets, child_rows, chosen_children
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._records import CountedRows, check_vector
+from mlx_lattice.core.coords._records import CountedRows
+from mlx_lattice.engine.checks import check_vector, first_true
+from mlx_lattice.engine.children import child_offsets, child_rows, chosen_children
+from mlx_lattice.engine.coordinate_set import Geometry
 
 __all__ = [
     "OccupancyExpansion",

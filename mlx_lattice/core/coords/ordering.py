@@ -6,9 +6,8 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend.primitives.morton import curve_order, interleave
-from mlx_lattice.core._checks import first_true, validate_coords
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._records import check_vector
+from mlx_lattice.engine.checks import check_vector, first_true, validate_coords
+from mlx_lattice.engine.coordinate_set import Geometry
 
 __all__ = ["CoordinateOrdering", "morton_codes", "morton_order", "morton_sort_coords"]
 

@@ -8,7 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.core._checks import (
+from mlx_lattice.core.coords._records import CountedRows
+from mlx_lattice.engine.checks import (
+    check_vector,
     checked_rows,
     read_count,
     require_array,
@@ -17,8 +19,10 @@ from mlx_lattice.core._checks import (
     require_instance,
     validate_coords,
 )
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._points import (
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.identity import Snapshot
+from mlx_lattice.engine.points import (
     FloatPerAxis,
     Located,
     Points,
@@ -28,8 +32,6 @@ from mlx_lattice.core._points import (
     floats_per_axis,
     locate,
 )
-from mlx_lattice.core._records import CountedRows, check_vector
-from mlx_lattice.core._snapshot import Snapshot
 
 __all__ = [
     "PointVoxelMap",
@@ -79,19 +81,6 @@ class SparseQuantization(CountedRows, _KeepsSegments):
         check_vector(self.inverse_rows, None, "inverse_rows")
         check_vector(self.counts, self.capacity, "counts")
 
-    def _voxels(self, *, padded: bool) -> tuple[Geometry, backend.Segments]:
-        """The voxels, exact in size unless ``padded``, and the points of each."""
-
-        def build() -> tuple[Geometry, backend.Segments]:
-            voxels = Geometry.of_coords(self.coords, self.active_rows)
-            size = self.capacity if voxels.size is None else voxels.size
-            keys = checked_rows(self.inverse_rows, size, "inverse_rows", absent=True)
-            if not padded and voxels.size is not None:
-                voxels = Geometry.of_coords(self.coords[:size])
-            return voxels, backend.segments_from_keys(keys, voxels.capacity)
-
-        return self._kept(padded, (self.coords, self.active_rows, self.inverse_rows), build)
-
 
 @dataclass(frozen=True, eq=False)
 class PointVoxelMap(_KeepsSegments):
@@ -123,17 +112,6 @@ class PointVoxelMap(_KeepsSegments):
         """``P``."""
         return self.rows.shape[0]
 
-    def _require_built_for(self, **arguments: Any) -> None:
-        """Refuse arguments that differ from those that built the map."""
-        for name, given in arguments.items():
-            if name in self._built_for and _differ(given, self._built_for[name]):
-                known = self._built_for[name]
-                values = "" if hasattr(known, "shape") else f": {given!r} against {known!r}"
-                raise ValueError(
-                    f"point_voxel_map was built for other geometry, as {name} differs{values}; "
-                    f"build a new map, or leave point_voxel_map out."
-                )
-
     def _point_segments(self, n_rows: int, n_active: int) -> backend.Segments:
         def build() -> backend.Segments:
             rows = checked_rows(self.rows, n_active, "point_voxel_map.rows", absent=True)
@@ -144,6 +122,36 @@ class PointVoxelMap(_KeepsSegments):
             return backend.segments_from_table(rows[:, :width], n_rows, weights, places)
 
         return self._kept((n_rows, n_active), (self.rows, self.weights), build)
+
+
+def voxels_of(
+    quantization: SparseQuantization, *, padded: bool
+) -> tuple[Geometry, backend.Segments]:
+    """The voxels, exact in size unless ``padded``, and the points of each."""
+
+    def build() -> tuple[Geometry, backend.Segments]:
+        voxels = Geometry.of_coords(quantization.coords, quantization.active_rows)
+        size = quantization.capacity if voxels.size is None else voxels.size
+        keys = checked_rows(quantization.inverse_rows, size, "inverse_rows", absent=True)
+        if not padded and voxels.size is not None:
+            voxels = Geometry.of_coords(quantization.coords[:size])
+        return voxels, backend.segments_from_keys(keys, voxels.capacity)
+
+    return quantization._kept(
+        padded, (quantization.coords, quantization.active_rows, quantization.inverse_rows), build
+    )
+
+
+def require_built_for(point_voxel_map: PointVoxelMap, **arguments: Any) -> None:
+    """Refuse arguments that differ from those that built the map."""
+    for name, given in arguments.items():
+        if name in point_voxel_map._built_for and _differ(given, point_voxel_map._built_for[name]):
+            known = point_voxel_map._built_for[name]
+            values = "" if hasattr(known, "shape") else f": {given!r} against {known!r}"
+            raise ValueError(
+                f"point_voxel_map was built for other geometry, as {name} differs{values}; "
+                f"build a new map, or leave point_voxel_map out."
+            )
 
 
 def _differ(given: Any, known: Any) -> bool:
@@ -240,6 +248,7 @@ def build_point_voxel_map(
     return result
 
 
+@interceptable
 def interpolate_point_features(voxel_feats: mx.array, point_voxel_map: PointVoxelMap) -> mx.array:
     """``(P, C)``: for each point, the weighted sum of its voxels' ``(N, C)`` features."""
     require_array(voxel_feats, "voxel_feats")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.core._geometry import Geometry
-from mlx_lattice.core._merging import Merged
-from mlx_lattice.core._records import CountedRows
-from mlx_lattice.core.types import PerAxis, per_axis
+from mlx_lattice.core.coords._records import CountedRows
+from mlx_lattice.engine.checks import PerAxis, per_axis
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.joins import Merged
 
 __all__ = [
     "CoordinateSet",

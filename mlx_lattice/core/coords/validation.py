@@ -1,5 +1,5 @@
 """Checking a coordinate array."""
 
-from mlx_lattice.core._checks import validate_coords
+from mlx_lattice.engine.checks import validate_coords
 
 __all__ = ["validate_coords"]

@@ -1,10 +1,11 @@
 """The two residual blocks of ResNet."""
 
 from mlx_lattice.compat import nn
-from mlx_lattice.compat.minkowski._activations import MinkowskiReLU
-from mlx_lattice.compat.minkowski._convolution import MinkowskiConvolution
-from mlx_lattice.compat.minkowski._normalization import MinkowskiBatchNorm
-from mlx_lattice.compat.minkowski._tensors import SparseTensor, as_sparse
+from mlx_lattice.compat.minkowski.activations import MinkowskiReLU
+from mlx_lattice.compat.minkowski.convolution import MinkowskiConvolution
+from mlx_lattice.compat.minkowski.normalization import MinkowskiBatchNorm
+from mlx_lattice.compat.minkowski.tensors import SparseTensor, as_sparse
+from mlx_lattice.ops import fused
 
 __all__ = ["BasicBlock", "Bottleneck"]
 
@@ -42,8 +43,12 @@ class _Residual(nn.Module):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         x = as_sparse(x)
+        return self._finish(x, x if self.downsample is None else self.downsample(x))
+
+    @fused
+    def _finish(self, x: SparseTensor, shortcut: SparseTensor) -> SparseTensor:
         total = self._branch(x)
-        total += x if self.downsample is None else self.downsample(x)
+        total += shortcut
         return self.relu(total)
 
 

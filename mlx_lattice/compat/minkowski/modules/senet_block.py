@@ -1,14 +1,14 @@
 """Residual blocks with squeeze and excitation."""
 
 from mlx_lattice.compat import nn
-from mlx_lattice.compat.minkowski._activations import MinkowskiReLU, MinkowskiSigmoid
-from mlx_lattice.compat.minkowski._pooling import (
+from mlx_lattice.compat.minkowski.activations import MinkowskiReLU, MinkowskiSigmoid
+from mlx_lattice.compat.minkowski.MinkowskiOps import MinkowskiLinear
+from mlx_lattice.compat.minkowski.modules.resnet_block import BasicBlock, Bottleneck, _Residual
+from mlx_lattice.compat.minkowski.pooling import (
     MinkowskiBroadcastMultiplication,
     MinkowskiGlobalAvgPooling,
 )
-from mlx_lattice.compat.minkowski._tensors import SparseTensor
-from mlx_lattice.compat.minkowski.MinkowskiOps import MinkowskiLinear
-from mlx_lattice.compat.minkowski.modules.resnet_block import BasicBlock, Bottleneck, _Residual
+from mlx_lattice.compat.minkowski.tensors import SparseTensor
 
 __all__ = ["SEBasicBlock", "SEBottleneck", "SELayer"]
 

@@ -5,9 +5,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.compat._arrays import as_array, floored, on_host
-from mlx_lattice.core._merging import Merged
-from mlx_lattice.core._points import floats_per_axis
+from mlx_lattice.compat.arrays import as_array, floored, on_host
+from mlx_lattice.engine.joins import Merged
+from mlx_lattice.engine.points import floats_per_axis
 
 __all__ = ["quantize", "quantize_label", "sparse_quantize", "unique_coordinate_map"]
 

@@ -12,23 +12,11 @@ from mlx_lattice.compat.nn import (
     Sequential,
     SiLU,
 )
-from mlx_lattice.compat.torchsparse.nn import functional, utils
-from mlx_lattice.compat.torchsparse.nn._modules import (
-    BatchNorm,
-    Conv3d,
-    GlobalAvgPool,
-    GlobalMaxPool,
-    GroupNorm,
-    SparseCrop,
-)
+from mlx_lattice.compat.torchsparse.nn import functional, modules, utils
+from mlx_lattice.compat.torchsparse.nn.modules import *
 
 __all__ = [
-    "BatchNorm",
-    "Conv3d",
     "Dropout",
-    "GlobalAvgPool",
-    "GlobalMaxPool",
-    "GroupNorm",
     "Identity",
     "LeakyReLU",
     "Linear",
@@ -38,7 +26,7 @@ __all__ = [
     "ReLU",
     "Sequential",
     "SiLU",
-    "SparseCrop",
     "functional",
     "utils",
 ]
+__all__ += modules.__all__

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.compat.nn._rows import on_features
+from mlx_lattice.compat.nn.rows import on_features
 from mlx_lattice.compat.torchsparse.tensor import SparseTensor
 
 __all__ = ["fapply"]

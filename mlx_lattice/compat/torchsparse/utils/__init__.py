@@ -3,7 +3,7 @@
 from mlx_lattice.compat.torchsparse.utils import collate, quantize
 from mlx_lattice.compat.torchsparse.utils.collate import sparse_collate, sparse_collate_fn
 from mlx_lattice.compat.torchsparse.utils.quantize import sparse_quantize
-from mlx_lattice.core.types import PerAxis, per_axis
+from mlx_lattice.engine.checks import PerAxis, per_axis
 
 __all__ = [
     "collate",

@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.compat._arrays import floored, on_host
-from mlx_lattice.core._points import floats_per_axis
+from mlx_lattice.compat.arrays import floored, on_host
+from mlx_lattice.engine.points import floats_per_axis
 
 __all__ = ["sparse_quantize"]
 

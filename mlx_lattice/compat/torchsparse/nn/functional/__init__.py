@@ -7,10 +7,10 @@ import mlx.core as mx
 from mlx_lattice import ops
 from mlx_lattice.compat.nn.functional import leaky_relu as _leaky_relu, relu as _relu, silu as _silu
 from mlx_lattice.compat.torchsparse.nn.functional import conv_config
-from mlx_lattice.compat.torchsparse.nn.functional._conv import conv3d
+from mlx_lattice.compat.torchsparse.nn.functional.conv import conv3d
 from mlx_lattice.compat.torchsparse.nn.functional.conv_config import Dataflow
 from mlx_lattice.compat.torchsparse.tensor import SparseTensor, as_sparse
-from mlx_lattice.core.types import INT32_MAX, INT32_MIN, PerAxis, per_axis
+from mlx_lattice.engine.checks import INT32_MAX, INT32_MIN, PerAxis, per_axis
 from mlx_lattice.ops.pool import PoolMode
 
 __all__ = [

@@ -1,0 +1,191 @@
+"""An MLX module with the habits of a PyTorch one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import mlx.core as mx
+import mlx.nn
+
+from mlx_lattice.backend.mlx_internals import set_training, snapshot
+from mlx_lattice.compat.arrays import as_array, cast, dtype_among
+from mlx_lattice.convert.names import LoadReport, assign_all, nesting_prefix, slots_of
+from mlx_lattice.convert.reading import Checkpoint, is_array, read_checkpoint, to_mlx
+from mlx_lattice.nn.module import Module as NativeModule
+
+__all__ = ["Module", "Parameter", "load_state_dict", "state_dict"]
+
+
+def state_dict(model: mlx.nn.Module) -> dict[str, mx.array]:
+    """The parameters and buffers of any MLX module, under the names that PyTorch would use."""
+    return {name: snapshot(slot.saved) for name, slot in slots_of(model).items()}
+
+
+def load_state_dict(
+    model: mlx.nn.Module, state_dict: Checkpoint, strict: bool = True
+) -> LoadReport:
+    """Load weights as they are into any MLX module. On an error the model is unchanged.
+
+    Args:
+        model: Built from the layers of `mlx_lattice.compat`.
+        state_dict: MLX, NumPy or PyTorch arrays by name, or a file for
+            `mlx_lattice.convert.read_checkpoint`. Nesting and ``module.`` are undone.
+        strict: Whether a missing or unexpected key is an error.
+    """
+    slots = slots_of(model)
+    if isinstance(state_dict, Mapping) and (not state_dict or slots.keys() & state_dict.keys()):
+        state = {key: to_mlx(value, key) for key, value in state_dict.items()}
+    else:
+        state = read_checkpoint(state_dict)
+        prefix = nesting_prefix(slots, state)
+        state = {prefix + key: value for key, value in state.items()}
+    report = assign_all(slots, state, strict)
+    mx.eval(model.parameters())
+    return report
+
+
+def Parameter(data: Any, requires_grad: bool = True) -> mx.array:
+    """``data`` itself: in MLX, every array that a module holds is a parameter."""
+    if not requires_grad:
+        raise ValueError("requires_grad is False; use register_buffer, or the module's freeze.")
+    return as_array(data, "data")
+
+
+class Module(NativeModule):
+    """An ``mlx.nn.Module`` that runs ``forward`` when called, and has PyTorch's state dict.
+
+    ``parameters``, ``children`` and ``apply`` keep their MLX meanings, on which MLX's optimisers
+    and transforms rely.
+    """
+
+    # Whether it is a single layer, which `Sequential` may fuse with those beside it.
+    _fuses = False
+    _buffers: frozenset[str] = frozenset()
+    _unsaved: frozenset[str] = frozenset()
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        # MLX would drop a parameter that is given another library's array.
+        is_parameter = isinstance(self.get(key), mx.array) or key in ("weight", "bias", "kernel")
+        if is_parameter and is_array(value):
+            value = as_array(value, key)
+        if key in self._unsaved:
+            self._configure(**{key: value})
+        else:
+            super().__setattr__(key, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method; define one.")
+
+    # An MLX module is a dict, which would be false when empty and equal to any other empty one.
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def _configure(self, **settings: Any) -> None:
+        """Set attributes that MLX would otherwise search for parameters, such as lists."""
+        vars(self).update(settings)
+
+    @property
+    def training(self) -> bool:
+        """Whether the module is in training mode."""
+        return super().training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        set_training(self, mode)
+
+    def add_module(self, name: str, module: mlx.nn.Module | None) -> None:
+        """Add a child under ``name``."""
+        if not name or "." in name:
+            raise ValueError(f"name is {name!r}; it must be non-empty and have no dot.")
+        setattr(self, name, module)
+
+    def register_parameter(self, name: str, param: mx.array | None) -> None:
+        """Add a trainable array, or None, under ``name``."""
+        setattr(self, name, None if param is None else as_array(param, name))
+
+    def register_buffer(self, name: str, tensor: mx.array | None, persistent: bool = True) -> None:
+        """Add an array that is never trained. Unless ``persistent``, it is not saved either."""
+        if not persistent:
+            self._unsaved = self._unsaved | {name}
+            return self.register_parameter(name, tensor)
+        self.register_parameter(name, tensor)
+        self._buffers = self._buffers | {name}
+        self.freeze(recurse=False, keys=name)
+
+    def unfreeze(self, **options: Any) -> Self:
+        """As in MLX, but buffers stay frozen."""
+        super().unfreeze(**options)
+        for module in self.modules():
+            mlx.nn.Module.freeze(module, recurse=False, keys=list(getattr(module, "_buffers", ())))
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Unfreeze or freeze every parameter."""
+        (self.unfreeze if requires_grad else self.freeze)()
+        return self
+
+    def named_children(self) -> Iterator[tuple[str, mlx.nn.Module]]:
+        """The modules that this one holds directly, in order."""
+        return ((name, child) for name, child in dict.items(self) if self.is_module(child))
+
+    def _named_arrays(self, buffers: bool) -> Iterator[tuple[str, mx.array]]:
+        for name, slot in slots_of(self).items():
+            if (slot.key in getattr(slot.owner, "_buffers", ())) == buffers:
+                yield name, slot.value
+
+    def named_parameters(self) -> Iterator[tuple[str, mx.array]]:
+        """Each parameter with its dotted name."""
+        return self._named_arrays(buffers=False)
+
+    def named_buffers(self) -> Iterator[tuple[str, mx.array]]:
+        """Each buffer with its dotted name."""
+        return self._named_arrays(buffers=True)
+
+    def state_dict(self) -> dict[str, mx.array]:
+        """The parameters and buffers, with the names and shapes of the original library."""
+        return state_dict(self)
+
+    def load_state_dict(self, state_dict: Checkpoint, strict: bool = True) -> LoadReport:
+        """Load the original library's weights as they are; see `load_state_dict`."""
+        return load_state_dict(self, state_dict, strict)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Cast the float parameters, if a dtype is given. A device has no effect."""
+        dtype = dtype_among(*args, *kwargs.values())
+        if dtype is not None:
+            self.apply(lambda x: cast(x, dtype) if mx.issubdtype(x.dtype, mx.floating) else x)
+        return self
+
+    def cuda(self, device: Any = None) -> Self:
+        """The module itself: MLX arrays are not tied to a device."""
+        return self
+
+    def cpu(self) -> Self:
+        """The module itself: MLX arrays are not tied to a device."""
+        return self
+
+    def half(self) -> Self:
+        """Cast the parameters to float16."""
+        return self.to(mx.float16)
+
+    def double(self) -> Self:
+        """Cast the parameters to float64."""
+        return self.to(mx.float64)
+
+    def float(self) -> Self:
+        """Cast the parameters to float32."""
+        return self.to(mx.float32)
+
+
+Layer = Callable[..., Any]

@@ -1,0 +1,148 @@
+"""The layers."""
+
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice import ops
+from mlx_lattice.compat import nn
+from mlx_lattice.compat.nn.convolution import Packable, require_sizes, uniform
+from mlx_lattice.compat.torchsparse.nn import functional
+from mlx_lattice.compat.torchsparse.tensor import SparseTensor, as_sparse
+from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.kernel import KernelSpec
+
+__all__ = ["BatchNorm", "Conv3d", "GlobalAvgPool", "GlobalMaxPool", "GroupNorm", "SparseCrop"]
+
+
+class Conv3d(Packable):
+    """A convolution. ``kernel`` is ``(K, C_in, C_out)``; with one tap and stride 1, a matrix.
+
+    Args:
+        in_channels: Input features.
+        out_channels: Output features.
+        kernel_size: Taps per axis.
+        stride: At 1 the output has the input's rows. Otherwise coordinates are divided by it.
+        padding: Shifts a strided window. An axis of odd size and stride 1 is always centred.
+        dilation: Has no effect, as in TorchSparse, and gives a warning.
+        bias: Whether to add a learned vector.
+        transposed: Return to the input of the earlier layer of this size and stride.
+        generative: With ``transposed``, make new coordinates instead.
+        config: A `ConvConfig`, in place of the global one.
+    """
+
+    _weight_name = "kernel"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        generative: bool = False,
+        config: Any = None,
+    ) -> None:
+        super().__init__()
+        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        require_sizes(spec.volume, in_channels=in_channels, out_channels=out_channels)
+        if generative and not transposed:
+            raise ValueError("generative is set; it needs transposed=True.")
+        axes = zip(spec.size, spec.stride, spec.padding, strict=True)
+        self._configure(
+            in_channels=int(in_channels),
+            out_channels=int(out_channels),
+            kernel_size=spec.size,
+            kernel_volume=prod(spec.size),
+            stride=spec.stride,
+            padding=tuple(k // 2 if k % 2 and s == 1 else p for k, s, p in axes),
+            dilation=dilation,
+            transposed=transposed,
+            generative=generative,
+            _config=config,
+        )
+        self.bias = mx.zeros((self.out_channels,)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters again."""
+        channels = (self.in_channels, self.out_channels)
+        fan = self.kernel_volume * channels[bool(self.transposed)]
+        is_matrix = self.kernel_volume == 1 and set(self.stride) == {1}
+        self.kernel = uniform(channels if is_matrix else (self.kernel_volume, *channels), fan)
+        if self.bias is not None:
+            self.bias = uniform(self.bias.shape, fan)
+
+    def _float_weight(self) -> mx.array:
+        return self.kernel[None] if self.kernel.ndim == 2 else self.kernel
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        window = (self.stride, self.padding, self.dilation, self._config)
+        return functional.conv3d(
+            input,
+            self._weight(),
+            self.kernel_size,
+            self.bias,
+            *window,
+            self.transposed,
+            self.generative,
+        )
+
+    def extra_repr(self) -> str:
+        shape = f"kernel_size={self.kernel_size}, stride={self.stride}"
+        return (
+            f"{self.in_channels}, {self.out_channels}, {shape}"
+            + ", transposed=True" * self.transposed
+        )
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """`mlx_lattice.compat.nn.BatchNorm1d` of the features."""
+
+
+class GroupNorm(nn.Module):
+    """Normalises each batch item over its rows and each group of consecutive channels."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        super().__init__()
+        require_sizes(1, num_groups=num_groups, num_channels=num_channels)
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight = mx.ones((num_channels,)) if affine else None
+        self.bias = mx.zeros((num_channels,)) if affine else None
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        x, affine = as_sparse(input), {"weight": self.weight, "bias": self.bias}
+        return x.with_native(ops.group_norm(x.native, self.num_groups, **affine, eps=self.eps))
+
+
+class GlobalAvgPool(nn.Module):
+    """The mean of each batch item, as a ``(B, C)`` array."""
+
+    def forward(self, input: SparseTensor) -> mx.array:
+        return functional.global_avg_pool(input)
+
+
+class GlobalMaxPool(nn.Module):
+    """The maximum of each batch item, as a ``(B, C)`` array."""
+
+    def forward(self, input: SparseTensor) -> mx.array:
+        return functional.global_max_pool(input)
+
+
+class SparseCrop(nn.Module):
+    """`functional.spcrop` as a module."""
+
+    def __init__(
+        self, coords_min: PerAxis | None = None, coords_max: PerAxis | None = None
+    ) -> None:
+        super().__init__()
+        self._configure(coords_min=coords_min, coords_max=coords_max)
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        return functional.spcrop(input, self.coords_min, self.coords_max)

@@ -1,0 +1,272 @@
+"""Turning another library's state dict into ours."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
+
+import mlx.core as mx
+import mlx.nn
+
+from mlx_lattice.convert.kernels import (
+    ConvertedKernel,
+    Kernels,
+    Source,
+    convert_kernel,
+    cube_of,
+    read_kernels,
+)
+from mlx_lattice.convert.names import COUNTER, Slot, listed, nesting_prefix, slots_of
+from mlx_lattice.convert.reading import Checkpoint, read_checkpoint
+from mlx_lattice.engine.checks import require_choice
+from mlx_lattice.engine.kernel import KernelSpec
+
+Rename = Callable[[str], str] | Mapping[str, str]
+"""Gives a module's name in the model for its name in the checkpoint. A mapping also renames the
+modules inside those that it lists."""
+
+SCHEMA_NAME = "lattice-checkpoint-conversion"
+_POLICIES = {
+    "minkowski": "minkowski_engine_k_i_o_x_fastest",
+    "spconv": "spconv_o_xyz_i",
+    "torchsparse": "torchsparse_k_i_o_volume_parity",
+}
+# MinkowskiEngine wraps a PyTorch layer in a module that holds nothing else.
+_WRAPPED = ("bn", "linear", "module")
+_LARGEST_USUAL_SIZE = 7
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    """A checkpoint in our layout.
+
+    Attributes:
+        source: The library that wrote it.
+        weights: Every tensor, by its new name.
+        kernels: What was done to each kernel.
+        notes: What the checkpoint could not tell, and the reader should check.
+    """
+
+    source: Source
+    weights: dict[str, mx.array]
+    kernels: tuple[ConvertedKernel, ...]
+    notes: tuple[str, ...]
+
+    def manifest(self, source_checkpoint: str) -> dict[str, Any]:
+        """A record of the conversion, ready for JSON. No loader reads it."""
+        return {
+            "schema": f"{SCHEMA_NAME}/v2",
+            "source_checkpoint": source_checkpoint,
+            "source_library": self.source,
+            "source_kernel_layout_policy": _POLICIES[self.source],
+            "target_kernel_layout": "lattice_o_xyz_i_z_fastest",
+            "target_artifact_weight_layout": "conv3d_o_xyz_i",
+            "tensor_count": len(self.weights),
+            "kernels": [asdict(kernel) for kernel in self.kernels],
+        }
+
+
+def _split(key: str) -> tuple[str, str]:
+    module, _, leaf = key.rpartition(".")
+    return module, leaf
+
+
+def _joined(module: str, leaf: str) -> str:
+    return f"{module}.{leaf}" if module else leaf
+
+
+def _renamed(module: str, rename: Rename | None) -> str:
+    if not isinstance(rename, Mapping):
+        return rename(module) if rename else module
+    matches = [old for old in rename if f"{module}.".startswith(f"{old}.")]
+    old = max(matches, key=len, default=None)
+    return module if old is None else (rename[old] + module[len(old) :]).lstrip(".")
+
+
+def _target_keys(
+    state: Mapping[str, mx.array], source: Source, slots: Mapping[str, Slot], rename: Rename | None
+) -> dict[str, str]:
+    children = defaultdict(set)
+    for key in state:
+        parts = key.split(".")
+        for depth, part in enumerate(parts):
+            children[".".join(parts[:depth])].add(part)
+    targets: dict[str, str] = {}
+    prefix = "" if rename else nesting_prefix(slots, state)
+    for key in state:
+        module, leaf = _split(key)
+        if source != "spconv" and leaf == "kernel":
+            leaf = "weight"
+        parent, name = _split(module)
+        is_wrapped = source == "minkowski" and name in _WRAPPED and children[parent] == {name}
+        target = prefix + _joined(_renamed(module, rename), leaf)
+        if is_wrapped and parent and target not in slots:
+            target = prefix + _joined(_renamed(parent, rename), leaf)
+        if targets.setdefault(target, key) != key:
+            raise ValueError(f"{targets[target]} and {key} would both become {target}; rename one.")
+    return {key: target for target, key in targets.items()}
+
+
+def _kernel_keys(state: Mapping[str, mx.array], source: Source) -> list[str]:
+    def is_kernel(key: str, library: str) -> bool:
+        if library == "spconv":
+            return _split(key)[1] == "weight" and state[key].ndim >= 3
+        return _split(key)[1] == "kernel"
+
+    keys = [key for key in state if is_kernel(key, source)]
+    other = "minkowski" if source == "spconv" else "spconv"
+    foreign = [key for key in state if is_kernel(key, other)]
+    if foreign and not keys:
+        raise ValueError(
+            f"The checkpoint has no kernel as {source} stores them, but it has {foreign[0]} of "
+            f"shape {state[foreign[0]].shape}. Check the source library; a file that is already "
+            f"converted loads with model.load_weights."
+        )
+    return keys
+
+
+def _stated(kernels: Kernels | None, keys: list[str], ndim: int) -> dict[str, KernelSpec]:
+    names = {name: key for key in keys for name in (key, _split(key)[0], f"module.{key}")}
+    stated = {} if kernels is None else read_kernels(kernels, ndim)
+    unknown = [name for name in stated if name not in names]
+    if unknown:
+        raise ValueError(
+            f"The kernel sizes list {listed(unknown)}, which the checkpoint has no kernel for; "
+            f"its kernels are {listed(keys, 12)}."
+        )
+    return {names[name]: spec for name, spec in stated.items()}
+
+
+def _spec_in(slot: Slot | None, ndim: int) -> KernelSpec | None:
+    if slot is not None and isinstance(slot.owner, mlx.nn.Linear):
+        return KernelSpec(1, ndim=ndim)
+    spec = getattr(slot.owner, "spec", None) if slot else None
+    return spec if isinstance(spec, KernelSpec) else None
+
+
+def _evident_spec(source: Source, kernel: mx.array, ndim: int, cubic: bool) -> KernelSpec | None:
+    """The shape where the tensor leaves no choice."""
+    if source == "spconv":
+        return KernelSpec(kernel.shape[1:-1], ndim=kernel.ndim - 2)
+    volume = kernel.shape[0] if kernel.ndim > 2 else 1
+    return cube_of(volume, ndim) if cubic or volume == 1 else None
+
+
+def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str | None:
+    """Two kinds of layer store tensors that look alike."""
+    if source == "spconv" and spec.volume == 1:
+        return (
+            f"{key} was read as a 1×1 layer of stride 1. If it has a stride, list it in the kernel "
+            f'sizes as {{"kernel_size": {list(spec.size)}, "stride": 2}}.'
+        )
+    if source == "spconv" and spec.size[-1] > _LARGEST_USUAL_SIZE >= kernel.shape[0]:
+        return (
+            f"{key} has shape {kernel.shape}, read as (C_out, sizes, C_in). If spconv before 2.2 "
+            f"wrote it, load and save it with a later one first."
+        )
+    rows = kernel.shape[0]
+    if source == "minkowski" and kernel.ndim == 2 and rows in (k**spec.ndim for k in (3, 5, 7)):
+        return (
+            f"{key} was read as a 1×1 layer with {rows} input channels. If it is channelwise, "
+            f"list its size in the kernel sizes."
+        )
+    return None
+
+
+def _source_doubts(state: Mapping[str, mx.array], source: Source, keys: list[str]) -> list[str]:
+    """MinkowskiEngine and TorchSparse store kernels alike, but order even ones differently."""
+    if not keys:
+        return [f"The checkpoint has no {source} kernel, so nothing was permuted."]
+    biases = [key for key in (_joined(_split(key)[0], "bias") for key in keys) if key in state]
+    other, rank = ("MinkowskiEngine", 2) if source == "torchsparse" else ("TorchSparse", 1)
+    signs = [key for key in biases if state[key].ndim == rank]
+    if source == "spconv" or not signs:
+        return []
+    return [f"{signs[0]} is stored as {other} would store it. Check the source library."]
+
+
+def _plain(key: str, state: Mapping[str, mx.array], source: Source) -> mx.array:
+    """MinkowskiEngine keeps biases, and an instance norm's weight, as ``(1, C)``."""
+    value, (module, leaf) = state[key], _split(key)
+    bias = state.get(_joined(module, "bias"))
+    is_row = (
+        bias is not None and bias.ndim == 2 and bias.shape[0] == 1 and bias.shape == value.shape
+    )
+    return value[0] if source == "minkowski" and leaf in ("weight", "bias") and is_row else value
+
+
+def convert_state_dict(
+    checkpoint: Checkpoint,
+    source: Source,
+    *,
+    model: mlx.nn.Module | None = None,
+    kernels: Kernels | None = None,
+    cubic: bool = False,
+    ndim: int = 3,
+    rename: Rename | None = None,
+) -> Conversion:
+    """Convert a checkpoint in memory.
+
+    Each kernel becomes ``<module>.weight``, of shape ``(C_out, kx, ky, kz, C_in)``. The ``.bn`` and
+    ``.linear`` that MinkowskiEngine adds to names are removed, as is ``num_batches_tracked``.
+
+    Args:
+        checkpoint: A file or a state dict, as for `read_checkpoint`.
+        source: ``minkowski``, ``spconv`` or ``torchsparse``. It is never guessed.
+        model: The native model that the weights are for, which gives each kernel's shape.
+        kernels: Sizes by key, or a JSON file of them. An entry may also be an object with
+            ``kernel_size`` and ``stride`` or ``region``.
+        cubic: States that every other kernel is a cube.
+        ndim: The number of spatial axes, where no size tells it.
+        rename: Maps the checkpoint's module names to the model's.
+
+    Raises:
+        ValueError: Some kernel's shape is unknown. The message lists the keys that need one.
+    """
+    require_choice(source, get_args(Source), "source")
+    state = {k: v for k, v in read_checkpoint(checkpoint).items() if _split(k)[1] != COUNTER}
+    slots = {} if model is None else slots_of(model)
+    targets, keys = _target_keys(state, source, slots, rename), _kernel_keys(state, source)
+    stated = _stated(kernels, keys, ndim)
+    # With cubes, 64 rows would turn from 4×4×4 into 8×8 because of another layer's entry.
+    if not cubic and len(dimensions := {spec.ndim for spec in stated.values()}) == 1:
+        (ndim,) = dimensions
+    weights = {targets[key]: _plain(key, state, source) for key in state}
+    records, notes, unknown = [], _source_doubts(state, source, keys), []
+    for key in keys:
+        kernel, slot = state[key], slots.get(targets[key])
+        if slot is not None and slot.is_dense_kernel:
+            continue
+        known = _spec_in(slot, kernel.ndim - 2 if source == "spconv" else ndim)
+        if known and key in stated and stated[key].size != known.size:
+            raise ValueError(
+                f"{key} is listed with size {stated[key].size}, but the model's layer has "
+                f"{known.size}; correct one of them."
+            )
+        known = known or stated.get(key)
+        spec = known or _evident_spec(source, kernel, ndim, cubic)
+        if spec is None:
+            # A kernel that the model lacks is only an unexpected key, whatever its shape.
+            if model is None or slot is not None:
+                unknown.append(key)
+            else:
+                weights[key] = weights.pop(targets[key])
+            continue
+        weight, layout, order = convert_kernel(source, key, kernel, spec)
+        is_linear = slot is not None and isinstance(slot.owner, mlx.nn.Linear)
+        weights[targets[key]] = weight.flatten(1) if is_linear else weight
+        records.append(ConvertedKernel(key, targets[key], spec.size, layout, tuple(order)))
+        if not known and (doubt := _doubt(source, key, kernel, spec)):
+            notes.append(doubt)
+    if unknown:
+        hint = (
+            f"They are not cubes of {ndim} axes (--ndim)"
+            if cubic
+            else "If all are cubes, pass --cubic"
+        )
+        raise ValueError(
+            f"These kernels need a shape, which their tensors do not tell: {listed(unknown)}. "
+            f'{hint}; list sizes with --kernels FILE.json, as in {{"{unknown[0]}": [3, 3, 3]}}. '
+            f"In Python, pass cubic=, kernels= or model=."
+        )
+    return Conversion(source, weights, tuple(records), tuple(notes))

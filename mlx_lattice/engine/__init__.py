@@ -1,0 +1,4 @@
+"""What every operation is made of: coordinate sets, kernels, their maps, and fusion.
+
+The packages below use it freely. It is private to users, and knows no public type.
+"""

@@ -1,0 +1,333 @@
+"""A set of rows, the sets that kernels derive from it, and the maps between them, all cached.
+
+Strong references point one way only, from a set to those derived from it, and maps hold arrays and
+never a `Geometry`. So everything is freed with its last tensor, without the cycle collector.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.backend import KernelMap, ParentLinks, RowIndex, SearchedLinks, TableLinks
+from mlx_lattice.backend.mlx_internals import snapshot
+from mlx_lattice.backend.route import place_in_cell
+from mlx_lattice.backend.structures import Cached
+from mlx_lattice.engine.checks import (
+    INT32_MAX,
+    INT32_MIN,
+    check_fits,
+    first_true,
+    narrow,
+    read_count,
+    validate_coords,
+)
+from mlx_lattice.engine.kernel import MAX_TAPS, Window
+
+# A network fed its own output derives sets for ever. Every so many generations the link is weak,
+# so that the first input does not keep them all.
+_GENERATIONS_KEPT = 8
+_SMALLER_KERNEL = "use region='cross', a smaller kernel or fewer rows"
+
+
+class Geometry(Cached):
+    """Rows of int32 coordinates.
+
+    Attributes:
+        index: The rows, and their active count unless all are active.
+        size: The active count; None if it is traced.
+    """
+
+    def __init__(self, index: RowIndex, size: int | None, *, distinct: bool) -> None:
+        self.index = index
+        self.size = size
+        self.traced = index.traced
+        self.is_padded = index.count is not None
+        self._distinct = distinct
+        self._generation = 0
+        self._cache = {}
+        self._derived: dict[Hashable, Callable[[], Geometry | None]] = {}
+        self._by_target: weakref.WeakKeyDictionary[Geometry, dict[Hashable, Any]]
+        self._by_target = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of_coords(
+        cls, coords: mx.array, active_rows: mx.array | None = None, name: str = "coords"
+    ) -> Geometry:
+        """A checked snapshot of a caller's arrays, which may hold duplicates."""
+        validate_coords(coords, name=name, ndim=None)
+        size = read_count(active_rows, coords.shape[0])
+        count = None if size == coords.shape[0] else snapshot(active_rows)
+        rows = narrow(snapshot(coords), name, size or 0)
+        return cls(RowIndex(rows, count), size, distinct=False)
+
+    @classmethod
+    def of_distinct(
+        cls, rows: mx.array, count: mx.array | None = None, picks: mx.array | None = None
+    ) -> Geometry:
+        """The first ``count`` of ``rows``, or of ``rows[picks]``, which are known to be distinct.
+
+        This is the one read-back that a new set costs. Traced rows keep their padding.
+        """
+        capacity = (rows if picks is None else picks).shape[0]
+        size = read_count(count, capacity)
+        if picks is not None:
+            rows = mx.take(rows, picks[:size], axis=0) if capacity and size != 0 else rows[:0]
+        elif size != capacity:
+            rows = mx.contiguous(rows[:size])
+        return cls(RowIndex(rows, count if size is None else None), size, distinct=True)
+
+    @property
+    def rows(self) -> mx.array:
+        return self.index.rows
+
+    @property
+    def capacity(self) -> int:
+        return len(self.index)
+
+    @property
+    def ndim(self) -> int:
+        return self.rows.shape[1] - 1
+
+    def exported(self, dtype: mx.Dtype = mx.int32) -> tuple[mx.array, mx.array]:
+        """The coordinates and the active count, as objects that a caller may write to."""
+        count = self.index.count
+        active_rows = mx.array([self.capacity]) if count is None else snapshot(count)
+        return snapshot(self.rows).astype(dtype), active_rows
+
+    def cleared(self, values: mx.array, fill: Any = 0) -> mx.array:
+        """Per-row ``values`` with ``fill`` in the padding, which keeps it from gradients too."""
+        mask = self.index.mask
+        return values if mask is None else backend.mask_rows(values, mask, fill)
+
+    def picked(self, rows: mx.array, count: mx.array | None, *, may_repeat: bool) -> Geometry:
+        """The first ``count`` of the listed rows, as a new set."""
+        picked = Geometry.of_distinct(self.rows, count, rows)
+        picked._distinct = self._distinct and not may_repeat
+        return picked
+
+    def require_ndim(self, other: Geometry, name: str, other_name: str) -> None:
+        if self.ndim != other.ndim:
+            raise ValueError(
+                f"{name} has {self.ndim} spatial axes and {other_name} has {other.ndim}; "
+                f"they must have the same number."
+            )
+
+    def require_distinct(self) -> None:
+        """Refuse duplicate active rows, once. Traced rows cannot be checked."""
+        if self._distinct or self.traced:
+            return
+        if read_count(backend.count_distinct(self.index), self.capacity) != self.size:
+            first = backend.lookup_rows(self.index, self.rows[: self.size])
+            row = first_true(first != mx.arange(first.shape[0])) or 0
+            raise ValueError(
+                f"coords has duplicate rows: row {row} repeats row {first[row].item()}, "
+                f"{self.rows[row].tolist()}. Coordinates must be unique; merge them with "
+                f"sparse_from_coordinates(..., duplicate_reduction='mean')."
+            )
+        self._distinct = True
+
+    def shared_with(self, target: Geometry) -> dict[Hashable, Any]:
+        """A cache that lasts while both sets do. Its values must refer to neither."""
+        return self._by_target.setdefault(target, {})
+
+    def derive(self, key: Hashable, build: Callable[[], Geometry]) -> Geometry:
+        """``build()``, cached under ``key`` for as long as this set lives."""
+        child = self._derived[key]() if key in self._derived else None
+        if child is None:
+            self.require_distinct()
+            built = child = build()
+            child._generation = (self._generation + 1) % _GENERATIONS_KEPT
+            self._derived[key] = (lambda: built) if child._generation else weakref.ref(child)
+        return child
+
+    def coarsened(self, stride: tuple[int, ...]) -> Geometry:
+        """The cells ``floor(row / stride)``, in first-seen order."""
+        if not self.is_padded and set(stride) == {1}:
+            return self
+
+        def build() -> Geometry:
+            if prod(stride) > INT32_MAX:
+                cells = self.rows // mx.array((1, *stride), mx.int32)
+                first_rows, _, count = backend.unique_rows(cells, self.index.mask)
+                return Geometry.of_distinct(cells, count, first_rows)
+            rows, links, count = backend.coarsen(self.index, stride)
+            backend.settle(rows, links, count)
+            child = Geometry.of_distinct(rows, count)
+            self.shared_with(child)[stride] = links
+            return child
+
+        return self.derive(stride, build)
+
+    def expanded(self, window: Window) -> Geometry:
+        """Every coarse cell whose window holds one of these rows, in first-seen order."""
+        if window.fills_cell and not any(window.start):
+            return self.coarsened(window.stride)
+
+        def build() -> Geometry:
+            offsets, stride = self._candidate_terms(window, mx.int64)
+            moved = self.rows[:, None] - offsets
+            cells = moved // stride
+            reached = self.cleared((moved % stride == 0).all(axis=2), False)
+            overflows = (reached & (cells != cells.astype(mx.int32)).any(axis=2)).any(axis=1)
+            child, back = self._merge(cells.astype(mx.int32), reached, overflows)
+            self.shared_with(child)[window] = back.T
+            return child
+
+        return self.derive(("expanded", window), build)
+
+    def generated(self, window: Window) -> Geometry:
+        """Every fine cell in the windows of these rows, in first-seen order."""
+
+        def build() -> Geometry:
+            offsets, stride = self._candidate_terms(window, mx.int32)
+            cells = self.rows[:, None] * stride + offsets
+            overflows = self.cleared(self._overflows(window), False)
+            if window.is_disjoint and not (self.is_padded or self.traced):
+                self._refuse_overflow(first_true(overflows))
+                child = Geometry.of_distinct(cells.flatten(0, 1))
+                shape = (self.capacity, window.volume)
+                links = ParentLinks(*(_grid_axis(shape, axis) for axis in (0, 1)))
+                back = child._kernel_map(links, self, window)
+            else:
+                reached = self.cleared(mx.ones(cells.shape[:2], mx.bool_), False)
+                child, back = self._merge(cells, reached, overflows)
+            child.shared_with(self)[window] = back
+            return child
+
+        return self.derive(("generated", window), build)
+
+    def _candidate_terms(self, window: Window, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+        window.check_volume()
+        what = f"The support of {self.capacity:,} rows × {window.volume:,} taps"
+        check_fits(what, self.capacity * window.volume, 16 * (1 + self.ndim), _SMALLER_KERNEL)
+        offsets = np.pad(window.offsets, ((0, 0), (1, 0)))
+        return mx.array(offsets, dtype), mx.array((1, *window.stride), dtype)
+
+    def _overflows(self, window: Window) -> mx.array:
+        """The rows whose window leaves int32."""
+        axes = list(zip(window.start, window.end, window.stride, strict=True))
+        lowest = [max(-((start - INT32_MIN) // s), INT32_MIN) for start, _, s in axes]
+        highest = [min((INT32_MAX - end) // s, INT32_MAX) for _, end, s in axes]
+        cells = self.rows[:, 1:]
+        return ((cells < mx.array(lowest)) | (cells > mx.array(highest))).any(axis=1)
+
+    def _refuse_overflow(self, row: int | None) -> None:
+        if row is not None:
+            raise ValueError(
+                f"The kernel takes coords row {row}, {self.rows[row].tolist()}, to a cell that "
+                f"overflows the int32 range; move the origin closer or use larger voxels."
+            )
+
+    def _merge(
+        self, cells: mx.array, reached: mx.array, overflows: mx.array
+    ) -> tuple[Geometry, KernelMap]:
+        """The distinct ``(N, K, 1 + D)`` cells, and the map that reads them into our rows."""
+        flat, mask = cells.flatten(0, 1), (reached & ~overflows[:, None]).flatten()
+        first_rows, inverse, count = backend.unique_rows(flat, mask)
+        # The verdict on overflow travels with the count, which saves a wait for the device.
+        verdict = backend.read_back(mx.where(overflows.any(), -1, count))
+        if verdict is None:
+            child = Geometry.of_distinct(flat, count, first_rows)
+        else:
+            self._refuse_overflow(first_true(overflows) if verdict[0] < 0 else None)
+            child = Geometry.of_distinct(flat, picks=first_rows[: int(verdict[0])])
+        links = TableLinks(inverse.reshape(cells.shape[:2]))
+        traced = not backend.settle(links)
+        return child, KernelMap(links, child.capacity, self.capacity, cells.shape[1], traced)
+
+    def map_to(self, target: Geometry, window: Window) -> KernelMap:
+        """The map that reads our rows, the fine side of ``window``, and writes ``target``'s."""
+        maps = self.shared_with(target)
+        if window not in maps:
+            self.require_distinct()
+            target.require_distinct()
+            maps[window] = self._kernel_map(self._links(target, window), target, window)
+        return maps[window]
+
+    def _kernel_map(self, links: Any, target: Geometry, window: Window) -> KernelMap:
+        if isinstance(links, ParentLinks):
+            backend.settle(links)
+        traced = self.traced or target.traced
+        return KernelMap(links, self.capacity, target.capacity, window.volume, traced)
+
+    def _links(self, target: Geometry, window: Window) -> ParentLinks | SearchedLinks:
+        if not (window.fills_cell or (window.is_disjoint and prod(window.stride) <= MAX_TAPS)):
+            window.check_volume()
+            rows = max(self.capacity, target.capacity)
+            what = f"A relation of {rows:,} rows × {window.volume:,} taps"
+            check_fits(what, rows * window.volume, 4, _SMALLER_KERNEL)
+            return SearchedLinks(self.index, target.index, window.offsets, window.stride)
+        known = None if any(window.start) else self.shared_with(target).get(window.stride)
+        parents, places = known or self._cells_in(target, window)
+        if window.fills_cell:
+            return ParentLinks(parents, places)
+        tap_at = np.full(window.stride, -1, np.int32)
+        tap_at[tuple((window.offsets - window.start).T)] = np.arange(window.volume)
+        taps = mx.array(tap_at.ravel())[mx.where(parents < 0, 0, places)]
+        return ParentLinks(mx.where(taps < 0, -1, parents), mx.maximum(taps, 0))
+
+    def _cells_in(self, target: Geometry, window: Window) -> ParentLinks:
+        """Each row's cell among the target's, by one lookup, and its place in that cell."""
+        stride = mx.array((1, *window.stride), mx.int64)
+        moved = self.rows - mx.array((0, *window.start), mx.int64)
+        cells = moved // stride
+        narrowed = cells.astype(mx.int32)
+        parents = backend.lookup_rows(target.index, narrowed)
+        parents = self.cleared(mx.where((cells == narrowed).all(axis=1), parents, -1), -1)
+        if prod(window.stride) > INT32_MAX:
+            # No weight has this many taps, and pooling does not ask for them.
+            return ParentLinks(parents, mx.zeros_like(parents))
+        return ParentLinks(parents, place_in_cell((moved % stride)[:, 1:], window.stride))
+
+    def read_batches(self) -> np.ndarray:
+        """The batch column of the active rows, on the host."""
+        if self.traced:
+            raise ValueError(
+                "Rows per batch item are unknown while mx.compile traces the coordinates; ask "
+                "outside the compiled function, or pass batch_counts or batch_size."
+            )
+        return np.asarray(self.rows)[: self.size, 0]
+
+    @functools.cached_property
+    def batch_span(self) -> int:
+        """The largest active batch index plus one."""
+        return int(self.read_batches().max(initial=-1)) + 1
+
+    def batch_keys(self, batch_size: int) -> mx.array:
+        """Each row's batch index; −1 for padding and for batches outside ``0..batch_size-1``."""
+        batch = self.rows[:, 0]
+        return self.cleared(mx.where((batch < 0) | (batch >= batch_size), -1, batch), -1)
+
+    def batch_segments(self, batch_size: int) -> backend.Segments:
+        """The active rows of each batch item."""
+        return self.cached(_batch_segments, batch_size)
+
+    def require_within_batch(self, batch_size: int) -> None:
+        """Refuse an active row that belongs to none of the items. Traced rows cannot be checked."""
+        row = self.cached(_first_outside_batch, batch_size)
+        if row is not None:
+            raise ValueError(
+                f"coords row {row} has batch index {self.rows[row, 0].item()}, but the batch has "
+                f"{batch_size} items, numbered from 0; correct the index or batch_counts."
+            )
+
+
+def _first_outside_batch(geometry: Geometry, batch_size: int) -> int | None:
+    return first_true(geometry.cleared(geometry.batch_keys(batch_size) < 0, False))
+
+
+def _batch_segments(geometry: Geometry, batch_size: int) -> backend.Segments:
+    return backend.segments_from_keys(geometry.batch_keys(batch_size), batch_size)
+
+
+def _grid_axis(shape: tuple[int, int], axis: int) -> mx.array:
+    numbers = mx.arange(shape[axis], dtype=mx.int32)
+    return mx.broadcast_to(mx.expand_dims(numbers, 1 - axis), shape).flatten()

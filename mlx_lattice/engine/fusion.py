@@ -1,0 +1,186 @@
+"""Fusion: steps that can share one kernel.
+
+A convolution followed by batch norm, ``+`` and ReLU runs as one kernel, in which the later steps
+are the convolution's *epilogue*. A step whose value something else reads as well runs on its own.
+Only the readers count, and never which Python variables still refer to a step.
+"""
+
+import weakref
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+import mlx.core as mx
+
+from mlx_lattice import backend
+from mlx_lattice.backend import NO_EPILOGUE, Epilogue, KernelMap
+from mlx_lattice.backend.mlx_internals import snapshot
+from mlx_lattice.backend.structures import Activation, Weight
+
+# Emitting recurses through the pending steps, so a longer chain is cut.
+_DEEPEST = 48
+
+
+class Step:
+    """An ``(N, C)`` array whose kernel has not been chosen yet.
+
+    It holds snapshots of its arrays, so a later write to one of them does not reach it.
+
+    Attributes:
+        readers: How many steps and callers want its value.
+        array: That value, once it has been emitted.
+    """
+
+    readers = 0
+    depth = 0
+    array: mx.array | None = None
+
+    def __init__(self, inputs: Sequence["Step"], shape: tuple[int, ...], dtype: mx.Dtype) -> None:
+        for step in inputs:
+            step.readers += 1
+            if step.depth > _DEEPEST:
+                step.value()
+            self.depth = max(self.depth, step.depth + 1)
+        self.inputs, self.shape, self.dtype = inputs, shape, dtype
+
+    def value(self) -> mx.array:
+        if self.array is None:
+            self.array = self._emit(NO_EPILOGUE, None)
+            self.inputs, self.depth = (), 0
+        return self.array
+
+    def parts(self) -> list[mx.array]:
+        """Arrays whose concatenation is the value."""
+        return [self.value()]
+
+    def folds(self, epilogue: Epilogue, center: mx.array | None = None) -> bool:
+        """Whether this step's kernel can take on that epilogue."""
+        return self.array is None and self.readers == 1 and self._accepts(epilogue, center)
+
+    def finished(self, epilogue: Epilogue, center: mx.array | None = None) -> mx.array:
+        """``epilogue(value - center)``."""
+        if self.folds(epilogue, center):
+            return self._emit(epilogue, center)
+        return backend.channel_affine(self.value(), epilogue, center)
+
+    def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
+        return False
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        raise NotImplementedError
+
+
+def _only_follows_scaling(epilogue: Epilogue, center: mx.array | None) -> bool:
+    return epilogue.scale is None and epilogue.shift is None and center is None
+
+
+class Known(Step):
+    def __init__(self, array: mx.array) -> None:
+        self.array, self.shape, self.dtype = snapshot(array), array.shape, array.dtype
+
+
+class Concatenation(Step):
+    def __init__(self, inputs: Sequence[Step]) -> None:
+        channels = sum(step.shape[1] for step in inputs)
+        super().__init__(inputs, (inputs[0].shape[0], channels), inputs[0].dtype)
+
+    def parts(self) -> list[mx.array]:
+        return [part for step in self.inputs for part in step.parts()] or [self.value()]
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        return backend.concatenate(self.parts())
+
+
+class Product(Step):
+    """A convolution or a linear map. ``bias`` has the dtype of the sums."""
+
+    def __init__(
+        self, source: Step, weight: Weight, kernel_map: KernelMap | None, bias: mx.array | None
+    ) -> None:
+        rows = source.shape[0] if kernel_map is None else kernel_map.n_out
+        super().__init__((source,), (rows, weight.shape[0]), source.dtype)
+        self.weight, self.kernel_map, self.bias = weight, kernel_map, snapshot(bias)
+
+    def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
+        return True
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        shift = self.bias
+        if center is not None:
+            shift = -center if shift is None else shift - center
+        if shift is not None:
+            shift = shift if epilogue.scale is None else shift * epilogue.scale
+            shift = shift if epilogue.shift is None else shift + epilogue.shift
+            epilogue = Epilogue(epilogue.scale, shift, *epilogue[2:])
+        return backend.gather_gemm(self.inputs[0].parts(), self.weight, self.kernel_map, epilogue)
+
+
+class Scaling(Step):
+    """``(value - center) * scale + shift``."""
+
+    def __init__(
+        self, source: Step, center: mx.array | None, scale: mx.array | None, shift: mx.array | None
+    ) -> None:
+        super().__init__((source,), source.shape, source.dtype)
+        self.center, self.scale, self.shift = snapshot(center), snapshot(scale), snapshot(shift)
+
+    _accepts = staticmethod(_only_follows_scaling)
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        whole = epilogue._replace(scale=self.scale, shift=self.shift)
+        return self.inputs[0].finished(whole, self.center)
+
+
+class Normalization(Step):
+    """Batch normalisation of known values by their own moments."""
+
+    def __init__(
+        self, values: mx.array, moments: Sequence[mx.array], eps: float, affine: Epilogue
+    ) -> None:
+        super().__init__((), values.shape, values.dtype)
+        self.values, self.moments, self.eps = snapshot(values), moments, eps
+        self.affine = Epilogue(snapshot(affine.scale), snapshot(affine.shift))
+
+    _accepts = staticmethod(_only_follows_scaling)
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        whole = epilogue._replace(scale=self.affine.scale, shift=self.affine.shift)
+        return backend.batch_normalize(self.values, self.moments, self.eps, whole)
+
+
+class Sum(Step):
+    def __init__(self, left: Step, right: Step) -> None:
+        super().__init__((left, right), left.shape, left.dtype)
+
+    def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
+        return epilogue.residual is None and _only_follows_scaling(epilogue, center)
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        main, other = self.inputs
+        if not main.folds(epilogue) or isinstance(main, Sum):
+            main, other = other, main
+        return main.finished(epilogue._replace(residual=other.value()))
+
+
+class Activate(Step):
+    def __init__(self, source: Step, activation: Activation) -> None:
+        super().__init__((source,), source.shape, source.dtype)
+        self.activation = activation
+
+    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+        return self.inputs[0].finished(Epilogue(activation=self.activation))
+
+
+class Slot(list):
+    """Where a tensor made inside `fused` holds its step, and later the array that replaces it."""
+
+    def filled(self) -> mx.array:
+        """The array, as the one object that callers see and may write to."""
+        if isinstance(self[0], Step):
+            step = self[0]
+            self[0] = step.value()
+            step.array = snapshot(step.array)
+        return self[0]
+
+
+open_slots: ContextVar[list[weakref.ref[Slot]] | None] = ContextVar("open_slots", default=None)
+"""The slots that the present call of a `fused` function has made; None outside one."""

@@ -1,0 +1,157 @@
+"""Activations and dropout."""
+
+import math
+from typing import Any, Literal, get_args
+
+import mlx.core as mx
+
+from mlx_lattice import backend
+from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, result_of, step_of
+from mlx_lattice.engine.checks import FLOATS, require_array, require_choice
+from mlx_lattice.engine.fusion import Activate
+from mlx_lattice.engine.hooks import interceptable
+
+__all__ = [
+    "activation",
+    "dropout",
+    "gelu",
+    "leaky_relu",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "tanh",
+]
+
+
+Kind = Literal["relu", "sigmoid", "gelu", "silu", "leaky_relu", "tanh", "softplus"]
+Approximation = Literal["none", "precise", "tanh", "fast"]
+
+_GELU_CURVES = {
+    "none": ("gelu", 0.0),
+    "precise": ("gelu", 0.0),
+    "tanh": ("gelu_tanh", 0.0),
+    "fast": ("gated", 1.702),
+}
+
+
+def _gelu(v: mx.array, approximate: Approximation) -> mx.array:
+    require_choice(approximate, get_args(Approximation), "approximate")
+    if approximate == "fast":
+        return v * mx.sigmoid(1.702 * v)
+    if approximate == "tanh":
+        return v / 2 * (1 + mx.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v)))
+    return v / 2 * (1 + mx.erf(v / math.sqrt(2)))
+
+
+def _softplus(v: mx.array, beta: float, threshold: float) -> mx.array:
+    if not beta > 0:
+        raise ValueError(f"beta is {beta!r}; it must be positive.")
+    return mx.where(beta * v > threshold, v, mx.logaddexp(beta * v, 0) / beta)
+
+
+@interceptable
+def activation(
+    x: mx.array,
+    *,
+    kind: Kind,
+    approximate: Approximation = "none",
+    alpha: float = 0.01,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+) -> mx.array:
+    """An activation of a plain array, evaluated in float32 and rounded once.
+
+    Args:
+        x: The values.
+        kind: Which activation.
+        approximate: As in `gelu`.
+        alpha: The slope of ``leaky_relu`` below zero.
+        beta: As in `softplus`.
+        threshold: As in `softplus`.
+    """
+    require_array(x, "x")
+    require_choice(kind, get_args(Kind), "kind")
+    is_float = x.dtype in FLOATS
+    if is_float and x.ndim == 2 and (kind == "relu" or kind == "silu"):
+        return backend.channel_affine(x, backend.Epilogue(activation=kind))
+    if kind == "relu":
+        return mx.maximum(x, 0)
+
+    def composed(values: mx.array) -> mx.array:
+        v = values.astype(backend.accumulator(values.dtype))
+        result = {
+            "sigmoid": lambda: mx.sigmoid(v),
+            "tanh": lambda: mx.tanh(v),
+            "silu": lambda: v * mx.sigmoid(v),
+            "leaky_relu": lambda: mx.where(v >= 0, v, alpha * v),
+            "gelu": lambda: _gelu(v, approximate),
+            "softplus": lambda: _softplus(v, beta, threshold),
+        }[kind]()
+        return result.astype(values.dtype) if is_float else result
+
+    curve: tuple[str, float] | None = None
+    if kind == "gelu":
+        curve = _GELU_CURVES.get(approximate)
+    elif kind in ("sigmoid", "leaky_relu") and isinstance(alpha, int | float):
+        curve = (kind, alpha)
+    return composed(x) if curve is None else backend.by_shortcut("curve", composed, [x], *curve)
+
+
+@interceptable
+def activate(x: SparseTensor, *, kind: Kind, **options: Any) -> SparseTensor:
+    """`activation` of a tensor's features."""
+    layout = layout_of(x)
+    if x.dtype in FLOATS and (kind == "relu" or kind == "silu"):
+        return result_of(layout, Activate(step_of(x), kind))
+    return map_feats(x, lambda feats: activation(feats, kind=kind, **options))
+
+
+def relu(x: SparseTensor) -> SparseTensor:
+    """``max(v, 0)``."""
+    return activate(x, kind="relu")
+
+
+def sigmoid(x: SparseTensor) -> SparseTensor:
+    """``1 / (1 + exp(−v))``."""
+    return activate(x, kind="sigmoid")
+
+
+def tanh(x: SparseTensor) -> SparseTensor:
+    """``tanh(v)``."""
+    return activate(x, kind="tanh")
+
+
+def silu(x: SparseTensor) -> SparseTensor:
+    """``v · sigmoid(v)``."""
+    return activate(x, kind="silu")
+
+
+def gelu(x: SparseTensor, *, approximate: Approximation = "none") -> SparseTensor:
+    """GELU: exact for ``none`` and ``precise``, or in its ``tanh`` or ``fast`` (sigmoid) form."""
+    return activate(x, kind="gelu", approximate=approximate)
+
+
+def leaky_relu(x: SparseTensor, *, negative_slope: float = 0.01) -> SparseTensor:
+    """``v`` where it is at least 0, and ``negative_slope · v`` elsewhere."""
+    return activate(x, kind="leaky_relu", alpha=negative_slope)
+
+
+def softplus(x: SparseTensor, *, beta: float = 1.0, threshold: float = 20.0) -> SparseTensor:
+    """``log(1 + exp(beta · v)) / beta``, and ``v`` itself once ``beta · v > threshold``."""
+    return activate(x, kind="softplus", beta=beta, threshold=threshold)
+
+
+def dropout(x: SparseTensor, *, p: float = 0.5, training: bool = True) -> SparseTensor:
+    """Zero each element with probability ``p`` and scale the rest, by MLX's global random state."""
+    layout_of(x)
+    if not 0 <= p < 1:
+        raise ValueError(f"p must be at least 0 and below 1, got {p!r}.")
+    return random_dropout(x, p) if training and p else x
+
+
+@interceptable
+def random_dropout(x: SparseTensor, p: float) -> SparseTensor:
+    return map_feats(
+        x, lambda v: mx.where(mx.random.bernoulli(1 - p, v.shape), v * (1 / (1 - p)), 0)
+    )

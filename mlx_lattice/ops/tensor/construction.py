@@ -1,0 +1,213 @@
+"""Making sparse tensors from rows, from lists of samples and from dense arrays."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, Literal, get_args
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.core.coords.manager import CoordinateManager
+from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
+from mlx_lattice.engine.checks import (
+    PerAxis,
+    check_fits,
+    first_true,
+    narrow,
+    per_axis,
+    require_array,
+    require_choice,
+)
+from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.identity import Identity
+from mlx_lattice.engine.joins import Merge, Merged, gather_filled, true_rows
+from mlx_lattice.engine.layout import layout_for
+
+__all__ = [
+    "batched_coordinates",
+    "from_dense",
+    "sparse_collate",
+    "sparse_collate_with_labels",
+    "sparse_from_coordinates",
+    "to_dense",
+]
+
+
+DuplicateReduction = Literal["none"] | Merge
+
+
+@interceptable
+def sparse_from_coordinates(
+    coords: mx.array,
+    feats: mx.array,
+    *,
+    stride: PerAxis = 1,
+    batch_counts: Sequence[int] | None = None,
+    duplicate_reduction: DuplicateReduction = "none",
+) -> SparseTensor:
+    """A tensor from rows that may repeat.
+
+    Equal coordinates merge by ``first``, ``mean``, ``sum`` or ``max``, differentiably and in
+    first-seen order. With ``none`` they must be unique.
+    """
+    require_choice(duplicate_reduction, ("none", *get_args(Merge)), "duplicate_reduction")
+    x = SparseTensor(coords, feats, stride, batch_counts=batch_counts)
+    if duplicate_reduction == "none":
+        return x
+    merged = Merged(layout_of(x).geometry.rows)
+    return wrap(layout_of(x).derived(merged.geometry), merged.reduce(feats, duplicate_reduction))
+
+
+def _as_array(value: Any, name: str) -> mx.array:
+    if isinstance(value, np.ndarray):
+        # mx.array would narrow int64 without a word.
+        return mx.array(value, mx.int64) if value.dtype == np.int64 else mx.array(value)
+    require_array(value, name)
+    return value
+
+
+def _stacked(
+    samples: Sequence[Any], name: str, lengths: Sequence[int] | None = None
+) -> list[mx.array]:
+    """One array for each batch item, checked to concatenate without a change of dtype."""
+    if not isinstance(samples, list | tuple) or not samples:
+        raise ValueError(f"{name} must be a non-empty list with one array for each batch item.")
+    if lengths is not None and len(samples) != len(lengths):
+        raise ValueError(
+            f"coords has {len(lengths)} batch items and {name} has {len(samples)}; they must have "
+            f"the same length."
+        )
+    arrays = [_as_array(sample, f"{name}[{item}]") for item, sample in enumerate(samples)]
+    for item, array in enumerate(arrays):
+        if not array.ndim or (array.shape[1:], array.dtype) != (
+            arrays[0].shape[1:],
+            arrays[0].dtype,
+        ):
+            raise ValueError(
+                f"{name}[{item}] is {array.dtype} of shape {array.shape}, and {name}[0] is "
+                f"{arrays[0].dtype} of shape {arrays[0].shape}; all need one dtype and width."
+            )
+        if lengths is not None and array.shape[0] != lengths[item]:
+            raise ValueError(
+                f"coords[{item}] and {name}[{item}] must have the same row count, got "
+                f"{lengths[item]} and {array.shape[0]}."
+            )
+    return arrays
+
+
+def batched_coordinates(coords: Sequence[mx.array]) -> mx.array:
+    """Join ``(n, D)`` arrays into one ``(N, 1 + D)``, with the list position as batch index."""
+    arrays = _stacked(coords, "coords")
+    if arrays[0].ndim != 2:
+        raise ValueError(f"coords[0] must have shape (n, D), got {arrays[0].shape}.")
+    rows = [
+        mx.pad(array, [(0, 0), (1, 0)], constant_values=item) for item, array in enumerate(arrays)
+    ]
+    return mx.concatenate(rows)
+
+
+def sparse_collate(
+    coords: Sequence[mx.array],
+    feats: Sequence[mx.array],
+    *,
+    stride: PerAxis = 1,
+    duplicate_reduction: DuplicateReduction = "none",
+) -> SparseTensor:
+    """One batch from each sample's ``(n, D)`` integer coordinates and ``(n, C)`` features.
+
+    The list position becomes the batch index, and ``batch_counts`` is set. A sample may be empty.
+    """
+    rows = batched_coordinates(coords)
+    lengths = [sample.shape[0] for sample in coords]
+    return sparse_from_coordinates(
+        rows,
+        mx.concatenate(_stacked(feats, "feats", lengths)),
+        stride=stride,
+        batch_counts=lengths,
+        duplicate_reduction=duplicate_reduction,
+    )
+
+
+def sparse_collate_with_labels(
+    coords: Sequence[mx.array],
+    feats: Sequence[mx.array],
+    labels: Sequence[mx.array],
+    *,
+    stride: PerAxis = 1,
+) -> tuple[SparseTensor, mx.array]:
+    """`sparse_collate`, and the samples' per-row labels in the order of the tensor's rows."""
+    x = sparse_collate(coords, feats, stride=stride)
+    return x, mx.concatenate(_stacked(labels, "labels", x.batch_counts))
+
+
+@interceptable
+def from_dense(
+    dense: mx.array, *, mask: mx.array | None = None, min_coord: PerAxis = 0, stride: PerAxis = 1
+) -> SparseTensor:
+    """The cells of a ``(B, n₁, …, n_D, C)`` array that have a non-zero channel, in array order.
+
+    Args:
+        dense: Channels last, as in ``mlx.nn``.
+        mask: ``(B, n₁, …, n_D)`` bool, to choose the cells instead.
+        min_coord: The coordinates of the array's first cell.
+        stride: The result's stride.
+    """
+    require_array(dense, "dense")
+    if dense.ndim < 3:
+        raise ValueError(f"dense must have shape (B, n₁, …, n_D, C), got {dense.shape}.")
+    grid = dense.shape[:-1]
+    mask = (dense != 0).any(axis=-1) if mask is None else mask
+    require_array(mask, "mask")
+    if mask.shape != grid or mask.dtype != mx.bool_:
+        raise ValueError(f"mask must be bool of shape {grid}, got {mask.dtype} of {mask.shape}.")
+    picks, count = true_rows(mask.flatten())
+    steps = mx.array([max(prod(grid[axis + 1 :]), 1) for axis in range(len(grid))])
+    corner = mx.array((0, *per_axis(min_coord, len(grid) - 1, name="min_coord")), mx.int64)
+    cells = narrow(
+        picks[:, None] // steps % mx.maximum(mx.array(grid), 1) + corner, "min_coord + index"
+    )
+    feats = backend.gather_rows(dense.reshape(prod(grid), dense.shape[-1]), picks)
+    identity = Identity.of_geometry(CoordinateManager(), Geometry.of_distinct(cells, count), stride)
+    return wrap(layout_for(identity, grid[0]), feats)
+
+
+@interceptable
+def to_dense(
+    x: SparseTensor, *, shape: PerAxis | None = None, min_coord: PerAxis = 0, fill: float = 0.0
+) -> mx.array:
+    """The tensor as a ``(B, n₁, …, n_D, C)`` array, in its own cells.
+
+    Args:
+        x: The tensor. A row outside the array is an error; `crop` first to drop it.
+        shape: ``(n₁, …, n_D)``; by default just large enough.
+        min_coord: The coordinates of the array's first cell.
+        fill: The value of absent cells.
+    """
+    layout = layout_of(x)
+    geometry, corner = layout.geometry, per_axis(min_coord, x.ndim, name="min_coord")
+    geometry.require_distinct()
+    cells = geometry.cleared(geometry.rows - mx.array((0, *corner), mx.int64))
+    if shape is None:
+        known = backend.read_back(cells)
+        if known is None:
+            raise ValueError("shape is needed while mx.compile traces the coordinates; pass it.")
+        shape = (known[: geometry.size, 1:].max(axis=0, initial=-1) + 1).tolist()
+    grid = (layout.batch_size, *per_axis(shape, x.ndim, name="shape", minimum=0))
+    row_bytes = x.channels * x.dtype.size + 8
+    check_fits(f"A dense array of {grid} cells", prod(grid), row_bytes, "crop it or set min_coord")
+    inside = ((cells >= 0) & (cells < mx.array(grid))).all(axis=1)
+    row = first_true(geometry.cleared(~inside, False))
+    if row is not None:
+        raise ValueError(
+            f"coords row {row}, {geometry.rows[row].tolist()}, lies outside {grid[0]} arrays of "
+            f"shape {grid[1:]} from min_coord {corner}; change min_coord or shape, or crop first."
+        )
+    steps = mx.array([prod(grid[axis + 1 :]) for axis in range(len(grid))], mx.int64)
+    places = mx.where(inside, (cells * steps).sum(axis=1), -1).astype(mx.int32)
+    # Padding lands in a spare last cell.
+    rows = mx.full(prod(grid) + 1, -1, mx.int32)
+    if x.capacity:
+        rows = rows.at[geometry.cleared(places, -1)].maximum(mx.arange(x.capacity, dtype=mx.int32))
+    return gather_filled(x.feats, rows[:-1], fill).reshape(*grid, x.channels)

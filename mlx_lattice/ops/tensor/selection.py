@@ -1,0 +1,104 @@
+"""Keeping some of a tensor's rows."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
+from mlx_lattice.engine.checks import PerAxis, checked_rows, first_true, per_axis, require_array
+from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.joins import true_rows
+from mlx_lattice.engine.layout import Layout
+
+__all__ = ["crop", "prune", "prune_mask", "topk_rows"]
+
+
+def active_row_numbers(layout: Layout, rows: mx.array, *, absent: bool = False) -> mx.array:
+    """A caller's vector of row numbers, each of which must be active."""
+    require_array(rows, "rows")
+    if rows.ndim != 1:
+        raise ValueError(f"rows must be a vector of int32 row numbers, got shape {rows.shape}.")
+    size = layout.geometry.size
+    limit = layout.geometry.capacity if size is None else size
+    checked = mx.stop_gradient(checked_rows(rows, limit, "rows", absent=absent))
+    known = backend.read_back(checked)
+    return checked if known is None else mx.array(known)
+
+
+def _kept(
+    x: SparseTensor, rows: mx.array, count: mx.array | None, may_repeat: bool
+) -> SparseTensor:
+    geometry = layout_of(x).geometry.picked(rows, count, may_repeat=may_repeat)
+    return wrap(layout_of(x).derived(geometry), backend.gather_rows(x.feats, rows))
+
+
+@interceptable
+def prune(x: SparseTensor, rows: mx.array) -> SparseTensor:
+    """Keep the listed active rows, in the listed order, under a new key."""
+    return _kept(x, active_row_numbers(layout_of(x), rows), None, may_repeat=True)
+
+
+@interceptable
+def prune_mask(x: SparseTensor, mask: mx.array) -> SparseTensor:
+    """Keep the rows where the ``(capacity,)`` bool mask is true, in order, under a new key."""
+    geometry = layout_of(x).geometry
+    require_array(mask, "mask")
+    if mask.shape != (x.capacity,) or mask.dtype != mx.bool_:
+        raise ValueError(
+            f"mask must be a boolean vector of shape ({x.capacity},), one value a row; "
+            f"got {mask.dtype} of shape {mask.shape}."
+        )
+    active = geometry.cleared(mask, False)
+    row = first_true(mask != active) if geometry.is_padded else None
+    if row is not None:
+        raise ValueError(
+            f"mask selects the inactive row {row}; it must be false past the {geometry.size} "
+            f"active rows."
+        )
+    return _kept(x, *true_rows(active), may_repeat=False)
+
+
+@interceptable
+def crop(x: SparseTensor, *, min_coord: PerAxis, max_coord: PerAxis) -> SparseTensor:
+    """Keep the rows inside a box, both ends included, in the tensor's own cells."""
+    geometry = layout_of(x).geometry
+    low = per_axis(min_coord, x.ndim, name="min_coord")
+    high = per_axis(max_coord, x.ndim, name="max_coord")
+    if any(a > b for a, b in zip(low, high, strict=True)):
+        raise ValueError(f"min_coord {low} must not exceed max_coord {high} on any axis.")
+    cells = geometry.rows[:, 1:]
+    inside = ((cells >= mx.array(low)) & (cells <= mx.array(high))).all(axis=1)
+    return prune_mask(x, geometry.cleared(inside, False))
+
+
+@interceptable
+def topk_rows(x: SparseTensor, counts: Sequence[int], *, rho: float = 1.0) -> mx.array:
+    """The rows with the largest channel 0: up to ``int(counts[b] · rho)`` of each batch item.
+
+    Items come in turn, each in ascending order of score. Pass the result to `prune`.
+    """
+    layout = layout_of(x)
+    if np.ndim(counts) != 1:
+        raise ValueError(f"counts is {counts!r}; pass one number for each batch item.")
+    wanted = np.asarray(counts).tolist()
+    if layout.declared_batch_size != len(wanted):
+        raise ValueError(
+            f"counts has {len(wanted)} values, and x has batch_counts for "
+            f"{layout.declared_batch_size or 'no'} items; they must have the same length."
+        )
+    if not 0 < rho < math.inf or min(wanted, default=0) < 0:
+        raise ValueError(f"rho must be positive and counts non-negative, got {rho!r} and {wanted}.")
+    batches = layout.geometry.read_batches()
+    sizes = np.bincount(batches[(batches >= 0) & (batches < len(wanted))], minlength=len(wanted))
+    places = [
+        np.arange(end - min(int(count * rho), size), end)
+        for count, size, end in zip(wanted, sizes, sizes.cumsum(), strict=True)
+    ]
+    if not sum(map(len, places)):
+        return mx.zeros((0,), mx.int32)
+    by_score = mx.argsort(mx.stop_gradient(x.feats[:, 0])).astype(mx.int32)
+    _, order = backend.group_by(layout.geometry.batch_keys(len(wanted))[by_score], len(wanted))
+    return mx.stop_gradient(by_score[order[mx.array(np.concatenate(places), mx.int32)]])

@@ -1,0 +1,111 @@
+"""One test for each thing that `mlx_internals` assumes of MLX."""
+
+import subprocess
+import sys
+
+import mlx.core as mx
+import mlx.nn
+import pytest
+
+from mlx_lattice.backend import mlx_internals as internals
+
+TRANSFORMS = {
+    "grad": lambda f: mx.grad(f),
+    "vmap": lambda f: mx.vmap(f),
+    "compile": lambda f: mx.compile(f),
+    "checkpoint": lambda f: mx.grad(mx.checkpoint(f)),
+}
+
+
+def seen_under(name, look):
+    seen = []
+    TRANSFORMS[name](lambda x: seen.append(look(x)) or x.sum())(mx.ones((2, 2)))
+    return seen[0]
+
+
+class Pair(tuple):
+    _fields = ("constant", "array")
+
+    def __new__(cls, constant, array):
+        return super().__new__(cls, (constant, array))
+
+
+@pytest.mark.parametrize("transform", [mx.compile, mx.checkpoint])
+def test_transforms_carry_a_constant_and_rebuild_a_tuple_by_its_fields(transform):
+    constant = internals.Constant(7)
+    result = transform(lambda pair: Pair(pair[0], pair[1] + 1))(Pair(constant, mx.array(1)))
+    assert type(result) is Pair and result[0] is constant and result[1].item() == 2
+
+
+def test_compile_traces_again_for_a_constant_of_another_value():
+    traces = []
+    function = mx.compile(lambda constant, x: traces.append(constant) or x + 1)
+    for value in (1, 1, 2):
+        function(internals.Constant(value), mx.array(0))
+    assert traces == [1, 2]
+
+
+def test_a_write_makes_a_new_node_and_spares_a_snapshot():
+    array = mx.arange(3)
+    before = internals.snapshot(array)
+    assert internals.node_of(before) == internals.node_of(array)
+    array[0] = 9
+    assert before.tolist() == [0, 1, 2] and internals.node_of(before) != internals.node_of(array)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_is_noticed(name):
+    assert seen_under(name, lambda _: internals.in_transform()) and not internals.in_transform()
+
+
+@pytest.mark.parametrize("name", ["grad", "vmap", "compile"])
+def test_only_the_arguments_of_grad_are_differentiated(name):
+    assert seen_under(name, lambda x: internals.is_differentiated(x.T)) == (name == "grad")
+    assert not seen_under(name, lambda x: internals.is_differentiated(x + x))
+
+
+@pytest.mark.parametrize("name", ["grad", "vmap", "compile"])
+def test_an_exception_tells_that_an_array_is_traced(name):
+    assert seen_under(name, lambda x: internals.settle(x + 1)) == (name == "grad")
+    assert seen_under(name, lambda _: internals.settle(mx.arange(2) + 1))
+
+
+def test_an_exception_tells_that_a_traced_array_has_escaped():
+    with pytest.raises(ValueError, match="have left the compiled function"):
+        internals.settle(seen_under("compile", lambda x: x + 1))
+
+
+def test_streams_are_numbered_from_zero_and_importing_makes_none():
+    program = (
+        "import mlx.core as mx; from mlx_lattice.backend.mlx_internals import stream_number;"
+        "print([stream_number(mx.new_stream(mx.cpu)) for _ in range(2)])"
+    )
+    found = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert found == "[0, 1]\n" or mx.metal.is_available()
+
+
+def test_modules_keep_their_arguments_in_private_attributes():
+    assert internals.gelu_form(mlx.nn.GELU("fast")) == "fast"
+    assert internals.leaky_slope(mlx.nn.LeakyReLU(0.25)) == 0.25
+    assert internals.dropout_rate(mlx.nn.Dropout(0.25)) == 0.25
+
+
+def test_a_module_keeps_its_own_mode():
+    parent = mlx.nn.Sequential(mlx.nn.Dropout())
+    internals.set_training(parent, False)
+    assert not parent.training and parent.layers[0].training
+
+
+def test_a_module_keeps_its_frozen_keys_in_one_set():
+    original = mlx.nn.Linear(1, 1)
+    copied = internals.shallow_copy(original)
+    copied.freeze()
+    assert not copied.trainable_parameters() and len(original.trainable_parameters()) == 2
+
+
+def test_a_module_is_shown_by_a_private_method():
+    class Shown(internals.Described, mlx.nn.Module):
+        def extra_repr(self):
+            return "size=3"
+
+    assert repr(Shown()) == "Shown(size=3)"
