@@ -104,7 +104,7 @@ def convert_minkunet(
         manifest: Where the manifest goes; by default ``conversion.json`` in the folder.
     """
     from mlx_lattice.segmentation import SegmentationModel, save_model
-    from mlx_lattice.segmentation._model import CONFIG, WEIGHTS
+    from mlx_lattice.segmentation.model_folder import CONFIG, WEIGHTS
 
     if Path(out).exists() and not Path(out).is_dir():
         raise ValueError(f"{out} is a file; with an architecture, the output is a folder.")

@@ -28,7 +28,10 @@ _OLD_FILES = {
     "convert": "kernels names state",
     "core": "layout points support",
     "core.relations": "kernel neighbors parts",
+    "io": "cloud files predictions",
     "ops": "activations algebra construction norms positions selection",
+    "segmentation": "architecture checkpoint data distributed features files inference labels "
+    "metrics model plots scene settings step survey synthetic tiles training",
 }
 _OLD_MODULES = {
     f"mlx_lattice.{package}._{name}": f"mlx_lattice.{package}"
@@ -47,6 +50,8 @@ _NOT_EXPORTED = {
 def _moved(package: str, name: str) -> Any:
     if name == "Context":
         return importlib.import_module("mlx_lattice.compat.tensor").Context
+    if (package, name) == ("mlx_lattice.io", "Layout"):
+        return importlib.import_module("mlx_lattice.io.table").Layout
     if name in _NOT_EXPORTED:
         return _NOT_EXPORTED[name]
     if name.startswith("__"):

@@ -1,15 +1,10 @@
 """Point-cloud files: LAS, LAZ, PLY, PCD, KITTI and nuScenes sweeps, NumPy arrays and text."""
 
-from mlx_lattice.io._cloud import PointCloud
-from mlx_lattice.io._files import (
-    find_point_files,
-    iter_points,
-    read_labels,
-    read_points,
-    write_points,
-)
-from mlx_lattice.io._predictions import check_predictions, write_predictions
-from mlx_lattice.io._units import METRES_PER_UNIT
+from mlx_lattice.io.cloud import PointCloud
+from mlx_lattice.io.files import iter_points, read_labels, read_points, write_points
+from mlx_lattice.io.folders import find_point_files
+from mlx_lattice.io.predictions import check_predictions, write_predictions
+from mlx_lattice.io.units import METRES_PER_UNIT
 
 __all__ = [
     "METRES_PER_UNIT",

@@ -1,9 +1,27 @@
 """Semantic segmentation of point-cloud files: training, labelling and scoring, and their pieces."""
 
-from mlx_lattice.segmentation._architecture import MODEL_SIZES, build_network
-from mlx_lattice.segmentation._checkpoint import Checkpoint
-from mlx_lattice.segmentation._data import (
-    Augmentation,
+from mlx_lattice.segmentation.data.features import Feature
+from mlx_lattice.segmentation.data.labels import LabelScheme
+from mlx_lattice.segmentation.data.scene import Patch, Scene
+from mlx_lattice.segmentation.data.survey import choose_voxel_size, describe, voxel_statistics
+from mlx_lattice.segmentation.data.synthetic import SCENE_CLASSES, generate_scene
+from mlx_lattice.segmentation.distributed import shard
+from mlx_lattice.segmentation.inference.files import evaluate, segment_files
+from mlx_lattice.segmentation.inference.prediction import (
+    TileResult,
+    predict,
+    predict_scene,
+    predict_tile,
+)
+from mlx_lattice.segmentation.inference.tiles import Tile, Tiling
+from mlx_lattice.segmentation.model import SegmentationModel, quantize_model
+from mlx_lattice.segmentation.model_folder import load_model, save_model
+from mlx_lattice.segmentation.networks import MODEL_SIZES, build_network
+from mlx_lattice.segmentation.plots.charts import plot_confusion, plot_curves
+from mlx_lattice.segmentation.plots.clouds import plot_segmentation
+from mlx_lattice.segmentation.scores import ConfusionMatrix
+from mlx_lattice.segmentation.training.augmentation import Augmentation
+from mlx_lattice.segmentation.training.batches import (
     Batch,
     CropSampler,
     class_weights,
@@ -12,36 +30,10 @@ from mlx_lattice.segmentation._data import (
     fit_features,
     prefetch,
 )
-from mlx_lattice.segmentation._distributed import shard
-from mlx_lattice.segmentation._features import Feature
-from mlx_lattice.segmentation._files import evaluate, segment_files
-from mlx_lattice.segmentation._inference import (
-    TileResult,
-    Tiling,
-    predict,
-    predict_scene,
-    predict_tile,
-)
-from mlx_lattice.segmentation._labels import LabelScheme
-from mlx_lattice.segmentation._metrics import ConfusionMatrix
-from mlx_lattice.segmentation._model import (
-    SegmentationModel,
-    load_model,
-    quantize_model,
-    save_model,
-)
-from mlx_lattice.segmentation._plots import (
-    plot_confusion,
-    plot_curves,
-    plot_segmentation,
-)
-from mlx_lattice.segmentation._scene import Patch, Scene
-from mlx_lattice.segmentation._settings import TrainSettings
-from mlx_lattice.segmentation._step import LossScale, StepResult, loss_and_gradients
-from mlx_lattice.segmentation._survey import choose_voxel_size, describe, voxel_statistics
-from mlx_lattice.segmentation._synthetic import SCENE_CLASSES, generate_scene
-from mlx_lattice.segmentation._tiles import Tile
-from mlx_lattice.segmentation._training import TrainResult, train
+from mlx_lattice.segmentation.training.checkpoint import Checkpoint
+from mlx_lattice.segmentation.training.loop import TrainResult, train
+from mlx_lattice.segmentation.training.settings import TrainSettings
+from mlx_lattice.segmentation.training.step import LossScale, StepResult, loss_and_gradients
 
 __all__ = [
     "MODEL_SIZES",

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlx_lattice import segmentation as seg
-from mlx_lattice.segmentation._model import flat_weights
+from mlx_lattice.segmentation.model import flat_weights
 
 QUICK_FLAGS = ("--model-size", "tiny", "--voxel-size", "0.6", "--crop-voxels", "400", "--no-plots")
 

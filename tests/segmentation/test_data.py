@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import io, segmentation as seg
-from mlx_lattice.segmentation import _sources
+from mlx_lattice.segmentation.data import sources
 
 TOWN = seg.generate_scene(0, size=40, density=3)
 FEATURES = [seg.Feature("height"), seg.Feature("intensity", 100, 50), seg.Feature("xyz")]
@@ -18,7 +18,7 @@ def scene_of(cloud=TOWN, **options):
 
 def test_a_box_of_a_scene_holds_its_points_however_the_file_is_chunked(monkeypatch):
     whole = scene_of().read()
-    monkeypatch.setattr(_sources.chunks_of, "__defaults__", (777,))
+    monkeypatch.setattr(sources.chunks_of, "__defaults__", (777,))
     box = scene_of().read((-3, 10), (37, 41))
     cells = np.floor(TOWN.xyz / 0.5)
     inside = (cells[:, 0] >= -3) & (cells[:, 0] < 37) & (cells[:, 1] >= 10) & (cells[:, 1] < 41)

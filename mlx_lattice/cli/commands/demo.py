@@ -12,7 +12,7 @@ from rich.console import Console
 
 from mlx_lattice import segmentation
 from mlx_lattice.cli.commands import _segmentation as shared
-from mlx_lattice.segmentation._plots import check_picture_path
+from mlx_lattice.segmentation.plots.figures import check_picture_path
 
 _TOWNS = 6
 

@@ -17,7 +17,7 @@ from rich.console import Console
 from mlx_lattice import segmentation
 from mlx_lattice.cli.commands import _segmentation as shared
 from mlx_lattice.segmentation import TrainSettings
-from mlx_lattice.segmentation._training import stored_settings
+from mlx_lattice.segmentation.training.loop import stored_settings
 
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 

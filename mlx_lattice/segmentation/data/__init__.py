@@ -1,0 +1,1 @@
+"""From point-cloud files to what a network sees: voxels, features and labels."""

@@ -1,0 +1,1 @@
+"""Running a model on clouds of any size, and on many files."""

@@ -1,0 +1,1 @@
+"""Pictures of clouds, training runs and scores."""

@@ -1,0 +1,35 @@
+"""What every picture needs. Matplotlib is imported at first use, and needs no display."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import PathLike, atomic_path, check_writable
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+
+
+def check_picture_path(path: PathLike) -> None:
+    """Raise now if a picture could not be drawn at ``path`` later."""
+    require("matplotlib", extra="plot")
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path} is not the name of a picture; end it in {', '.join(_SUFFIXES)}.")
+    check_writable(path)
+
+
+def new_figure(width: float, height: float) -> Any:
+    return require("matplotlib.figure", extra="plot").Figure((width, height), layout="constrained")
+
+
+def save_figure(figure: Any, path: PathLike) -> None:
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, dpi=110)
+
+
+def literal(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def class_title(value: int, names: Mapping[int, str] | None) -> str:
+    return literal(f"{value} {(names or {}).get(value, '')}".strip())

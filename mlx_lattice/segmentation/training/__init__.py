@@ -1,0 +1,1 @@
+"""Training a model: crops, batches, steps and checkpoints."""

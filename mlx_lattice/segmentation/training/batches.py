@@ -1,0 +1,160 @@
+"""Batches for training: random crops, augmented, voxelised and loaded ahead of the step."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.core import SparseTensor
+from mlx_lattice.segmentation.data.features import Feature
+from mlx_lattice.segmentation.data.scene import Patch, Scene
+from mlx_lattice.segmentation.data.voxels import (
+    network_coords,
+    unique_rows,
+    voxel_indices,
+    voxel_means,
+)
+from mlx_lattice.segmentation.distributed import Group, rank_and_size
+from mlx_lattice.segmentation.training.augmentation import Augmentation
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_FITTING_CROPS = 32
+_FITTING_VOXELS = 8000
+_WEIGHTING_POWERS = {"none": 0.0, "sqrt": 0.5, "inverse": 1.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Voxelised crops, as NumPy arrays, so that another thread can make them.
+
+    Attributes:
+        coords: ``(V, 4)`` int32 coordinates, the crop's number first.
+        feats: ``(V, C)`` float32 features.
+        targets: ``(V, classes)`` float32: how many points of each class a voxel holds.
+        counts: The number of voxels in each crop.
+    """
+
+    coords: np.ndarray
+    feats: np.ndarray
+    targets: np.ndarray
+    counts: tuple[int, ...]
+
+    def tensor(self, dtype: mx.Dtype = mx.float32) -> SparseTensor:
+        """The network's input."""
+        feats = mx.array(self.feats).astype(dtype)
+        return SparseTensor(mx.array(self.coords), feats, batch_counts=self.counts)
+
+
+def collate(patches: Sequence[Patch], voxel_size: float, classes: Sequence[int]) -> Batch:
+    """Voxelise one or more patches into a batch. Points of other classes are context only."""
+    coords, feats, targets = [], [], []
+    for item, patch in enumerate(patches):
+        voxels, inverse = unique_rows(voxel_indices(patch.xyz, voxel_size))
+        coords.append(network_coords(voxels, stride=64))
+        coords[-1][:, 0] = item
+        feats.append(voxel_means(patch.feats, inverse))
+        votes = [np.bincount(inverse[patch.labels == c], minlength=len(voxels)) for c in classes]
+        targets.append(np.stack(votes, axis=1).astype(np.float32))
+    counts = tuple(map(len, coords))
+    return Batch(np.concatenate(coords), np.concatenate(feats), np.concatenate(targets), counts)
+
+
+def count_classes(scenes: Iterable[Scene]) -> dict[int, int]:
+    """The number of labelled points of each class, in the order of the classes."""
+    return dict(sorted(sum((scene.class_counts for scene in scenes), Counter()).items()))
+
+
+def class_weights(counts: Sequence[int], weighting: str = "sqrt") -> np.ndarray:
+    """Weights that make rare classes count for more.
+
+    Args:
+        counts: The number of points of each class.
+        weighting: ``"inverse"`` frequency, its ``"sqrt"``, or ``"none"``.
+    """
+    if weighting not in _WEIGHTING_POWERS:
+        raise ValueError(f"weighting is {weighting!r}; use one of {', '.join(_WEIGHTING_POWERS)}.")
+    shares = np.asarray(counts) / max(sum(counts), 1)
+    # The floor keeps a handful of stray points from ruling the loss.
+    weights = np.maximum(shares, 0.005) ** -_WEIGHTING_POWERS[weighting]
+    return (weights / weights.min()).astype(np.float32)
+
+
+class CropSampler:
+    """Batches of random crops. Each depends only on the seed and the step, so a run can resume.
+
+    Args:
+        scenes: Labelled scenes with one voxel size and one set of features.
+        classes: The classes, in the order of the network's outputs.
+        batch_size: Crops in a batch, for each process.
+        crop_voxels: Voxels in a crop, before augmentation.
+        augmentation: ``None`` leaves crops as they are.
+        seed: Of all the random choices.
+        group: Processes that each take their own part of one larger batch.
+    """
+
+    def __init__(
+        self,
+        scenes: Sequence[Scene],
+        classes: Sequence[int],
+        *,
+        batch_size: int = 4,
+        crop_voxels: int = 4000,
+        augmentation: Augmentation | None = Augmentation(),  # noqa: B008
+        seed: int = 0,
+        group: Group = None,
+    ) -> None:
+        sizes = np.array([scene.class_counts.total() for scene in scenes], dtype=float)
+        if not sizes.any():
+            raise ValueError("No point has a label; check --label-field and --ignore-label.")
+        self.scenes, self.classes, self.augmentation = scenes, classes, augmentation
+        self.batch_size, self.crop_voxels, self.seed = batch_size, crop_voxels, seed
+        self._shares = sizes / sizes.sum()
+        self._first_item = rank_and_size(group)[0] * batch_size
+
+    def crop(self, step: int, item: int) -> Patch:
+        """One item of a step's batch."""
+        rng = np.random.default_rng([self.seed, step, item])
+        scene = self.scenes[rng.choice(len(self.scenes), p=self._shares)]
+        patch = scene.crop(self.crop_voxels, rng)
+        if self.augmentation is None:
+            return patch
+        return self.augmentation(patch, scene.voxel_size, scene.features, rng)
+
+    def __call__(self, step: int) -> Batch:
+        """This process's batch for a step."""
+        patches = [self.crop(step, self._first_item + item) for item in range(self.batch_size)]
+        return collate(patches, self.scenes[0].voxel_size, self.classes)
+
+
+def fit_features(scenes: Sequence[Scene]) -> tuple[Feature, ...]:
+    """Standardise the unscaled features of labelled scenes on a sample, and set them on each."""
+    sampler = CropSampler(scenes, (), crop_voxels=_FITTING_VOXELS, augmentation=None)
+    crops = (sampler.crop(0, item).feats for item in range(_FITTING_CROPS))
+    values = np.concatenate([feats[:: len(feats) // _FITTING_VOXELS + 1] for feats in crops])
+    raw, voxel_size = scenes[0].features, scenes[0].voxel_size
+    parts = np.split(values, np.cumsum([feature.width for feature in raw])[:-1], axis=1)
+    features = tuple(f.fitted(part, voxel_size) for f, part in zip(raw, parts, strict=True))
+    for scene in scenes:
+        scene.features = features
+    return features
+
+
+def prefetch(load: Callable[[T], R], items: Iterable[T], *, ahead: int = 2) -> Iterator[R]:
+    """Yield ``load(item)`` for each item, while a thread works on the next ones."""
+    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(1, thread_name_prefix="mlx-lattice-loader")
+    try:
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

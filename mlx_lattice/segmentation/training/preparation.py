@@ -1,0 +1,135 @@
+"""From a user's files to scenes and an untrained model, with every check made first."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_lattice._util.progress import passing_bar
+from mlx_lattice.io import PointCloud
+from mlx_lattice.segmentation.data.features import Feature, choose_features
+from mlx_lattice.segmentation.data.labels import standard_class_names
+from mlx_lattice.segmentation.data.scene import Scene
+from mlx_lattice.segmentation.data.sources import (
+    Source,
+    check_input,
+    first_points,
+    name_of,
+)
+from mlx_lattice.segmentation.data.survey import choose_voxel_size
+from mlx_lattice.segmentation.model import SegmentationModel
+from mlx_lattice.segmentation.model_folder import load_model
+from mlx_lattice.segmentation.networks import build_network, with_new_head
+from mlx_lattice.segmentation.training.batches import count_classes, fit_features
+from mlx_lattice.segmentation.training.settings import TrainSettings
+
+_MAX_CLASSES = 1000
+_SAMPLED_FILES = 50
+
+
+def _inputs(
+    sources: Sequence[Source],
+    settings: TrainSettings,
+    base: SegmentationModel | None,
+    peek: Callable[[Source], PointCloud],
+) -> tuple[tuple[Feature, ...], str]:
+    """The features, unscaled unless they come from ``base``, and the length unit."""
+    first = peek(sources[0])
+    label_field = settings.labels.require(first, name_of(sources[0]))
+    if base is None:
+        spread = sources[:: -(-len(sources) // _SAMPLED_FILES)]
+        features = choose_features(list(map(peek, spread)), settings.features, label_field)
+        return features, first.units[0] if first.units else "metre"
+    names = [feature.name for feature in base.features]
+    if settings.features and settings.init:
+        asked = choose_features([first], settings.features, label_field)
+        if [feature.name for feature in asked] != names:
+            raise ValueError(
+                f"{settings.init} takes the features {' '.join(names)}; drop --features."
+            )
+    return base.features, base.unit
+
+
+def prepare(
+    files: Sequence[Source],
+    val: Sequence[Source],
+    settings: TrainSettings,
+    *,
+    resumed: SegmentationModel | None,
+    progress: bool,
+) -> tuple[SegmentationModel, list[Scene], list[Scene]]:
+    """The model to train, the training scenes and the validation scenes."""
+    base = resumed or (load_model(settings.init) if settings.init else None)
+    # Most formats are read whole for each look at them.
+    peek: Any = functools.lru_cache(_SAMPLED_FILES)(first_points)
+    features, unit = _inputs([*files, *val], settings, base, peek)
+    # A file that declares no unit is never silently taken to be in feet.
+    is_unit_assumed = base is None and unit != "metre" and not settings.convert_units
+    with passing_bar(enabled=progress) as bar:
+
+        def tracked(description: str) -> Iterator[Source]:
+            task = bar.add_task(description, total=len(files) + len(val), status="")
+            for source in (*files, *val):
+                yield source
+                bar.advance(task)
+
+        for source in tracked("Checking"):
+            sample, where = peek(source), name_of(source)
+            settings.labels.require(sample, where)
+            settings.labels.read(sample, where)
+            check_input(sample, where, features, unit, convert_units=settings.convert_units)
+            if is_unit_assumed and sample.units is None:
+                raise ValueError(
+                    f"{name_of(files[0])} declares the length unit '{unit}', and {where} declares "
+                    "none; pass --convert-units to take that file as it is."
+                )
+        voxel_size = settings.voxel_size or (base.voxel_size if base else None)
+        voxel_size = voxel_size or choose_voxel_size(files, unit=unit)
+        options: dict[str, Any] = {"unit": unit, "convert_units": settings.convert_units}
+        scenes: list[Scene] = []
+        for source in tracked("Reading"):
+            # Validation sees what 'evaluate' would see.
+            options.update(keep_withheld=len(scenes) >= len(files), beside=next(iter(scenes), None))
+            scenes.append(Scene(source, voxel_size, features, settings.labels, **options))
+    train_scenes, val_scenes = scenes[: len(files)], scenes[len(files) :]
+    if val and not count_classes(val_scenes):
+        raise ValueError("No point of the validation files has a label.")
+    if resumed is not None:
+        return resumed, train_scenes, val_scenes
+
+    classes = _classes(train_scenes)
+    features = base.features if base else fit_features(train_scenes)
+    for scene in val_scenes:
+        scene.features = features
+    mx.random.seed(settings.seed)
+    known = base.names if base and base.classes == classes else {}
+    if base is None:
+        channels = sum(feature.width for feature in features)
+        network = build_network(settings.model_size, channels, len(classes))
+    else:
+        network = (
+            base.network if base.classes == classes else with_new_head(base.network, len(classes))
+        )
+    label_field = settings.labels.require(peek(files[0]), name_of(files[0]))
+    names = {
+        **standard_class_names(label_field, settings.class_map),
+        **known,
+        **settings.class_names,
+    }
+    model = SegmentationModel(network, voxel_size, features, classes, None, unit, settings.labels)
+    if names.keys() & set(classes):
+        model = replace(model, class_names=tuple(names.get(value, "") for value in classes))
+    return model, train_scenes, val_scenes
+
+
+def _classes(scenes: Sequence[Scene]) -> tuple[int, ...]:
+    classes = tuple(count_classes(scenes))
+    if not 2 <= len(classes) <= _MAX_CLASSES:
+        found = f"only class {classes[0]}" if len(classes) == 1 else f"{len(classes)} classes"
+        raise ValueError(
+            f"The training files have {found}; training needs 2 to {_MAX_CLASSES} classes. "
+            "Check --label-field, --ignore-label and --class-map."
+        )
+    return classes
