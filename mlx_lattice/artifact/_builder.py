@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice._util import folders
 from mlx_lattice.artifact import _dialect
 from mlx_lattice.artifact._syntax import Type, WeightType
 from mlx_lattice.artifact.io import LatticeArtifact
@@ -221,7 +222,7 @@ class GraphBuilder:
             f"  lattice.ir_version = {_dialect.IR_VERSION},",
             f'  lattice.schema_digest = "{_dialect.SCHEMA_DIGEST}",',
             *(f"  lattice.{k} = [{', '.join(map(_quoted, v))}]," for k, v in lists.items()),
-            f'  lattice.weight_file = "{_dialect.WEIGHT_FILE}"',
+            f'  lattice.weight_file = "{folders.WEIGHTS}"',
             "} {",
             f"  func.func @{_dialect.ENTRY}(",
             ",\n".join(f"    %{labels[value]}: {value.type}" for value in arguments),

@@ -11,8 +11,6 @@ from mlx_lattice.artifact._syntax import brief
 
 IR_VERSION = 2
 SCHEMA_DIGEST = "1380f1e819fc0eb1af587202ecec3c14ec2c981d249333c5061f0263f82072ad"
-GRAPH_FILE = "graph.mlir"
-WEIGHT_FILE = "weights.safetensors"
 ENTRY = "forward"
 PREFIX = "lattice."
 

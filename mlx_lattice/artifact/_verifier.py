@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from mlx_lattice._util import folders
 from mlx_lattice.artifact import _dialect
 from mlx_lattice.artifact._syntax import (
     Function,
@@ -40,7 +41,7 @@ def verified(graph: str) -> Module:
         faults = [error]
     if not faults:
         return module
-    lines = [f"{_dialect.GRAPH_FILE}, {fault}" for fault in faults[:_MAX_FAULTS]]
+    lines = [f"{folders.GRAPH}, {fault}" for fault in faults[:_MAX_FAULTS]]
     raise ValueError("\n".join(lines + ["More faults follow."] * (len(faults) > _MAX_FAULTS)))
 
 
@@ -48,7 +49,7 @@ def _module_faults(module: Module) -> Faults:
     for name, form, expected in (
         ("lattice.ir_version", "i64", _dialect.IR_VERSION),
         ("lattice.schema_digest", "string", _dialect.SCHEMA_DIGEST),
-        ("lattice.weight_file", "string", _dialect.WEIGHT_FILE),
+        ("lattice.weight_file", "string", folders.WEIGHTS),
     ):
         found = module.attributes.get(name)
         if found is None:

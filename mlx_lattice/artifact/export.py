@@ -13,9 +13,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_lattice._util.files import PathLike
+from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
 from mlx_lattice.artifact import _probes
 from mlx_lattice.artifact._builder import InexpressibleError, element_of, same_values
-from mlx_lattice.artifact._dialect import GRAPH_FILE, WEIGHT_FILE
 from mlx_lattice.artifact._mlx_graph import uncompiled
 from mlx_lattice.artifact._probes import Inputs
 from mlx_lattice.artifact._recording import Recording
@@ -58,8 +58,8 @@ def export_lattice_artifact(
         ValueError: The model does something that the format cannot express, which is named; its
             graph depends on the input's values or size; or the artifact gave other results.
     """
-    is_model = all(Path(path, name).exists() for name in ("config.json", WEIGHT_FILE))
-    if is_model and not Path(path, GRAPH_FILE).exists():
+    is_model = all(Path(path, name).exists() for name in (CONFIG, WEIGHTS))
+    if is_model and not Path(path, GRAPH).exists():
         raise ValueError(
             f"{path} is a model folder, whose weights this would overwrite; name another."
         )

@@ -7,9 +7,10 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_lattice._util.files import PathLike, atomic_path
+from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
+from mlx_lattice._util.tensor_files import read_tensors, write_tensors
 from mlx_lattice.artifact import _limits
-from mlx_lattice.artifact._dialect import GRAPH_FILE, HOW_TO_CONVERT, WEIGHT_FILE
-from mlx_lattice.artifact._safetensors import read_tensors, write_tensors
+from mlx_lattice.artifact._dialect import HOW_TO_CONVERT
 
 __all__ = ["LatticeArtifact", "load_lattice_artifact", "save_lattice_artifact"]
 
@@ -34,12 +35,9 @@ def save_lattice_artifact(
     folder = Path(path)
     if folder.is_file():
         raise ValueError(f"{folder} is a file; an artifact is a directory.")
-    with (
-        atomic_path(folder / GRAPH_FILE) as graph_file,
-        atomic_path(folder / WEIGHT_FILE) as weight_file,
-    ):
+    with atomic_path(folder / GRAPH) as graph_file:
         graph_file.write_bytes(graph.encode())
-        write_tensors(weight_file, weights or {})
+        write_tensors(folder / WEIGHTS, weights or {})
 
 
 def load_lattice_artifact(path: PathLike) -> LatticeArtifact:
@@ -49,7 +47,7 @@ def load_lattice_artifact(path: PathLike) -> LatticeArtifact:
         ValueError: A file is missing, truncated or unreadable, or the directory holds a legacy
             JSON artifact.
     """
-    return LatticeArtifact(_read_graph(path), read_tensors(Path(path) / WEIGHT_FILE))
+    return LatticeArtifact(_read_graph(path), read_tensors(Path(path, WEIGHTS)))
 
 
 def _read_graph(path: PathLike) -> str:
@@ -57,13 +55,13 @@ def _read_graph(path: PathLike) -> str:
     if folder.is_file() and folder.suffix.lower() == ".json":
         raise ValueError(f"{folder} is a legacy JSON manifest. {HOW_TO_CONVERT}")
     if not folder.is_dir():
-        hint = f"; give the folder that holds {GRAPH_FILE}, not a file" if folder.exists() else ""
+        hint = f"; give the folder that holds {GRAPH}, not a file" if folder.exists() else ""
         raise ValueError(f"artifact directory does not exist: {folder}{hint}.")
-    graph_file = folder / GRAPH_FILE
+    graph_file = folder / GRAPH
     if not graph_file.is_file():
-        raise ValueError(f"{folder} has no {GRAPH_FILE}.{_what_it_holds(folder)}")
-    if not (folder / WEIGHT_FILE).is_file():
-        raise ValueError(f"{folder} has no {WEIGHT_FILE}, which is required even if empty.")
+        raise ValueError(f"{folder} has no {GRAPH}.{_what_it_holds(folder)}")
+    if not (folder / WEIGHTS).is_file():
+        raise ValueError(f"{folder} has no {WEIGHTS}, which is required even if empty.")
     if fault := _limits.size_fault(graph_file.stat().st_size):
         raise ValueError(f"{graph_file}: {fault}")
     try:
@@ -78,7 +76,7 @@ def _read_graph(path: PathLike) -> str:
 
 def _what_it_holds(folder: Path) -> str:
     names = sorted(file.name for file in folder.glob("*.json"))
-    if "config.json" in names and "manifest.json" not in names:
+    if CONFIG in names and "manifest.json" not in names:
         return " It looks like a model folder; 'mlx-lattice export' makes an artifact of it."
     if names:
         return (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from mlx_lattice._util import folders
 from mlx_lattice.artifact import _dialect, _syntax
 
 __all__ = ["PlanArgument", "PlanOperation", "PlanOutput", "RuntimePlan"]
@@ -77,7 +78,7 @@ class RuntimePlan:
             raise ValueError(_dialect.version_fault(raw["ir_version"]))
         for key, expected in (
             ("schema_digest", _dialect.SCHEMA_DIGEST),
-            ("weight_file", _dialect.WEIGHT_FILE),
+            ("weight_file", folders.WEIGHTS),
         ):
             if raw[key] != expected:
                 raise ValueError(f"unsupported {key} {raw[key]!r}; expected {expected!r}.")
@@ -213,7 +214,7 @@ def _plan_of(module: _syntax.Module) -> RuntimePlan:
         {
             "ir_version": _dialect.IR_VERSION,
             "schema_digest": _dialect.SCHEMA_DIGEST,
-            "weight_file": _dialect.WEIGHT_FILE,
+            "weight_file": folders.WEIGHTS,
             "name": _dialect.ENTRY,
             "args": args,
             "ops": ops,

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlx_lattice._util.extras import require
 from mlx_lattice._util.files import PathLike
-from mlx_lattice.artifact._safetensors import read_tensors
+from mlx_lattice._util.tensor_files import read_tensors
 
 Checkpoint = PathLike | Mapping[str, Any]
 """A file, or a state dict of MLX, NumPy or PyTorch arrays."""

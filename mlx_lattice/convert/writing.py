@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlx_lattice._util.files import PathLike, atomic_path, check_writable, write_text
-from mlx_lattice.artifact._safetensors import write_tensors
+from mlx_lattice._util.files import PathLike, check_writable, write_text
+from mlx_lattice._util.folders import CONFIG, WEIGHTS
+from mlx_lattice._util.tensor_files import write_tensors
 from mlx_lattice.convert.kernels import Kernels, Source, cube_of
 from mlx_lattice.convert.loading import convert_for
 from mlx_lattice.convert.minkunet import STEM, build_architecture
@@ -74,8 +75,7 @@ def convert_checkpoint(
     conversion = convert_state_dict(
         checkpoint, source, kernels=kernels, cubic=cubic, ndim=ndim, rename=rename
     )
-    with atomic_path(out) as scratch:
-        write_tensors(scratch, conversion.weights)
+    write_tensors(out, conversion.weights)
     _write_manifest(conversion, checkpoint, record)
     return conversion
 
@@ -104,7 +104,6 @@ def convert_minkunet(
         manifest: Where the manifest goes; by default ``conversion.json`` in the folder.
     """
     from mlx_lattice.segmentation import SegmentationModel, save_model
-    from mlx_lattice.segmentation.model_folder import CONFIG, WEIGHTS
 
     if Path(out).exists() and not Path(out).is_dir():
         raise ValueError(f"{out} is a file; with an architecture, the output is a folder.")

@@ -12,13 +12,12 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_lattice._util.files import PathLike, atomic_path, write_text
+from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.segmentation.data.features import Feature
 from mlx_lattice.segmentation.data.labels import LabelScheme
 from mlx_lattice.segmentation.model import SegmentationModel, flat_weights, quantized_layers
 
-CONFIG = "config.json"
-WEIGHTS = "weights.safetensors"
 CHECKPOINT = "checkpoint/state.safetensors"
 _FORMAT = "mlx-lattice segmentation model"
 _VERSION = 1
@@ -88,7 +87,7 @@ def reading(path: Path) -> Iterator[None]:
 
 def artifact_conflict(folder: PathLike) -> str:
     """Why no model may be written here, if an artifact's weights file has the same name."""
-    if Path(folder, "graph.mlir").exists():
+    if Path(folder, GRAPH).exists():
         return f"Writing {folder} would overwrite an artifact; name another folder."
     return ""
 

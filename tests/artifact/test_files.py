@@ -71,15 +71,21 @@ def test_truncated_weights(folder):
     file = folder / "weights.safetensors"
     save_file({"last": np.zeros((5, 4), np.float32)}, file)
     whole = file.read_bytes()
-    file.write_bytes(whole[:-9])
-    with pytest.raises(ValueError, match=r"truncated: tensor 'last' has shape \(5, 4\).*\(17,\)"):
-        artifact.load_lattice_program(folder)
     damaged = [whole[:length] for length in range(len(whole))]
     damaged += [whole.replace(b"F32", b"X32"), whole.replace(b"[5,4]", b"[-20]"), b"\xff" * 99]
+    damaged += [whole + b"\0", whole.replace(b"[0,80]", b"[4,84]") + bytes(4)]
     for data in damaged:
         file.write_bytes(data)
-        with pytest.raises(ValueError, match=r"weights\.safetensors"):
+        with pytest.raises(ValueError, match=r"weights\.safetensors is truncated.*again"):
             artifact.load_lattice_artifact(folder)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F4", (0,)), ("F32", (0, 2**31))])
+def test_a_tensor_that_mlx_cannot_hold_is_named(folder, dtype, shape):
+    header = json.dumps({"odd": {"dtype": dtype, "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (folder / "weights.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ValueError, match=f"weights.safetensors holds 'odd' as {dtype}"):
+        artifact.load_lattice_artifact(folder)
 
 
 def test_inspect(folder, capsys):

@@ -12,7 +12,8 @@ from typing import Any
 from rich.console import Console
 
 from mlx_lattice import segmentation
-from mlx_lattice.segmentation.model_folder import CONFIG, artifact_conflict
+from mlx_lattice._util.folders import CONFIG
+from mlx_lattice.segmentation.model_folder import artifact_conflict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

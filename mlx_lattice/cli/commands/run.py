@@ -13,11 +13,10 @@ from typing import Any
 
 from rich.console import Console
 
-from mlx_lattice._util.files import atomic_path
+from mlx_lattice._util.folders import GRAPH, WEIGHTS
+from mlx_lattice._util.tensor_files import read_tensors, write_tensors
 from mlx_lattice.artifact import load_lattice_program
-from mlx_lattice.artifact._dialect import GRAPH_FILE, WEIGHT_FILE
 from mlx_lattice.artifact._replay import replay
-from mlx_lattice.artifact._safetensors import read_tensors, write_tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     program = load_lattice_program(args.artifact)
-    inputs, out = read_tensors(Path(args.inputs)), Path(args.out)
-    for source in (args.inputs, Path(args.artifact, GRAPH_FILE), Path(args.artifact, WEIGHT_FILE)):
+    inputs, out = read_tensors(args.inputs), Path(args.out)
+    for source in (args.inputs, Path(args.artifact, GRAPH), Path(args.artifact, WEIGHTS)):
         if out.exists() and out.samefile(source):
             raise ValueError(f"Writing {out} would overwrite what this reads; name another file.")
     outputs = replay(program, inputs)
-    with atomic_path(out) as scratch:
-        write_tensors(scratch, outputs)
+    write_tensors(out, outputs)
     return {"out": args.out, "outputs": {name: array.shape for name, array in outputs.items()}}
 
 

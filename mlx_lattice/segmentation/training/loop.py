@@ -13,6 +13,7 @@ from typing import Any
 
 from mlx_lattice._util.extras import require
 from mlx_lattice._util.files import PathLike, check_writable, write_text
+from mlx_lattice._util.folders import CONFIG
 from mlx_lattice._util.progress import log_line, progress_bar, say
 from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.data.sources import Source, expand
@@ -22,7 +23,6 @@ from mlx_lattice.segmentation.inference.tiles import Tiling
 from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.model_folder import (
     CHECKPOINT,
-    CONFIG,
     artifact_conflict,
     model_from_config,
     save_model,
