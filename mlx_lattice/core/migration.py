@@ -29,6 +29,8 @@ _OLD_FILES = {
     "core": "layout points support",
     "core.relations": "kernel neighbors parts",
     "io": "cloud files predictions",
+    "least_squares": "bal cg damping direct files functions jacobian lie lm losses refusals solve "
+    "tracked",
     "ops": "activations algebra construction norms positions selection",
     "segmentation": "architecture checkpoint data distributed features files inference labels "
     "metrics model plots scene settings step survey synthetic tiles training",
@@ -37,6 +39,20 @@ _OLD_MODULES = {
     f"mlx_lattice.{package}._{name}": f"mlx_lattice.{package}"
     for package, names in _OLD_FILES.items()
     for name in names.split()
+}
+# These also held parts that are not exported, so each leads to the file that took its place.
+_OLD_MODULES |= {
+    f"mlx_lattice.least_squares._{old}": f"mlx_lattice.least_squares.{new}"
+    for old, new in {
+        "arrays": "arrays",
+        "bsr": "bsr",
+        "g2o": "problems.g2o",
+        "graph": "tracking.graph",
+        "information": "errors",
+        "lie_formulas": "lie.formulas",
+        "parameter": "parameter",
+        "text": "problems.text",
+    }.items()
 }
 _NOT_EXPORTED = {
     "Handle": Handle,

@@ -1,5 +1,6 @@
 """float64 must never be computed on the default stream, which on a Mac is the GPU's."""
 
+import re
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,6 +48,7 @@ def test_jacobians(pretend_gpu):
 
 
 @pytest.mark.parametrize("name", ["bundle_adjustment.py", "pose_graph.py"])
-def test_examples(pretend_gpu, name, capsys):
+def test_examples_shrink_their_error(pretend_gpu, name, capsys):
     runpy.run_path(str(ROOT / "examples" / name))
-    assert "->" in capsys.readouterr().out
+    before, after = re.search(r"([\d.]+) -> ([\d.]+)", capsys.readouterr().out).groups()
+    assert float(after) < float(before) / 2

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from mlx_lattice import least_squares
-    from mlx_lattice.least_squares._arrays import list_some
+    from mlx_lattice.least_squares.errors import list_some
 
     kernel = None
     if args.loss:

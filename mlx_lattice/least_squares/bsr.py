@@ -1,0 +1,172 @@
+"""Block sparse row matrices."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice import backend
+from mlx_lattice._util.extras import require
+from mlx_lattice.least_squares.arrays import CallableArray, alias, stream_for, take, to_floats
+
+
+class Pattern:
+    """Where the blocks of a matrix lie, sorted by row and then by column, each place once."""
+
+    def __init__(self, rows: np.ndarray, cols: np.ndarray, grid: tuple[int, int]) -> None:
+        self.rows, self.cols, self.grid = rows, cols, grid
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The first block of each row, and the number of blocks."""
+        return offsets_of(self.rows, self.grid[0])
+
+    @cached_property
+    def by_row(self) -> backend.Segments:
+        return grouping(self.rows, self.grid[0])
+
+    @cached_property
+    def by_column(self) -> backend.Segments:
+        return grouping(self.cols, self.grid[1])
+
+    def equals(self, other: "Pattern") -> bool:
+        same_places = np.array_equal(self.rows, other.rows) and np.array_equal(
+            self.cols, other.cols
+        )
+        return self.grid == other.grid and same_places
+
+    def to_scipy(self, values: np.ndarray) -> Any:
+        sparse = require("scipy.sparse", extra="solve")
+        shape = self.grid[0] * values.shape[1], self.grid[1] * values.shape[2]
+        return sparse.bsr_array((values, self.cols, self.offsets), shape=shape)
+
+
+def offsets_of(keys: np.ndarray, count: int) -> np.ndarray:
+    """Where each key from 0 to ``count`` would start if the keys were sorted."""
+    return np.concatenate([[0], np.cumsum(np.bincount(keys, minlength=count))])
+
+
+def grouping(keys: np.ndarray, count: int) -> backend.Segments:
+    """Segments that send row ``i`` to ``keys[i]``."""
+    order = np.argsort(keys, kind="stable")
+    return backend.Segments(int32(offsets_of(keys, count)), int32(order), None, len(keys))
+
+
+def int32(indices: np.ndarray) -> mx.array:
+    return mx.array(indices.astype(np.int32))
+
+
+def sum_blocks(blocks: mx.array, segments: backend.Segments) -> mx.array:
+    """Add the blocks of each segment, in the same order on every run."""
+    count, height, width = blocks.shape
+    sums = backend.segment_reduce(blocks.reshape(count, height * width), segments)
+    return sums.reshape(segments.n_out, height, width)
+
+
+class BSR:
+    """A block sparse row matrix, as `jacobian` returns it.
+
+    Block row ``i`` holds the blocks ``crow_indices[i]:crow_indices[i + 1]``, in ascending columns
+    with no column twice. The three arrays may also be called, as in PyTorch: ``J.values()``.
+    """
+
+    def __init__(self, pattern: Pattern, values: mx.array) -> None:
+        self._pattern = pattern
+        self._values = values
+
+    @property
+    def crow_indices(self) -> mx.array:
+        """int32, one more than there are block rows."""
+        return alias(int32(self._pattern.offsets), CallableArray)
+
+    @property
+    def col_indices(self) -> mx.array:
+        """int32, the block column of each block."""
+        return alias(int32(self._pattern.cols), CallableArray)
+
+    @property
+    def values(self) -> mx.array:
+        """The blocks, of shape ``(blocks, *blocksize)``."""
+        return alias(self._values, CallableArray)
+
+    @property
+    def blocksize(self) -> tuple[int, int]:
+        """The rows and columns of one block."""
+        return self._values.shape[1], self._values.shape[2]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of the whole matrix."""
+        (rows, cols), (height, width) = self._pattern.grid, self.blocksize
+        return rows * height, cols * width
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The dtype of the blocks."""
+        return self._values.dtype
+
+    @property
+    def T(self) -> "BSR":
+        """The transposed matrix."""
+        pattern = self._pattern
+        with stream_for(self.dtype):
+            values = self._values.transpose(0, 2, 1)
+            return from_blocks(pattern.cols, pattern.rows, values, pattern.grid[::-1])
+
+    def matvec(self, vector: Any) -> mx.array:
+        """``J @ vector``, for a vector or a matrix with one vector a column."""
+        return self._product(vector, transpose=False)
+
+    def rmatvec(self, vector: Any) -> mx.array:
+        """``J.T @ vector``, without forming the transpose."""
+        return self._product(vector, transpose=True)
+
+    def __matmul__(self, vector: Any) -> mx.array:
+        return self.matvec(vector)
+
+    def to_dense(self) -> mx.array:
+        """The whole matrix with its zeros, for small problems."""
+        values = np.asarray(self._values)
+        (rows, cols), (height, width) = self._pattern.grid, self.blocksize
+        dense = np.zeros((rows, height, cols, width), values.dtype)
+        dense[self._pattern.rows, :, self._pattern.cols] = values
+        return mx.array(dense.reshape(self.shape), self.dtype)
+
+    def to_scipy(self) -> Any:
+        """A copy as a ``scipy.sparse.bsr_array``. Needs the ``solve`` extra."""
+        return self._pattern.to_scipy(np.asarray(self._values)).copy()
+
+    def __repr__(self) -> str:
+        return f"BSR(shape={self.shape}, blocksize={self.blocksize}, blocks={len(self._values)})"
+
+    def _product(self, vector: Any, *, transpose: bool) -> mx.array:
+        x, length = to_floats(vector), self.shape[0 if transpose else 1]
+        if x.ndim not in (1, 2) or len(x) != length:
+            raise ValueError(
+                f"vector has shape {x.shape}; pass ({length},), or ({length}, k) for k vectors."
+            )
+        pattern, values = self._pattern, self._values
+        with stream_for(self.dtype, x.dtype):
+            if transpose:
+                values, reads, segments = values.transpose(0, 2, 1), pattern.rows, pattern.by_column
+            else:
+                reads, segments = pattern.cols, pattern.by_row
+            (_, height, width), vectors = values.shape, math.prod(x.shape[1:])
+            picked = take(x.reshape(length // width, width, vectors), reads)
+            sums = sum_blocks(values @ picked, segments)
+            return sums.reshape(segments.n_out * height, *x.shape[1:])
+
+
+def from_blocks(rows: np.ndarray, cols: np.ndarray, values: mx.array, grid: tuple[int, int]) -> BSR:
+    """A matrix from blocks in any order; those in one place are added."""
+    keys = rows * grid[1] + cols
+    if (keys[1:] <= keys[:-1]).any():
+        places, first, slots = np.unique(keys, return_index=True, return_inverse=True)
+        rows, cols, values = rows[first], cols[first], mx.contiguous(values)
+        if len(places) == len(keys):
+            values = take(values, first)
+        else:
+            values = sum_blocks(values, grouping(slots, len(places)))
+    return BSR(Pattern(rows, cols, grid), mx.contiguous(values))

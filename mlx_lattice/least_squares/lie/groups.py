@@ -1,0 +1,249 @@
+"""Rotations and rigid motions, tracked or not."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import mlx.core as mx
+
+from mlx_lattice.least_squares.arrays import (
+    CallableArray,
+    Components,
+    alias,
+    stack,
+    stream_for,
+    to_floats,
+    unstack,
+)
+from mlx_lattice.least_squares.lie import formulas
+from mlx_lattice.least_squares.tracking.tracked import Operand, Tracked, combine, is_tracked
+
+_Formula = Callable[..., Components]
+
+
+def _vectors(data: Any, width: int, owner: str, layout: str) -> Any:
+    stored = data.tensor() if isinstance(data, Operand) else to_floats(data)
+    if stored.shape[-1:] != (width,):
+        raise ValueError(
+            f"{owner} needs {width} numbers on the last axis, {layout}; got shape {stored.shape}."
+        )
+    return stored
+
+
+class Tangent(mx.array):
+    """Tangent vectors: an MLX array that knows its group, so that it has ``Exp``."""
+
+    group: ClassVar[type["LieGroup"]]
+
+    def __new__(cls, data: Any) -> Any:
+        if is_tracked(data):
+            return Tracked(cls.group._tangents(data)._node, cls)
+        return super().__new__(cls)
+
+    def __init__(self, data: Any) -> None:
+        vectors = self.group._tangents(data)
+        with stream_for(vectors.dtype):
+            super().__init__(vectors)
+
+    def Exp(self) -> Any:
+        """The group elements."""
+        return self.group.Exp(self)
+
+    def tensor(self) -> mx.array:
+        """The same numbers as a plain array."""
+        return alias(self)
+
+    def _lie_type(self) -> Any:
+        return type(self)
+
+
+class LieGroup(Operand):
+    """A batch of group elements, stored along the last axis.
+
+    Operations broadcast over the leading axes and are recorded when an operand is tracked.
+
+    Args:
+        data: MLX array, NumPy array, nested list or tracked value. float64 stays float64.
+    """
+
+    _width: ClassVar[int]
+    _tangent_width: ClassVar[int]
+    _point_width: ClassVar[int]
+    _layout: ClassVar[str]
+    _quaternion: ClassVar[slice | None]
+    _algebra: ClassVar[type[Tangent]]
+    _inverse: ClassVar[_Formula]
+    _compose: ClassVar[_Formula]
+    _act: ClassVar[_Formula]
+    _exp: ClassVar[_Formula]
+    _log: ClassVar[_Formula]
+    _pull: ClassVar[_Formula]
+    _move: ClassVar[_Formula]
+
+    def __init__(self, data: Any) -> None:
+        self._stored = _vectors(data, self._width, type(self).__name__, self._layout)
+
+    @classmethod
+    def identity(cls, *shape: int, dtype: mx.Dtype = mx.float32) -> Self:
+        """A batch of identity elements."""
+        with stream_for(dtype):
+            return cls.Exp(mx.zeros((*shape, cls._tangent_width), dtype))
+
+    @classmethod
+    def Exp(cls, tangent: Any) -> Self:
+        """The exponential map. Tangent vectors hold translation first, then rotation."""
+        group = cls._group()
+        return group._element(group._exp, "Exp", cls._tangents(tangent))
+
+    def Log(self) -> Any:
+        """The logarithm, with a rotation angle of at most π; the inverse of `Exp`."""
+        group = self._group()
+        return group._algebra(_evaluate(group._log, "Log", self))
+
+    def Inv(self) -> Self:
+        """The inverse elements."""
+        group = self._group()
+        return group._element(group._inverse, "Inv", self)
+
+    def Act(self, points: Any) -> Any:
+        """Rotate and translate points."""
+        group = self._group()
+        points = _vectors(points, self._point_width, f"{group.__name__}.Act", "one point each")
+        return _evaluate(group._act, "Act", self, points)
+
+    def __matmul__(self, other: Any) -> Any:
+        """Compose with elements of the same group, or act on points."""
+        if not isinstance(other, LieGroup):
+            return self.Act(other)
+        group = self._group()
+        if other._group() is not group:
+            raise ValueError(f"Cannot compose {group.__name__} with {other._group().__name__}.")
+        return group._element(group._compose, "Operator @", self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        """Compose with group elements, as PyPose does; else multiply the stored numbers."""
+        return self @ other if isinstance(other, LieGroup) else super().__mul__(other)
+
+    def tensor(self) -> Any:
+        """The stored numbers without a Lie type, still tracked if this value is."""
+        return self._stored if isinstance(self._stored, Tracked) else alias(self._stored)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Select elements; a key that reaches the last axis gives plain numbers."""
+        stored = self.tensor()
+        if isinstance(stored, Tracked):
+            return self._group()(stored[key])
+        parts = key if isinstance(key, tuple) else (key,)
+        parts = tuple(mx.array(p) if getattr(p, "ndim", 0) else p for p in parts)
+        with stream_for(stored.dtype):
+            selected = stored[parts]
+        axes = sum(part is not None for part in parts)
+        reaches_last = axes >= stored.ndim or any(part is Ellipsis for part in parts[:-1])
+        whole = parts[-1] is Ellipsis or (isinstance(parts[-1], slice) and parts[-1] == slice(None))
+        return selected if reaches_last and not whole else self._group()(selected)
+
+    def __iter__(self) -> Any:
+        if is_tracked(self):
+            return iter(self.tensor())
+        return (self[row] for row in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(mx.array, name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self.tensor(), name)
+
+    @property
+    def __mlx_array__(self) -> Any:
+        stored = self.tensor()
+        # MLX's unary functions call this attribute, and its binary functions take it as it is.
+        return stored.__mlx_array__ if isinstance(stored, Tracked) else alias(stored, CallableArray)
+
+    # A chain of untracked operations hands on components, and stacks them only when asked.
+    @cached_property
+    def _components(self) -> Components:
+        return unstack(self._stored)
+
+    @cached_property
+    def _stored(self) -> Any:
+        with stream_for(self._components[0].dtype):
+            return stack(self._components)
+
+    @classmethod
+    def _group(cls) -> Any:
+        """SO3, SE3 or SE2, also for a parameter's class."""
+        return cls._algebra.group
+
+    _lie_type = _group
+
+    @classmethod
+    def _tangents(cls, data: Any) -> Any:
+        owner = f"A tangent vector of {cls._group().__name__}"
+        return _vectors(data, cls._tangent_width, owner, "translation first")
+
+    @classmethod
+    def _element(cls, formula: _Formula, name: str, *operands: Any) -> Any:
+        if any(is_tracked(operand) for operand in operands):
+            return cls(_evaluate(formula, name, *operands))
+        element = cls.__new__(cls)
+        element._components = _on_components(formula, operands)
+        return element
+
+
+def _on_components(formula: _Formula, operands: Any) -> Components:
+    with stream_for(*(operand.dtype for operand in operands)):
+        return formula(
+            *(x._components if isinstance(x, LieGroup) else unstack(x) for x in operands)
+        )
+
+
+def _evaluate(formula: _Formula, name: str, *operands: Any) -> Any:
+    if any(is_tracked(operand) for operand in operands):
+        return combine(lambda *arrays: stack(formula(*map(unstack, arrays))), name, *operands)
+    components = _on_components(formula, operands)
+    with stream_for(components[0].dtype):
+        return stack(components)
+
+
+class so3(Tangent):
+    """Rotation vectors, axis times angle, with ``Exp`` to `SO3`."""
+
+
+class se3(Tangent):
+    """Twists ``[v, ω]``, with ``Exp`` to `SE3`."""
+
+
+class se2(Tangent):
+    """Planar twists ``[vx, vy, θ]``, with ``Exp`` to `SE2`."""
+
+
+class SO3(LieGroup):
+    """3-D rotations, stored as unit quaternions ``[qx, qy, qz, qw]``."""
+
+    _width, _tangent_width, _point_width = 4, 3, 3
+    _layout, _quaternion, _algebra = "[qx, qy, qz, qw]", slice(0, 4), so3
+    _inverse, _compose, _act = formulas.so3_inverse, formulas.so3_compose, formulas.so3_act
+    _exp, _log = formulas.so3_exp, formulas.so3_log
+    _pull, _move = formulas.so3_pull, formulas.so3_move
+
+
+class SE3(LieGroup):
+    """3-D rigid motions, stored as ``[tx, ty, tz, qx, qy, qz, qw]`` with a unit quaternion."""
+
+    _width, _tangent_width, _point_width = 7, 6, 3
+    _layout, _quaternion, _algebra = "[tx, ty, tz, qx, qy, qz, qw]", slice(3, 7), se3
+    _inverse, _compose, _act = formulas.se3_inverse, formulas.se3_compose, formulas.se3_act
+    _exp, _log = formulas.se3_exp, formulas.se3_log
+    _pull, _move = formulas.se3_pull, formulas.se3_move
+
+
+class SE2(LieGroup):
+    """Planar rigid motions, stored as ``[x, y, θ]``."""
+
+    _width, _tangent_width, _point_width = 3, 3, 2
+    _layout, _quaternion, _algebra = "[x, y, θ]", None, se2
+    _inverse, _compose, _act = formulas.se2_inverse, formulas.se2_compose, formulas.se2_act
+    _exp, _log = formulas.se2_exp, formulas.se2_log
+    _pull, _move = formulas.se2_pull, formulas.se2_move
+
+
+so3.group, se3.group, se2.group = SO3, SE3, SE2

@@ -1,0 +1,108 @@
+"""What problems that come from files have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import PathLike, atomic_path
+from mlx_lattice.least_squares.errors import FactorError
+from mlx_lattice.least_squares.problems.text import FileError, write_lines
+from mlx_lattice.least_squares.solvers.loop import Summary, solve
+
+
+class Problem(ABC):
+    """A model that was read from a file, by `read_problem`. Calling it gives its residual.
+
+    Attributes:
+        format: ``"bal"`` or ``"g2o"``.
+        counts: How many of each thing it has.
+        weight: Its information matrices, or None.
+        untouched: The unknowns that no factor touches, by kind, numbered as in the file.
+    """
+
+    format: str
+    counts: dict[str, int]
+    weight: np.ndarray | None = None
+    untouched: dict[str, list[int]]
+
+    def __init__(self, path: Path, factor_lines: np.ndarray) -> None:
+        self._path, self._factor_lines = path, factor_lines
+        self._initial_positions = self._positions()
+
+    @abstractmethod
+    def __call__(self) -> Any:
+        """The tracked residual, before weighting."""
+
+    def solve(self, **options: Any) -> Summary:
+        """`solve` with the file's information matrices; untouched unknowns stay where they are.
+
+        Args:
+            **options: Arguments of `solve` and `LM`.
+
+        Raises:
+            ValueError: A factor cannot be used; the message gives its line in the file.
+        """
+        defaults = {"weight": self.weight, "allow_untouched": True, **self._solver_defaults()}
+        try:
+            return solve(self, **(defaults | options))
+        except FactorError as error:
+            first, others = error.factors[0], len(error.factors) - 1
+            more = f", and {others} more" if others else ""
+            fault = f"{error.fault} at {self._describe(first)}{more}. {error.advice}"
+            raise FileError(self._path, self._factor_lines[first], fault) from None
+
+    def save(self, path: PathLike) -> None:
+        """Write the problem at its current values, compressed if the name ends in .bz2 or .gz."""
+        write_lines(Path(path), self._lines())
+
+    def plot(self, path: PathLike, summary: Summary) -> None:
+        """Draw the problem as read and as it is now, and the costs. Needs the ``plot`` extra."""
+        figure = require("matplotlib.figure", extra="plot").Figure((13, 4.4), layout="constrained")
+        before, after, history = figure.subplots(1, 3)
+        stages = (
+            (before, self._initial_positions, f"Before: cost {summary.initial_cost:.6g}"),
+            (after, self._positions(), f"After: cost {summary.final_cost:.6g}"),
+        )
+        for axes, positions, title in stages:
+            self._draw(axes, positions)
+            axes.set(title=title, aspect="equal")
+        history.plot(summary.costs, marker=".")
+        scale = "log" if summary.final_cost > 0 else "linear"
+        history.set(title="Cost", xlabel="step", yscale=scale)
+        history.locator_params(axis="x", integer=True)
+        figure.suptitle(self._path.name, parse_math=False)
+        with atomic_path(path) as scratch:
+            figure.savefig(scratch, dpi=120, format=Path(path).suffix[1:] or "png")
+
+    def _solver_defaults(self) -> dict[str, Any]:
+        return {}
+
+    @abstractmethod
+    def _describe(self, factor: int) -> str:
+        """A factor in the file's terms."""
+
+    @abstractmethod
+    def _lines(self) -> Iterator[Sequence[Any]]:
+        """The fields of each line of the file."""
+
+    @abstractmethod
+    def _positions(self) -> np.ndarray:
+        """The current places of the unknowns, for `_draw`."""
+
+    @abstractmethod
+    def _draw(self, axes: Any, positions: np.ndarray) -> None: ...
+
+
+def absent(used: np.ndarray, count: int) -> np.ndarray:
+    """The numbers below ``count`` that are not in ``used``."""
+    return np.flatnonzero(np.bincount(used.ravel(), minlength=count) == 0)
+
+
+def widest_plane(positions: np.ndarray) -> list[int]:
+    """The two axes along which the bulk of the positions spreads most."""
+    low, high = np.percentile(positions, [5, 95], axis=0)
+    return sorted(np.argsort(high - low)[-2:].tolist())

@@ -1,0 +1,1 @@
+"""Levenberg–Marquardt, and the linear solvers under it."""

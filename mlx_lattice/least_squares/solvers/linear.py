@@ -1,0 +1,114 @@
+"""What every linear solver takes and gives.
+
+Each solves ``(JᵀJ + λ D) δ = -Jᵀ r``, where ``D`` is the diagonal of ``JᵀJ`` kept within bounds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.least_squares.bsr import Pattern
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The sparsity of a Jacobian.
+
+    Attributes:
+        patterns: By group of factors, then by parameter.
+        heights: The residual width of each group.
+        widths: The step width of each parameter.
+    """
+
+    patterns: list[list[Pattern]]
+    heights: list[int]
+    widths: list[int]
+
+    @property
+    def counts(self) -> list[int]:
+        """The number of blocks of each parameter."""
+        return [pattern.grid[1] for pattern in self.patterns[0]]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of unknowns of each parameter."""
+        return [count * width for count, width in zip(self.counts, self.widths, strict=True)]
+
+    def equals(self, other: "Structure") -> bool:
+        return (self.heights, self.widths) == (other.heights, other.widths) and all(
+            mine.equals(theirs)
+            for groups in zip(self.patterns, other.patterns, strict=True)
+            for mine, theirs in zip(*groups, strict=True)
+        )
+
+    def largest_independent(self) -> int | None:
+        """The largest parameter of which no factor touches two blocks, such as the points."""
+        independent = [
+            parameter
+            for parameter in range(len(self.widths))
+            if all(np.diff(group[parameter].rows).all() for group in self.patterns)
+        ]
+        return max(independent, key=self.sizes.__getitem__, default=None)
+
+    def worth_eliminating(self) -> int | None:
+        """`largest_independent`, if it holds most of the unknowns but not all."""
+        parameter = self.largest_independent()
+        if parameter is None or not sum(self.sizes) / 2 <= self.sizes[parameter] < sum(self.sizes):
+            return None
+        return parameter
+
+
+class Linearization(NamedTuple):
+    """Weighted residuals by group, and Jacobian blocks by group and then by parameter."""
+
+    residuals: list[mx.array]
+    blocks: list[list[mx.array]]
+    diagonal_bounds: tuple[float, float]
+
+
+class Step(NamedTuple):
+    """A flat step for each parameter, and the decrease in cost that the linear model predicts."""
+
+    changes: list[mx.array]
+    predicted: float
+
+
+DampedSolve = Callable[[float], Step | None]
+"""The step for a damping λ; None if the matrix is numerically singular."""
+
+
+class Plan(ABC):
+    """What a solver works out once for a `Structure`."""
+
+    name: str
+
+    @abstractmethod
+    def prepare(self, linearization: Linearization) -> DampedSolve:
+        """Do the work that does not depend on the damping."""
+
+
+class LinearSolver(ABC):
+    """A way to solve the damped normal equations: `Cholesky`, `SchurComplement` or `PCG`."""
+
+    @abstractmethod
+    def _plan(self, structure: Structure) -> Plan: ...
+
+
+def invert_blocks(blocks: Any, xp: Any) -> Any:
+    """Invert small positive definite matrices, (N, w, w), with ``xp`` NumPy or MLX.
+
+    Gauss–Jordan elimination across the batch: MLX has no inverse on a GPU, and NumPy's spends its
+    time between blocks.
+    """
+    width = blocks.shape[1]
+    eye = xp.eye(width, dtype=blocks.dtype)[:, :, None]
+    table = xp.concatenate([blocks.transpose(1, 2, 0), xp.broadcast_to(eye, blocks.T.shape)], 1)
+    for k in range(width):
+        pivot_row = table[k] / table[k, k]
+        table = table - table[:, k, None] * pivot_row
+        table[k] = pivot_row
+    return table[:, width:].transpose(2, 0, 1)

@@ -1,0 +1,55 @@
+"""Robust losses, which limit the pull of outliers."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlx_lattice.least_squares.arrays import to_host
+
+
+@dataclass(frozen=True)
+class Loss(ABC):
+    """A function ``ρ`` of a factor's ``s = rᵀ Ω r``. The cost becomes ``½ Σ ρ(s)``.
+
+    Args:
+        delta: The norm of a weighted residual beyond which the factor counts as an outlier.
+    """
+
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (self.delta > 0 and 0 < self.delta * self.delta < math.inf):
+            raise ValueError(f"delta is {self.delta}; pass a positive, finite number.")
+
+    @abstractmethod
+    def __call__(self, squares: Any) -> np.ndarray:
+        """``ρ(s)``."""
+
+    @abstractmethod
+    def slope(self, squares: Any) -> np.ndarray:
+        """``ρ'(s)``, the factor's weight in the next step."""
+
+
+class Huber(Loss):
+    """``ρ(s) = s`` up to ``δ²``, then ``2δ√s − δ²``."""
+
+    def __call__(self, squares: Any) -> np.ndarray:
+        norms = np.sqrt(to_host(squares))
+        clipped = np.minimum(norms, self.delta)
+        return clipped * (2 * norms - clipped)
+
+    def slope(self, squares: Any) -> np.ndarray:
+        return self.delta / np.maximum(np.sqrt(to_host(squares)), self.delta)
+
+
+class Cauchy(Loss):
+    """``ρ(s) = δ² log(1 + s / δ²)``."""
+
+    def __call__(self, squares: Any) -> np.ndarray:
+        return self.delta**2 * np.log1p(to_host(squares) / self.delta**2)
+
+    def slope(self, squares: Any) -> np.ndarray:
+        return 1 / (1 + to_host(squares) / self.delta**2)

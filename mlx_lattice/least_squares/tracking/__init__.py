@@ -1,0 +1,1 @@
+"""Recording how a residual is computed from parameters, and differentiating each step."""

@@ -1,0 +1,288 @@
+"""Values that remember how they were computed from parameters."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_mlx, widest
+from mlx_lattice.least_squares.errors import running_operation, unsupported
+from mlx_lattice.least_squares.tracking import graph
+
+_UFUNCS = {"add": "+", "subtract": "-", "multiply": "*"}
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_NUMPY_READERS = {
+    "shape",
+    "ndim",
+    "size",
+    "allclose",
+    "isclose",
+    "array_equal",
+    "isfinite",
+    "isnan",
+}
+
+
+def _refuse(operation: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise unsupported(operation)
+
+    return refuse
+
+
+def _untracked_only(operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if any(is_tracked(operand) for operand in operands):
+            raise unsupported(operation)
+        return combine(function, operation, *operands)
+
+    return method
+
+
+class Operand:
+    """What tracked values and Lie groups share: array properties and ``+``, ``-``, ``*``.
+
+    Neither is an ``mx.array``, or any MLX function would accept it and drop its derivative.
+    """
+
+    def tensor(self) -> Any:
+        """The stored numbers without a Lie type, still tracked if this value is."""
+        raise NotImplementedError
+
+    def detach(self) -> mx.array:
+        """The stored numbers as a plain MLX array, which is a constant to `jacobian`."""
+        stored = self.tensor()
+        return alias(stored._node.value if isinstance(stored, Tracked) else stored)
+
+    def numpy(self) -> np.ndarray:
+        """A NumPy copy of the stored numbers."""
+        return np.array(self.detach())
+
+    def tolist(self) -> Any:
+        """The stored numbers as nested lists."""
+        return self.detach().tolist()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the stored numbers."""
+        return tuple(self.detach().shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """float32 or float64."""
+        return self.detach().dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.detach())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lstrip('_')}({self.numpy()!r})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc.__name__ in _UFUNCS and method == "__call__" and not options:
+            return _arithmetic(_UFUNCS[ufunc.__name__], *operands)
+        return _call_numpy(getattr(ufunc, method), ufunc.__name__, operands, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _call_numpy(function, function.__name__, args, kwargs)
+
+    def __add__(self, other: Any) -> Any:
+        return _arithmetic("+", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return _arithmetic("+", other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return _arithmetic("-", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _arithmetic("-", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return _arithmetic("*", self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return _arithmetic("*", other, self)
+
+    def __neg__(self) -> Any:
+        return _arithmetic("*", self, -1)
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, int | float | mx.array | np.ndarray):
+            return _untracked_only("Comparison (==)", operator.eq)(self, other)
+        return self is other
+
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return not equal if isinstance(equal, bool) else ~equal
+
+    __hash__ = object.__hash__
+    __truediv__ = _untracked_only("Division (/, truediv)", operator.truediv)
+    __pow__ = _untracked_only("Power (**, pow)", operator.pow)
+    __abs__ = _untracked_only("abs()", abs)
+    __lt__ = _untracked_only("Comparison (<)", operator.lt)
+    __le__ = _untracked_only("Comparison (<=)", operator.le)
+    __gt__ = _untracked_only("Comparison (>)", operator.gt)
+    __ge__ = _untracked_only("Comparison (>=)", operator.ge)
+    __setitem__ = _refuse("Item assignment (setitem)")
+
+
+class Tracked(Operand):
+    """An array computed from parameters, which `jacobian` can differentiate.
+
+    It supports indexing by an integer array, ``+``, ``-``, ``*``, `cat`, `psjac` functions and
+    the Lie operations. Anything else raises an error that names it.
+    """
+
+    # The class, such as se3, that names the group whose tangent vectors these are.
+    _algebra: Any = None
+    _asked_by_mlx = False
+
+    def __init__(self, node: graph.Node, algebra: Any = None) -> None:
+        self._recorded = node
+        self._algebra = algebra
+
+    @property
+    def _node(self) -> graph.Node:
+        return self._recorded
+
+    def _lie_type(self) -> Any:
+        return self._algebra
+
+    def tensor(self) -> "Tracked":
+        """The same value without a Lie type, still tracked."""
+        return Tracked(self._node)
+
+    def Exp(self) -> Any:
+        """The group element of a tangent vector that came from ``Log`` or from ``se3(...)``."""
+        if self._algebra is None:
+            raise ValueError("Exp needs to know the group: write SE3.Exp(x), SO3.Exp(x) or so.")
+        return self._algebra.group.Exp(self)
+
+    def __getitem__(self, key: Any) -> "Tracked":
+        return Tracked(graph.index(self._node, _row_indices(key)), self._algebra)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(mx.array, name):
+            raise AttributeError(f"A tracked value has no attribute {name!r}.")
+        if name in ("size", "itemsize", "nbytes"):
+            return getattr(self.detach(), name)
+        if isinstance(getattr(mx.array, name), property):
+            raise unsupported(f".{name}")
+        return _refuse(f".{name}()")
+
+    @property
+    def __mlx_array__(self) -> Callable[[], NoReturn]:
+        caller = sys._getframe(1)
+        while caller.f_code.co_name == "__mlx_array__" and caller.f_back is not None:
+            caller = caller.f_back
+        operation = running_operation(caller)
+        # MLX's operators call this attribute. Its binary functions look for it, fetch it and never
+        # call it, so the fetch must raise. Out of step, MLX still refuses, only without the name.
+        if operation.endswith("()"):
+            self._asked_by_mlx = not self._asked_by_mlx
+            if not self._asked_by_mlx:
+                raise unsupported(operation)
+        return _refuse(operation)
+
+    __iter__ = _refuse("Iteration")
+    __rtruediv__ = _refuse("Division (/, truediv)")
+    __rpow__ = _refuse("Power (**, pow)")
+    __matmul__ = __rmatmul__ = _refuse("Matrix multiplication (@, matmul)")
+
+
+def is_tracked(value: Any) -> bool:
+    return isinstance(value, Operand) and isinstance(value.tensor(), Tracked)
+
+
+def untyped(value: Any) -> Tracked | mx.array:
+    """Any operand as a tracked value or an MLX array."""
+    return value.tensor() if isinstance(value, Operand) else to_mlx(value)
+
+
+def constant_like(array: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Real constants take the precision of the parameters that they meet."""
+    return cast(array, dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+
+
+def combine(function: Callable[..., mx.array], name: str, *operands: Any) -> Any:
+    """Apply one of our own row-wise functions, and record it if an operand is tracked."""
+    values = [x if isinstance(x, int | float) else untyped(x) for x in operands]
+    nodes = [x._node for x in values if isinstance(x, Tracked)]
+    if not nodes:
+        with stream_for(*(x.dtype for x in values if isinstance(x, mx.array))):
+            return function(*values)
+    dtype = widest(*(node.value.dtype for node in nodes))
+    values = [constant_like(x, dtype) if isinstance(x, mx.array) else x for x in values]
+
+    def of_tracked(*arrays: mx.array) -> mx.array:
+        given = iter(arrays)
+        return function(*(next(given) if isinstance(x, Tracked) else x for x in values))
+
+    return Tracked(graph.apply(of_tracked, nodes, name, elementwise=True))
+
+
+def _arithmetic(sign: str, left: Any, right: Any) -> Any:
+    left, right = (x.item() if isinstance(x, np.generic) else x for x in (left, right))
+    return combine(_OPERATORS[sign], f"Operator {sign}", left, right)
+
+
+def _row_indices(key: Any) -> np.ndarray:
+    rows, *rest = key if isinstance(key, tuple) and key else (key,)
+    whole = (part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in rest)
+    if isinstance(rows, mx.array | np.ndarray | list | range) and all(whole):
+        indices = np.asarray(rows)
+        if indices.ndim and (indices.dtype.kind in "iu" or not indices.size):
+            return indices
+        described = f"an array of {indices.dtype} with shape {indices.shape}"
+    else:
+        described = repr(key) if len(repr(key)) < 60 else "several axes"
+    raise unsupported(
+        f"Indexing or slicing (getitem) by {described}, not by an integer array of rows,"
+    )
+
+
+def _call_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    def read(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(read(each) for each in value)
+        if is_tracked(value) and name not in _NUMPY_READERS:
+            raise unsupported(f"numpy.{name}()")
+        return value.numpy() if isinstance(value, Operand) else value
+
+    return function(*read(args), **{key: read(value) for key, value in kwargs.items()})
+
+
+@functools.cache
+def enable_reflected_operators() -> None:
+    """Make ``array - tracked`` reach ``tracked.__rsub__``. This waits for the first parameter.
+
+    MLX's operators raise on a type that they do not know, where Python's protocol is to return
+    ``NotImplemented``. The only other way in is to subclass ``mx.array``, and then every MLX
+    function would take a tracked value and drop its derivative.
+    """
+    for name in ("__add__", "__sub__", "__mul__", "__iadd__", "__isub__", "__imul__"):
+        setattr(mx.array, name, _deferring(getattr(mx.array, name)))
+
+
+def _deferring(original: Callable[[mx.array, Any], Any]) -> Callable[[mx.array, Any], Any]:
+    @functools.wraps(original)
+    def method(array: mx.array, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Operand) else original(array, other)
+
+    return method
