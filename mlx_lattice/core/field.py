@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import weakref
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.backend.mlx_internals import Constant
+from mlx_lattice.backend.mlx_internals import Constant, snapshot
 from mlx_lattice.core.coords.manager import CoordinateManager
 from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
 from mlx_lattice.engine.checks import PerAxis, check_feats, per_axis, require_float
@@ -24,6 +23,7 @@ from mlx_lattice.engine.points import (
     Located,
     Points,
     corner_cells,
+    frozen_points,
     infer_batch_size,
     locate_batched,
     point_reader,
@@ -47,7 +47,7 @@ class Cloud(Constant):
         cloud = super().__new__(cls, next(_serials))
         cloud.located = locate_batched(coords, *arguments[:2])
         backend.settle(cloud.located)
-        cloud.arguments = (copy.copy(coords), *arguments)
+        cloud.arguments = (frozen_points(coords), *arguments)
         cloud.levels, cloud.readers = {}, weakref.WeakKeyDictionary()
         return cloud
 
@@ -134,7 +134,7 @@ class TensorField(tuple):
     @property
     def coords(self) -> Points:
         """``(N, 1 + D)`` positions, the batch index first."""
-        return copy.copy(self[0].arguments[0])
+        return frozen_points(self[0].arguments[0])
 
     @property
     def feats(self) -> mx.array:
@@ -159,7 +159,7 @@ class TensorField(tuple):
 
     def inverse_mapping(self, x: SparseTensor) -> mx.array:
         """``(N,)``: the row of ``x``, at any stride, whose cell holds each point; −1 if none."""
-        return copy.copy(self[0].reader(x, linear=False).sources)
+        return snapshot(self[0].reader(x, linear=False).sources)
 
     def slice(self, x: SparseTensor) -> TensorField:
         """Give each point the features of its cell in ``x``, at any stride; 0 if it has none."""

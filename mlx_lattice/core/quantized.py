@@ -10,11 +10,7 @@ import mlx.core as mx
 from mlx_lattice.backend import PackedWeight
 from mlx_lattice.backend.structures import Weight
 from mlx_lattice.core.types import Triple
-from mlx_lattice.engine.checks import (
-    first_true,
-    per_axis,
-    require_array,
-)
+from mlx_lattice.engine.checks import first_true, per_axis, require_array
 from mlx_lattice.engine.kernel import KernelSpec
 from mlx_lattice.engine.products import by_taps
 
@@ -206,6 +202,6 @@ def dequantize_weight(weight: QuantizedWeight) -> mx.array:
 
 def require_affine(mode: str, quantize_input: bool = False) -> None:
     if mode != "affine":
-        raise ValueError(f"mode is {mode!r}; sparse layers support only mode='affine'.")
+        raise ValueError(f"mode is {mode!r}; sparse layers take only mode='affine'.")
     if quantize_input:
-        raise ValueError("quantize_input is not supported: activations stay float. Leave it out.")
+        raise ValueError("quantize_input is set, but activations always stay float; leave it out.")

@@ -310,7 +310,7 @@ class SparseTensor(tuple):
         if not self.same_coords(other):
             raise ValueError(
                 f"coordinates must match in identity, got {self.coord_key} and {other.coord_key}; "
-                f"use reindex_sparse to move features between supports."
+                f"use reindex_sparse to move features onto other coordinates."
             )
         return other.replace(feats=self.feats)
 

@@ -27,7 +27,7 @@ def require_float(values: Any, name: str = "feats") -> None:
     """Refuse an array or tensor whose dtype the kernels do not take."""
     if values.dtype not in FLOATS:
         raise ValueError(
-            f"{name} has dtype {values.dtype}; this supports float32 and float16, bfloat16 and "
+            f"{name} has dtype {values.dtype}; this takes float32 and float16, bfloat16 and "
             f"float64. Cast with astype."
         )
 
@@ -186,6 +186,13 @@ def positive_count(value: Any, name: str) -> int:
     if not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} must be positive, and an int; got {value!r}.")
     return int(value)
+
+
+def require_channels(**counts: Any) -> None:
+    """Refuse a layer's channel or group count unless it is a positive int, of any library."""
+    for name, value in counts.items():
+        if not (hasattr(value, "__index__") and value > 0):
+            raise ValueError(f"{name} is {value!r}; it must be a positive int.")
 
 
 def head_width(channels: int, num_heads: int, name: str) -> int:

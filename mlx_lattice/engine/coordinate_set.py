@@ -96,6 +96,15 @@ class Geometry(Cached):
     def ndim(self) -> int:
         return self.rows.shape[1] - 1
 
+    @property
+    def most_active(self) -> int:
+        """The active count, or its upper bound if it is traced."""
+        return self.capacity if self.size is None else self.size
+
+    def active_mask(self) -> mx.array:
+        """``(N,)`` bool: false in the padding."""
+        return self.cleared(mx.ones(self.capacity, mx.bool_), False)
+
     def exported(self, dtype: mx.Dtype = mx.int32) -> tuple[mx.array, mx.array]:
         """The coordinates and the active count, as objects that a caller may write to."""
         count = self.index.count

@@ -74,11 +74,15 @@ def _only_follows_scaling(epilogue: Epilogue, center: mx.array | None) -> bool:
 
 
 class Known(Step):
+    """An array that already exists."""
+
     def __init__(self, array: mx.array) -> None:
         self.array, self.shape, self.dtype = snapshot(array), array.shape, array.dtype
 
 
 class Concatenation(Step):
+    """Channels side by side. A product reads the parts where they lie."""
+
     def __init__(self, inputs: Sequence[Step]) -> None:
         channels = sum(step.shape[1] for step in inputs)
         super().__init__(inputs, (inputs[0].shape[0], channels), inputs[0].dtype)
@@ -148,6 +152,8 @@ class Normalization(Step):
 
 
 class Sum(Step):
+    """``left + right``, in which one side becomes the residual of the other's kernel."""
+
     def __init__(self, left: Step, right: Step) -> None:
         super().__init__((left, right), left.shape, left.dtype)
 
@@ -162,6 +168,8 @@ class Sum(Step):
 
 
 class Activate(Step):
+    """ReLU or SiLU, which ends an epilogue."""
+
     def __init__(self, source: Step, activation: Activation) -> None:
         super().__init__((source,), source.shape, source.dtype)
         self.activation = activation

@@ -26,6 +26,8 @@ def intercepting(hook: Hook | None) -> Iterator[None]:
 
 
 def interceptable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Mark an operation, so that it passes through the hook while one is set."""
+
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         hook = _hook.get()

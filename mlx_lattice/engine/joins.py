@@ -7,10 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.engine.checks import (
-    require_choice,
-    require_float,
-)
+from mlx_lattice.engine.checks import require_choice, require_float
 from mlx_lattice.engine.coordinate_set import Geometry
 
 Merge = Literal["first", "mean", "sum", "max"]
@@ -87,8 +84,8 @@ def rows_in(source: Geometry, target: Geometry) -> mx.array:
 
 def united(*sides: Geometry) -> Geometry:
     """The active rows of all sides, in first-seen order."""
-    masks = [side.cleared(mx.ones(side.capacity, mx.bool_), False) for side in sides]
-    return Merged(mx.concatenate([side.rows for side in sides]), mx.concatenate(masks)).geometry
+    active = mx.concatenate([side.active_mask() for side in sides])
+    return Merged(mx.concatenate([side.rows for side in sides]), active).geometry
 
 
 def joined(lhs: Geometry, rhs: Geometry, join: Join) -> tuple[Geometry, mx.array, mx.array]:

@@ -38,6 +38,10 @@ class Layout:
         self._batch_counts = batches if isinstance(batches, tuple) else None
 
     @property
+    def ndim(self) -> int:
+        return len(self.stride)
+
+    @property
     def batches(self) -> int | tuple[int, ...] | None:
         """What is known of the batch without counting, as `layout_for` takes it."""
         return self._batch_counts or self.declared_batch_size

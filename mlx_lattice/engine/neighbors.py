@@ -10,10 +10,7 @@ import numpy as np
 from mlx_lattice import backend
 from mlx_lattice.backend.primitives import edges
 from mlx_lattice.backend.structures import Neighbors, NeighborSearch
-from mlx_lattice.engine.checks import (
-    INT32_MAX,
-    check_fits,
-)
+from mlx_lattice.engine.checks import INT32_MAX, check_fits
 from mlx_lattice.engine.coordinate_set import Geometry
 
 _MAX_AXES = 64
@@ -30,6 +27,7 @@ def reach_of(radius: float, ndim: int) -> int:
 
 
 def cells_in_ball(ndim: int, reach: int) -> int:
+    """How many cells lie within a squared distance of one, up to ``INT32_MAX``."""
     # The cells' unit cubes cover the ball that is smaller by half their diagonal.
     inner = max(math.sqrt(reach) - math.sqrt(ndim) / 2, 1e-9)
     if ndim * math.log(inner * math.sqrt(math.pi)) - math.lgamma(ndim / 2 + 1) > math.log(2**31):

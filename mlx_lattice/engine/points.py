@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
+from mlx_lattice.backend.mlx_internals import snapshot
 from mlx_lattice.engine.checks import INT32_MAX, check_fits, first_true, read_count
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.joins import Merged
@@ -51,6 +53,11 @@ def floats_per_axis(
 
 def is_float64(points: Points) -> bool:
     return points.dtype == (mx.float64 if isinstance(points, mx.array) else np.float64)
+
+
+def frozen_points(points: Any) -> Any:
+    """A caller's points, of any array library, in a copy that a later write does not reach."""
+    return snapshot(points) if isinstance(points, mx.array) else copy.copy(points)
 
 
 def check_points(points: Any, width: int | None, name: str = "points") -> None:
@@ -201,6 +208,7 @@ def locate_batched(
 
 
 def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.Segments:
+    """The rows that each point reads: those of its corners if ``linear``, or else its own."""
     geometry, ndim = layout.geometry, located.fractions.shape[1]
     if ndim != geometry.ndim:
         raise ValueError(
@@ -216,6 +224,7 @@ def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.S
 
 
 def corner_cells(located: Located) -> tuple[Geometry, backend.Segments]:
+    """The distinct corners of the points, and the weighted points that each one receives."""
     cells, weights, valid = corners(located)
     row = None if located.mask is not None else first_true(~valid.all(axis=1))
     if row is not None:

@@ -83,6 +83,7 @@ def _outputs_of(taps: Weight, channels: slice) -> Weight:
 def grouped(
     feats: mx.array, taps: Weight, kernel_map: KernelMap | None, bias: mx.array | None, groups: int
 ) -> mx.array:
+    """One product for each group of channels, or a single depthwise kernel."""
     reads, writes = taps.shape[2], taps.shape[0] // groups
     if reads == 1 and groups > 1:
         weight = _dense(taps)[:, :, 0].T
@@ -107,6 +108,7 @@ def normalized(
     groups: int,
     eps: float,
 ) -> mx.array:
+    """A product whose outputs are divided by the norm of the weights that reached them."""
     wide = backend.accumulator(feats.dtype)
     weight = rounded(_dense(taps), feats.dtype)
     total = grouped(

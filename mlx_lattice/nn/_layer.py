@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_lattice.core.quantized import AnyWeight
 from mlx_lattice.core.tensor import SparseTensor, Target
-from mlx_lattice.engine.checks import check_fits, require_eps
+from mlx_lattice.engine.checks import check_fits, require_channels, require_eps
 from mlx_lattice.engine.kernel import Family, KernelSpec, require_centered, window_of
 from mlx_lattice.nn.module import Module
 from mlx_lattice.ops.conv import convolve
@@ -34,10 +34,7 @@ class Layer(Module):
         eps: float | None = None,
     ) -> None:
         Module.__init__(self)
-        sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
-        for name, value in sizes.items():
-            if not (hasattr(value, "__index__") and value > 0):
-                raise ValueError(f"{name} is {value!r}; it must be a positive int.")
+        require_channels(in_channels=in_channels, out_channels=out_channels, groups=groups)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
                 f"groups is {groups}; it must divide in_channels {in_channels} and out_channels "

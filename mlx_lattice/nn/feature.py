@@ -16,9 +16,9 @@ from mlx_lattice.core.quantized import require_affine
 from mlx_lattice.core.tensor import SparseTensor
 from mlx_lattice.nn.module import Module
 from mlx_lattice.nn.quantized_feature import QuantizedLinear
-from mlx_lattice.ops.feature.activations import Kind, activate
+from mlx_lattice.ops.feature.activations import activate_either
 from mlx_lattice.ops.feature.dense import project
-from mlx_lattice.ops.feature.norms import Statistics, normalize_batch
+from mlx_lattice.ops.feature.norms import Statistics, layer_norm_either, normalize_batch
 
 __all__ = [
     "GELU",
@@ -134,10 +134,7 @@ class LayerNorm(Versioned, mlx.nn.LayerNorm):
     """`layer_norm` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        weight, bias = self.get("weight"), self.get("bias")
-        if isinstance(x, mx.array):
-            return ops.layer_norm_features(x, weight, bias, eps=self.eps)
-        return ops.layer_norm(x, weight=weight, bias=bias, eps=self.eps)
+        return layer_norm_either(x, self.get("weight"), self.get("bias"), self.eps)
 
 
 class RMSNorm(Versioned, mlx.nn.RMSNorm):
@@ -174,58 +171,53 @@ class InstanceNorm(GroupNorm):
         super().__init__(dims, dims, eps, affine)
 
 
-def _activate(x: Any, kind: Kind, **options: Any) -> Any:
-    function = ops.activation if isinstance(x, mx.array) else activate
-    return function(x, kind=kind, **options)
-
-
 class ReLU(Versioned, mlx.nn.ReLU):
     """`relu` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "relu")
+        return activate_either(x, "relu")
 
 
 class Sigmoid(Versioned, mlx.nn.Sigmoid):
     """`sigmoid` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "sigmoid")
+        return activate_either(x, "sigmoid")
 
 
 class SiLU(Versioned, mlx.nn.SiLU):
     """`silu` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "silu")
+        return activate_either(x, "silu")
 
 
 class Tanh(Versioned, mlx.nn.Tanh):
     """`tanh` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "tanh")
+        return activate_either(x, "tanh")
 
 
 class Softplus(Versioned, mlx.nn.Softplus):
     """`softplus` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "softplus")
+        return activate_either(x, "softplus")
 
 
 class GELU(Versioned, mlx.nn.GELU):
     """`gelu` as a module. Unlike in ``mlx.nn``, ``approx="precise"`` is the exact form."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "gelu", approximate=gelu_form(self))
+        return activate_either(x, "gelu", approximate=gelu_form(self))
 
 
 class LeakyReLU(Versioned, mlx.nn.LeakyReLU):
     """`leaky_relu` as a module."""
 
     def __call__(self, x: Any) -> Any:
-        return _activate(x, "leaky_relu", alpha=leaky_slope(self))
+        return activate_either(x, "leaky_relu", alpha=leaky_slope(self))
 
 
 class Dropout(Versioned, mlx.nn.Dropout):

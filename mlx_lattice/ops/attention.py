@@ -40,7 +40,7 @@ def _plan_between(queries: Geometry, keys: Geometry, windows: _Windows) -> Plan:
     else:
         moved = rows + mx.array((0, *windows[1]), mx.int64)
         cells = (moved // mx.array((1, *windows[0]))).astype(mx.int32)
-    active = mx.concatenate([s.cleared(mx.ones(s.capacity, mx.bool_), False) for s in sides])
+    active = mx.concatenate([side.active_mask() for side in sides])
     groups, total = backend.unique_rows(cells, active).inverse, rows.shape[0]
     return plan_for(groups[: queries.capacity], groups[total - keys.capacity :], total)
 

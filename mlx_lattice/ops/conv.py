@@ -28,10 +28,6 @@ __all__ = [
 ]
 
 
-def _axes(x: SparseTensor) -> int:
-    return len(layout_of(x).stride)
-
-
 @interceptable
 def convolve(
     x: SparseTensor,
@@ -124,7 +120,7 @@ def conv_nd(
         groups: Convolve this many groups of channels apart; ``C_in`` makes it depthwise.
         region: Which taps the kernel has; see `KernelSpec`.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, _axes(x), region)
+    spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return _convolve(
         x, weight, bias, spec, "forward", coordinates=coordinates, expand=expand, groups=groups
     )
@@ -141,7 +137,7 @@ def subm_conv_nd(
     region: Region = "cube",
 ) -> SparseTensor:
     """`conv_nd` onto the input's own rows and identity. Sizes must be odd."""
-    spec = make_spec(kernel_size, 1, 0, dilation, _axes(x), region)
+    spec = make_spec(kernel_size, 1, 0, dilation, layout_of(x).ndim, region)
     return _convolve(x, weight, bias, spec, "submanifold", groups=groups)
 
 
@@ -165,7 +161,7 @@ def conv_transpose_nd(
     input, with its rows and identity, and reuses its relation. Otherwise, or with ``expand``, it
     has every cell that is reached. ``stride`` must divide ``x.stride``. See `conv_nd` for the rest.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, _axes(x), region)
+    spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return _convolve(
         x, weight, bias, spec, "transposed", coordinates=coordinates, expand=expand, groups=groups
     )
@@ -183,7 +179,7 @@ def generative_conv_transpose_nd(
     region: Region = "cube",
 ) -> SparseTensor:
     """`conv_transpose_nd` that always creates every cell that it reaches, in first-seen order."""
-    spec = make_spec(kernel_size, stride, 0, 1, _axes(x), region)
+    spec = make_spec(kernel_size, stride, 0, 1, layout_of(x).ndim, region)
     return _convolve(x, weight, bias, spec, "generative", coordinates=coordinates, groups=groups)
 
 

@@ -51,7 +51,7 @@ def pool_window(
     """The one pooling that every local function and module calls."""
     layout, reduction = layout_of(x), reduction_of(mode)
     require_float(x)
-    # Unlike a convolution, a transposed pool never returns to an earlier support unasked.
+    # Unlike a convolution, a transposed pool never returns to earlier rows unasked.
     expand = expand or family == "transposed"
     name = "coordinates" if family == "forward" else "target"
     result, kernel_map = link(
@@ -79,7 +79,7 @@ def pool_nd(
     ``avg`` divides by the number of rows present, and an empty window gives 0. Tied maxima share
     the gradient. A kernel equal to the stride needs no neighbour search, in any dimension.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, len(layout_of(x).stride), region)
+    spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return pool_window(x, mode, spec, "forward", coordinates, expand)
 
 
@@ -155,7 +155,7 @@ def pool_transpose_nd(
 
     The result has the rows of ``target``, or else every cell that is reached.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, len(layout_of(x).stride), region)
+    spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return pool_window(x, mode, spec, "transposed", target)
 
 

@@ -206,8 +206,7 @@ def devoxelize(
             origin=None if origin is _ZERO else floats_per_axis(origin, 3, "origin"),
             interpolation=None if interpolation is _LINEAR else interpolation,
         )
-    active = geometry.capacity if geometry.size is None else geometry.size
-    return maps.read_voxels(voxels.feats, point_voxel_map, active)
+    return maps.read_voxels(voxels.feats, point_voxel_map, geometry.most_active)
 
 
 @interceptable

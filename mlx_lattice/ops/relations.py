@@ -184,8 +184,7 @@ def gather_neighbor_features(source: SparseTensor, relation: NeighborRelation) -
             f"{geometry.capacity}; pass the tensor that was searched."
         )
     size = read_edge_count(relation.counts, relation.edge_capacity)
-    limit = geometry.capacity if geometry.size is None else geometry.size
-    rows = checked_rows(relation.edges.source_rows[:size], limit, "source_rows")
+    rows = checked_rows(relation.edges.source_rows[:size], geometry.most_active, "source_rows")
     if size != relation.edge_capacity:
         rows = used_edges(mx.pad(rows, (0, relation.edge_capacity - rows.size)), relation.counts)
     return backend.gather_rows(source.feats, rows)

@@ -33,7 +33,7 @@ def _children_spec(factor: tuple[int, ...]) -> KernelSpec:
 
 def _spec(layout: Layout, factor: PerAxis) -> KernelSpec:
     """The kernel whose taps are a cell's children."""
-    spec = _children_spec(per_axis(factor, len(layout.stride), name="factor", minimum=1))
+    spec = _children_spec(per_axis(factor, layout.ndim, name="factor", minimum=1))
     what = f"Splitting {layout.geometry.capacity:,} rows into {spec.volume:,} children each"
     check_fits(what, layout.geometry.capacity * spec.volume, 1, "use a smaller factor")
     return spec
@@ -56,10 +56,8 @@ def _children(
         return result, ParentLinks(table.max(axis=1) if table.size else numbers, numbers)
     if coordinates is not None:
         raise ValueError("mask and coordinates both choose the children; pass only one of them.")
-    stride, shape = (
-        output_stride(layout.stride, spec, family),
-        (layout.geometry.capacity, spec.volume),
-    )
+    stride = output_stride(layout.stride, spec, family)
+    shape = (layout.geometry.capacity, spec.volume)
     require_array(mask, "mask")
     if mask.shape != shape or mask.dtype != mx.bool_:
         raise ValueError(

@@ -1,6 +1,5 @@
 """The points of a tensor field."""
 
-import copy
 import weakref
 from typing import Any
 
@@ -13,7 +12,7 @@ from mlx_lattice.compat.minkowski.manager import CoordinateManager, CoordinateMa
 from mlx_lattice.engine.checks import PerAxis, per_axis
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.layout import Layout
-from mlx_lattice.engine.points import Located, locate_batched, point_reader
+from mlx_lattice.engine.points import Located, frozen_points, locate_batched, point_reader
 
 __all__ = ["FieldKey"]
 
@@ -40,7 +39,7 @@ class FieldKey(CoordinateMapKey):
         self, manager: CoordinateManager, points: Located, given: Any, stride: PerAxis = 1
     ) -> None:
         super().__init__(per_axis(stride, manager.D, name="tensor_stride", minimum=1))
-        self.points, self._given = points, copy.copy(given)
+        self.points, self._given = points, frozen_points(given)
         self.maps: dict[Any, CoordinateMapKey] = {}
         self._readers: weakref.WeakKeyDictionary[Layout, dict[bool, backend.Segments]]
         self._readers = weakref.WeakKeyDictionary()

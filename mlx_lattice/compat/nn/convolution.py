@@ -1,5 +1,6 @@
 """What the three libraries' convolution modules share: a weight in their layout, or packed."""
 
+from math import prod
 from typing import Any, Self
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ from mlx_lattice.backend.mlx_internals import shallow_copy
 from mlx_lattice.compat.nn.module import Module
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.core.quantized import AnyWeight, QuantizedWeight, quantize_weight, require_affine
-from mlx_lattice.engine.checks import check_fits
+from mlx_lattice.engine.checks import check_fits, require_channels
 from mlx_lattice.engine.kernel import Family, KernelSpec
 from mlx_lattice.ops.conv import convolve
 
@@ -18,11 +19,8 @@ def uniform(shape: tuple[int, ...], fan: int) -> mx.array:
 
 
 def require_sizes(volume: int, **channels: Any) -> None:
-    count = volume
-    for name, value in channels.items():
-        if not (hasattr(value, "__index__") and value > 0):
-            raise ValueError(f"{name} is {value!r}; it must be a positive int.")
-        count *= int(value)
+    require_channels(**channels)
+    count = volume * prod(map(int, channels.values()))
     check_fits(f"A weight of {count:,} values", count, 4, "use a smaller kernel")
 
 

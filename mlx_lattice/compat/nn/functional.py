@@ -8,9 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn
 
-from mlx_lattice import ops
 from mlx_lattice.compat.nn.rows import as_matrix, on_features, on_rows
-from mlx_lattice.ops.feature.activations import Kind, activate
+from mlx_lattice.ops.feature.activations import Kind, activate_either
 from mlx_lattice.ops.feature.dense import project
 
 __all__ = [
@@ -51,10 +50,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _native(input: Any, kind: Kind, inplace: bool = False, **options: Any) -> Any:
-    def function(x: Any) -> Any:
-        return (ops.activation if isinstance(x, mx.array) else activate)(x, kind=kind, **options)
-
-    return on_rows(input, function, inplace)
+    return on_rows(input, lambda x: activate_either(x, kind, **options), inplace)
 
 
 def relu(input: Any, inplace: bool = False) -> Any:

@@ -77,7 +77,7 @@ def _fans(tensor: mx.array) -> tuple[int, int]:
     return tensor.size // tensor.shape[0], tensor.size // tensor.shape[1]
 
 
-def _kaiming_std(fans: tuple[int, int], a: float, mode: str, nonlinearity: str) -> float:
+def kaiming_std(fans: tuple[int, int], a: float, mode: str, nonlinearity: str) -> float:
     require_choice(mode.lower(), ("fan_in", "fan_out"), "mode")
     return calculate_gain(nonlinearity, a) / math.sqrt(fans[mode.lower() == "fan_out"])
 
@@ -86,14 +86,14 @@ def kaiming_normal_(
     tensor: mx.array, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> mx.array:
     """He's normal initialisation, for a weight whose axes are ``(out, in, ...)``."""
-    return normal_(tensor, std=_kaiming_std(_fans(tensor), a, mode, nonlinearity))
+    return normal_(tensor, std=kaiming_std(_fans(tensor), a, mode, nonlinearity))
 
 
 def kaiming_uniform_(
     tensor: mx.array, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> mx.array:
     """He's uniform initialisation, for a weight whose axes are ``(out, in, ...)``."""
-    bound = math.sqrt(3) * _kaiming_std(_fans(tensor), a, mode, nonlinearity)
+    bound = math.sqrt(3) * kaiming_std(_fans(tensor), a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound)
 
 

@@ -14,7 +14,7 @@ from mlx_lattice.compat.nn.module import Module
 from mlx_lattice.compat.nn.rows import RowLayer, as_matrix, on_rows
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.engine.checks import checked_rows
-from mlx_lattice.ops.feature.norms import Statistics, normalize_batch
+from mlx_lattice.ops.feature.norms import Statistics, layer_norm_either, normalize_batch
 
 __all__ = ["BatchNorm1d", "Embedding", "Identity", "LayerNorm", "Linear", "SyncBatchNorm"]
 
@@ -84,9 +84,7 @@ class LayerNorm(RowLayer):
         self.bias = mx.zeros(shape) if elementwise_affine and bias else None
 
     def _normalize(self, x: Any) -> Any:
-        if isinstance(x, mx.array):
-            return ops.layer_norm_features(x, self.weight, self.bias, eps=self.eps)
-        return ops.layer_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
+        return layer_norm_either(x, self.weight, self.bias, self.eps)
 
     def _apply(self, input: Any) -> Any:
         return on_rows(input, lambda x: as_matrix(x, -1, self._normalize))

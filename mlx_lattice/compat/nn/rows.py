@@ -41,7 +41,7 @@ def as_matrix(x: Any, axis: int, function: Callable[[Any], Any]) -> Any:
 
 
 class RowLayer(Module):
-    """A dense layer that also takes a sparse tensor, and then fuses with its neighbours."""
+    """A dense layer that also takes a sparse tensor. `Sequential` fuses it with its neighbours."""
 
     _fuses = True
 

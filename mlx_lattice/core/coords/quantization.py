@@ -1,6 +1,5 @@
 """Maps between points and voxels."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -30,6 +29,7 @@ from mlx_lattice.engine.points import (
     containing_rows,
     corner_rows,
     floats_per_axis,
+    frozen_points,
     locate,
 )
 
@@ -49,8 +49,8 @@ class _KeepsSegments:
     """A record that remembers the segments made from its arrays, until those are written to."""
 
     def _kept(self, key: Any, arrays: tuple[mx.array, ...], build: Any) -> Any:
-        known_key, snapshot, value = vars(self).get("_segments", (None, None, None))
-        if snapshot is None or known_key != key or not snapshot.is_of(*arrays):
+        known_key, taken, value = vars(self).get("_segments", (None, None, None))
+        if taken is None or known_key != key or not taken.is_of(*arrays):
             value = build()
             if backend.settle(arrays):
                 vars(self)["_segments"] = (key, Snapshot(*arrays), value)
@@ -131,7 +131,7 @@ def voxels_of(
 
     def build() -> tuple[Geometry, backend.Segments]:
         voxels = Geometry.of_coords(quantization.coords, quantization.active_rows)
-        size = quantization.capacity if voxels.size is None else voxels.size
+        size = voxels.most_active
         keys = checked_rows(quantization.inverse_rows, size, "inverse_rows", absent=True)
         if not padded and voxels.size is not None:
             voxels = Geometry.of_coords(quantization.coords[:size])
@@ -235,7 +235,7 @@ def build_point_voxel_map(
     located = locate(points, voxel_size, origin, batch_indices, point_active_rows)
     result = point_map(located, voxels, interpolation)
     result._built_for.update(
-        points=copy.copy(points),
+        points=frozen_points(points),
         batch_indices=located.cells[:, 0],
         point_active_rows=read_count(point_active_rows, points.shape[0]),
         voxels=active_part(voxels),

@@ -107,6 +107,11 @@ def activate(x: SparseTensor, *, kind: Kind, **options: Any) -> SparseTensor:
     return map_feats(x, lambda feats: activation(feats, kind=kind, **options))
 
 
+def activate_either(x: Any, kind: Kind, **options: Any) -> Any:
+    """The activation of a tensor or of a plain array, as modules take both."""
+    return (activation if isinstance(x, mx.array) else activate)(x, kind=kind, **options)
+
+
 def relu(x: SparseTensor) -> SparseTensor:
     """``max(v, 0)``."""
     return activate(x, kind="relu")

@@ -203,6 +203,13 @@ def layer_norm(
     return map_feats(x, lambda v: _normalize_rows(v, eps, centered=True, weight=weight, bias=bias))
 
 
+def layer_norm_either(x: Any, weight: mx.array | None, bias: mx.array | None, eps: float) -> Any:
+    """The layer norm of a tensor or of a plain array, as modules take both."""
+    if isinstance(x, mx.array):
+        return layer_norm_features(x, weight, bias, eps=eps)
+    return layer_norm(x, weight=weight, bias=bias, eps=eps)
+
+
 @interceptable
 def rms_norm(x: SparseTensor, *, weight: mx.array | None = None, eps: float = 1e-5) -> SparseTensor:
     """Divide each row by its root mean square."""

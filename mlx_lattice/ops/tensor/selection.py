@@ -21,8 +21,7 @@ def active_row_numbers(layout: Layout, rows: mx.array, *, absent: bool = False) 
     require_array(rows, "rows")
     if rows.ndim != 1:
         raise ValueError(f"rows must be a vector of int32 row numbers, got shape {rows.shape}.")
-    size = layout.geometry.size
-    limit = layout.geometry.capacity if size is None else size
+    limit = layout.geometry.most_active
     checked = mx.stop_gradient(checked_rows(rows, limit, "rows", absent=absent))
     known = backend.read_back(checked)
     return checked if known is None else mx.array(known)

@@ -14,5 +14,5 @@ def kaiming_normal_(
     if tensor.ndim < 3:
         return init.kaiming_normal_(tensor, a, mode, nonlinearity)
     volume, reads, writes = tensor.shape[:3]
-    std = init._kaiming_std((volume * reads, volume * writes), a, mode, nonlinearity)
+    std = init.kaiming_std((volume * reads, volume * writes), a, mode, nonlinearity)
     return init.normal_(tensor, std=std)
