@@ -5,7 +5,6 @@ python -m benchmarks.metal_counts [--scans DIR] [--tiles]
 
 import argparse
 import contextlib
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -19,10 +18,12 @@ from mlx import nn
 
 from metal.emulator import emulated
 from mlx_lattice import SparseTensor, backend
-from mlx_lattice.backend import KernelMap, RowIndex, SearchedLinks, mlx_internals
+from mlx_lattice.backend import KernelMap, RowIndex, mlx_internals
+from mlx_lattice.backend.cases import cube_map
 from mlx_lattice.backend.metal import selfcheck, tiles
 from mlx_lattice.backend.metal.schedule import SLAB, schedule_of
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, ceil_div
+from mlx_lattice.cli.workloads import Shell
 from mlx_lattice.io import read_points
 from mlx_lattice.models import MinkUNet18
 
@@ -73,26 +74,6 @@ def predicted_work(kernel_map: KernelMap, c_in: int, c_out: int, dtype: mx.Dtype
     )
 
 
-def shell(side: int = 128) -> np.ndarray:
-    """The cells of a grid whose centres lie within 1.25 inside its inscribed sphere."""
-    cells = np.argwhere(np.ones((side,) * 3, bool))
-    radius = np.linalg.norm(cells + 0.5 - side / 2, axis=1)
-    return cells[(radius >= side / 2 - 1.25) & (radius <= side / 2)]
-
-
-def batched(cells: np.ndarray) -> mx.array:
-    """Shuffled coordinates of one batch item."""
-    shuffled = np.random.default_rng(0).permutation(cells)
-    return mx.array(np.pad(shuffled, ((0, 0), (1, 0))), mx.int32)
-
-
-def cube_map(cells: np.ndarray) -> KernelMap:
-    """The submanifold 3³ map."""
-    index, offsets = RowIndex(batched(cells)), np.array([*itertools.product((-1, 0, 1), repeat=3)])
-    links = SearchedLinks(index, index, offsets, (1, 1, 1))
-    return KernelMap(links, len(cells), len(cells), len(offsets), traced=False)
-
-
 @contextlib.contextmanager
 def read_backs() -> Iterator[list[str]]:
     """Collects each time that the library brings values to the host, and so waits for the GPU."""
@@ -115,9 +96,9 @@ def read_backs() -> Iterator[list[str]]:
         yield seen
 
 
-def count_pass(network: Any, cells: np.ndarray, train: bool) -> tuple[Counter[str], int]:
+def count_pass(network: Any, coords: mx.array, train: bool) -> tuple[Counter[str], int]:
     """The launches by shader and the read-backs of one pass, building its relations included."""
-    coords, feats = batched(cells), mx.ones((len(cells), 4))
+    feats = mx.ones((len(coords), 4))
     network.train(train)
 
     def loss() -> mx.array:
@@ -128,17 +109,18 @@ def count_pass(network: Any, cells: np.ndarray, train: bool) -> tuple[Counter[st
     return counts.by_kernel, len(seen)
 
 
-def report_convolutions(clouds: dict[str, np.ndarray], all_tiles: bool) -> list[str]:
+def report_convolutions(clouds: dict[str, mx.array], all_tiles: bool) -> list[str]:
     print("3³ convolution in float16; bytes per useful FLOP at each width")
     print(f"{'cloud':8} {'rows':>7} {'links/row':>9} {'issued/useful':>13} {'target':>6}", end="")
     print(*(f"{f'C={width}':>7}" for width in WIDTHS))
     misses = []
-    for name, cells in clouds.items():
-        kernel_map, target = cube_map(cells), MAX_ISSUED_OVER_USEFUL[name]
+    for name, coords in clouds.items():
+        index = RowIndex(coords)
+        kernel_map, target = cube_map(index, index), MAX_ISSUED_OVER_USEFUL[name]
         work = [predicted_work(kernel_map, width, width, mx.float16) for width in WIDTHS]
         ratio = max(each.issued_over_useful for each in work)
-        per_row = work[0].useful_multiply_adds / WIDTHS[0] ** 2 / len(cells)
-        print(f"{name:8} {len(cells):7,} {per_row:9.2f} {ratio:13.3f} {target:6.2f}", end="")
+        per_row = work[0].useful_multiply_adds / WIDTHS[0] ** 2 / len(coords)
+        print(f"{name:8} {len(coords):7,} {per_row:9.2f} {ratio:13.3f} {target:6.2f}", end="")
         print(*(f"{each.bytes_per_flop:7.3f}" for each in work))
         if ratio > target:
             misses.append(f"{name}: issued over useful work is {ratio:.3f}, over {target}")
@@ -153,10 +135,10 @@ def report_convolutions(clouds: dict[str, np.ndarray], all_tiles: bool) -> list[
 
 def report_network() -> list[str]:
     # These counts depend on the rows only where a launch is split, so a small cloud serves.
-    network, cells = MinkUNet18(4, 20), shell(4) * 3
+    network, coords = MinkUNet18(4, 20), Shell(4).coords * 3
     misses = []
     for name, train in (("forward", False), ("forward and backward", True)):
-        launches, waits = count_pass(network, cells, train)
+        launches, waits = count_pass(network, coords, train)
         print(f"\nMinkUNet18 {name}: {launches.total()} shader launches, {waits} read-backs")
         print("   ", ", ".join(f"{kernel} {count}" for kernel, count in launches.most_common()))
         if waits > MAX_READ_BACKS:
@@ -170,7 +152,7 @@ def main() -> int:
     parser.add_argument("--tiles", action="store_true", help="also count each candidate tile")
     options = parser.parse_args()
 
-    clouds = {"shell": shell()}
+    clouds = {"shell": Shell(128).coords}
     for name, (file, voxel_size) in SCANS.items():
         if not (options.scans / file).exists():
             print(f"Skipping the {name} scan: no {options.scans / file}.", file=sys.stderr)

@@ -13,11 +13,11 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from benchmarks.metal_counts import batched, shell
 from metal.emulator import emulated
 from mlx_lattice import SparseTensor
 from mlx_lattice.backend.metal import selfcheck
 from mlx_lattice.backend.metal.launch import set_runner
+from mlx_lattice.cli.workloads import Shell
 from mlx_lattice.models import MinkUNet18
 
 REPEATS = 30
@@ -49,7 +49,7 @@ def host_seconds(step: Callable[[], Any]) -> tuple[float, int]:
 
 
 def main() -> None:
-    network, coords = MinkUNet18(4, 20), batched(shell(4) * 3)
+    network, coords = MinkUNet18(4, 20), Shell(4).coords * 3
     feats = mx.ones((len(coords), 4))
     mx.eval(network.parameters(), coords, feats)
 

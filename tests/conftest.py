@@ -1,11 +1,12 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from metal.emulator import emulated, unavailable_reason
 from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck
 
@@ -23,17 +24,22 @@ def shared():
     return SHARED
 
 
+@pytest.fixture
+def device():
+    """The Metal route as users get it: on an Apple GPU, or else emulated."""
+    on_mac = mx.metal.is_available()
+    if not on_mac and (reason := unavailable_reason()):
+        pytest.skip(reason)
+    with nullcontext() if on_mac else emulated() as counters, using_route("metal"):
+        yield counters
+
+
 @pytest.fixture(params=["cpu", "reference", "metal"])
 def route(request):
-    """Run the test on each route; Metal is emulated where there is no Apple GPU."""
+    """Run the test on each route."""
     with ExitStack() as stack:
-        if request.param == "metal" and not mx.metal.is_available():
-            from metal.emulator import emulated, unavailable_reason
-
-            if reason := unavailable_reason():
-                pytest.skip(reason)
-            stack.enter_context(emulated())
         if request.param == "metal":
+            request.getfixturevalue("device")
             # A faulty shader must fail the test, not fall back to the reference.
             stack.enter_context(selfcheck.disabled())
         if request.param == "cpu":

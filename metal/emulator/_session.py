@@ -13,12 +13,13 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from metal.emulator import _trace
+from metal.emulator import trace
 from metal.emulator._build import unavailable_reason
 from metal.emulator._runtime import ORDERS, Buffer, Launch, Variant
 from metal.emulator.errors import ResourceFault
 from mlx_lattice.backend import using_route
 from mlx_lattice.backend.metal.launch import MAX_BUFFERS, set_runner
+from mlx_lattice.backend.mlx_internals import settle
 
 _VECTOR_BYTES = 16
 _BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
@@ -70,18 +71,14 @@ class _Runner:
     counters: Counters
     outer: object = None
 
-    def __call__(self, kernel: _trace.Kernel, **arguments: Any) -> list[mx.array]:
+    def __call__(self, kernel: trace.Kernel, **arguments: Any) -> list[mx.array]:
         inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in arguments["inputs"]]
         arguments["inputs"] = inputs
-        name, source = _trace.kernel_text(kernel, arguments)
-        try:
-            mx.eval(inputs)
-        except ValueError as error:
-            if "during function transformations" not in str(error):
-                raise
+        name, source = trace.kernel_text(kernel, arguments)
+        if not settle(inputs):
             # mx.vmap is tracing, and will replace these outputs by those of the custom rule.
             # mx.vjp copies an array on the stream that made it, which here must not be the GPU's.
-            return [mx.contiguous(x, stream=mx.cpu) for x in _trace.lazy_outputs(kernel, arguments)]
+            return [mx.contiguous(x, stream=mx.cpu) for x in trace.lazy_outputs(kernel, arguments)]
 
         variant = _load_variant(name, source)
         if len(variant.buffer_names) > MAX_BUFFERS:

@@ -133,6 +133,15 @@ def require_unforked() -> None:
         )
 
 
+SMALLEST_DEVICE_INPUT = 8
+"""``mx.fast.metal_kernel`` puts an input of fewer elements in Metal's constant address space."""
+
+
+def sum_in_fixed_order(partials: mx.array) -> mx.array:
+    """The sum over the first axis, with the same bits on every run: MLX uses no atomics for it."""
+    return partials.sum(axis=0)
+
+
 def gelu_form(module: mlx.nn.GELU) -> str:
     """The ``approx`` argument that the module was made with."""
     return module._approx

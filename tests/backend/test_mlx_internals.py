@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn
 import pytest
 
+from metal.emulator.trace import kernel_text
 from mlx_lattice.backend import mlx_internals as internals
 
 TRANSFORMS = {
@@ -82,6 +83,21 @@ def test_streams_are_numbered_from_zero_and_importing_makes_none():
     )
     found = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert found == "[0, 1]\n" or mx.metal.is_available()
+
+
+def test_a_small_input_of_a_shader_lies_in_the_constant_address_space():
+    kernel = mx.fast.metal_kernel("copy", ["x"], ["y"], "y[0] = x[0];")
+    one_thread = {"grid": (1, 1, 1), "threadgroup": (1, 1, 1), "template": []}
+    output = {"output_shapes": [(1,)], "output_dtypes": [mx.float32]}
+    for spare, space in ((-1, "constant"), (0, "device")):
+        inputs = [mx.ones(internals.SMALLEST_DEVICE_INPUT + spare)]
+        _, text = kernel_text(kernel, {"inputs": inputs, **one_thread, **output})
+        assert f"const {space} float* x" in text
+
+
+def test_a_sum_over_the_first_axis_has_the_same_bits_on_every_run(sample):
+    partials = sample.floats(4096, 2, 40) * 10.0 ** sample.ints(-4, 4, 4096, 1, 1)
+    assert len({bytes(internals.sum_in_fixed_order(partials)) for _ in range(20)}) == 1
 
 
 def test_modules_keep_their_arguments_in_private_attributes():

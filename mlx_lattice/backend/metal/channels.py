@@ -2,10 +2,9 @@
 
 import mlx.core as mx
 
-from mlx_lattice.backend.metal import probes
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, ceil_div, optional
-from mlx_lattice.backend.reference import ROUTE as REFERENCE
+from mlx_lattice.backend.mlx_internals import sum_in_fixed_order
 from mlx_lattice.backend.structures import Epilogue
 
 _AFFINE = Shader("channels", "channel_affine")
@@ -46,9 +45,7 @@ def _affine(values: mx.array, center: MaybeArray, epilogue: Epilogue) -> mx.arra
 
 
 def channel_affine(values: mx.array, center: MaybeArray, epilogue: Epilogue) -> mx.array:
-    reference = REFERENCE.channel_affine
-    run = trusted((_AFFINE,), _affine, reference, probes.channel_affine, values.dtype)
-    return run(values, center, epilogue)
+    return trusted("channel_affine", (_AFFINE,), _affine, values.dtype)(values, center, epilogue)
 
 
 def _moments(values: mx.array) -> tuple[mx.array, mx.array]:
@@ -69,13 +66,12 @@ def _moments(values: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def channel_moments(values: mx.array) -> tuple[mx.array, mx.array]:
-    reference = REFERENCE.channel_moments
-    return trusted(_MOMENTS, _moments, reference, probes.channel_moments, values.dtype)(values)
+    return trusted("channel_moments", _MOMENTS, _moments, values.dtype)(values)
 
 
-def _dtypes(cotangent: mx.array, *others: MaybeArray) -> list[mx.Dtype]:
+def _dtypes(cotangent: mx.array, *others: MaybeArray) -> tuple[mx.Dtype, ...]:
     """The dtype of each operand; an absent one takes the cotangent's."""
-    return [cotangent.dtype, *((cotangent if x is None else x).dtype for x in others)]
+    return cotangent.dtype, *((cotangent if x is None else x).dtype for x in others)
 
 
 def _sums(
@@ -91,15 +87,15 @@ def _sums(
         threads=(quads, n_splits),
         outputs=[((n_splits, 2, channels), mx.float32)],
     )
-    total, spread = mx.split(partials.sum(axis=0).flatten(), 2)
+    total, spread = mx.split(sum_in_fixed_order(partials).flatten(), 2)
     return total, spread
 
 
 def channel_sums(
     cotangent: mx.array, gate: MaybeArray, values: MaybeArray, center: MaybeArray
 ) -> tuple[mx.array, mx.array]:
-    dtypes = _dtypes(cotangent, gate, values)
-    run = trusted((_SUMS,), _sums, REFERENCE.channel_sums, probes.channel_sums, *dtypes)
+    others = _dtypes(cotangent, gate, values)[1:]
+    run = trusted("channel_sums", (_SUMS,), _sums, cotangent.dtype, others=others)
     return run(cotangent, gate, values, center)
 
 
@@ -131,6 +127,6 @@ def channel_combine(
     slope: MaybeArray,
     shift: MaybeArray,
 ) -> mx.array:
-    dtypes = _dtypes(cotangent, gate, values)
-    run = trusted((_COMBINE,), _combine, REFERENCE.channel_combine, probes.channel_combine, *dtypes)
+    others = _dtypes(cotangent, gate, values)[1:]
+    run = trusted("channel_combine", (_COMBINE,), _combine, cotangent.dtype, others=others)
     return run(cotangent, gate, scale, values, center, slope, shift)

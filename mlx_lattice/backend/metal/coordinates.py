@@ -3,10 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.metal import probes
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, ceil_div, host_ints, optional
-from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.route import Coarsened, Unique
 from mlx_lattice.backend.structures import (
     KernelMap,
@@ -77,8 +75,7 @@ def _unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
 
 def unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
     shaders = (_INSERT, _FIND, _NUMBER)
-    run = trusted(shaders, _unique_rows, REFERENCE.unique_rows, probes.unique_rows, rows.shape[1])
-    return run(rows, mask)
+    return trusted("unique_rows", shaders, _unique_rows, width=rows.shape[1])(rows, mask)
 
 
 def _lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
@@ -86,8 +83,7 @@ def _lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
 
 
 def lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
-    width = queries.shape[1]
-    run = trusted((_FIND, _INSERT), _lookup_rows, REFERENCE.lookup_rows, probes.lookup_rows, width)
+    run = trusted("lookup_rows", (_FIND, _INSERT), _lookup_rows, width=queries.shape[1])
     return run(index, queries)
 
 
@@ -108,7 +104,7 @@ def _coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
 
 
 def coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
-    return trusted((_DIVIDE,), _coarsen, REFERENCE.coarsen, probes.coarsen)(index, stride)
+    return trusted("coarsen", (_DIVIDE,), _coarsen)(index, stride)
 
 
 def _search_table(kernel_map: KernelMap) -> mx.array:
@@ -131,9 +127,8 @@ def _search_table(kernel_map: KernelMap) -> mx.array:
 
 def search_table(kernel_map: KernelMap) -> mx.array:
     assert isinstance(kernel_map.links, SearchedLinks)
-    shaders, width = (_SEARCH, _INSERT), kernel_map.links.source.rows.shape[1]
-    run = trusted(shaders, _search_table, REFERENCE.search_table, probes.search_table, width)
-    return run(kernel_map)
+    width = kernel_map.links.source.rows.shape[1]
+    return trusted("search_table", (_SEARCH, _INSERT), _search_table, width=width)(kernel_map)
 
 
 def _inverted_table(kernel_map: KernelMap) -> mx.array:
@@ -166,8 +161,7 @@ def neighbor_table(kernel_map: KernelMap) -> mx.array:
             return mx.where(links.taps[:, None] == taps, links.parents[:, None], -1)
     elif not kernel_map.transposed:
         return links.table if isinstance(links, TableLinks) else search_table(kernel_map)
-    run = trusted((_INVERT,), _inverted_table, REFERENCE.neighbor_table, probes.inverted_table)
-    return run(kernel_map)
+    return trusted("neighbor_table", (_INVERT,), _inverted_table)(kernel_map)
 
 
 def _group_by(keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
@@ -182,4 +176,4 @@ def _group_by(keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
 
 
 def group_by(keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
-    return trusted((_GROUP,), _group_by, REFERENCE.group_by, probes.group_by)(keys, n_groups)
+    return trusted("group_by", (_GROUP,), _group_by)(keys, n_groups)

@@ -8,8 +8,6 @@ import mlx.core as mx
 
 from mlx_lattice.backend.metal.launch import has_runner
 
-__all__ = ["cache_folder", "device_name"]
-
 
 def device_name() -> str:
     """The GPU's name, such as "Apple M4 Pro", or "emulator"."""

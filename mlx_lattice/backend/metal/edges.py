@@ -2,10 +2,8 @@
 
 import mlx.core as mx
 
-from mlx_lattice.backend.metal import probes
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Shader
-from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.structures import Entries
 
 _COUNT = Shader("edges", "count_entries")
@@ -20,7 +18,7 @@ def _count_entries(table: mx.array) -> mx.array:
 
 
 def count_entries(table: mx.array) -> mx.array:
-    return trusted((_COUNT,), _count_entries, REFERENCE.count_entries, probes.count_entries)(table)
+    return trusted("count_entries", (_COUNT,), _count_entries)(table)
 
 
 def _list_entries(table: mx.array, offsets: mx.array, capacity: int) -> Entries:
@@ -37,5 +35,4 @@ def _list_entries(table: mx.array, offsets: mx.array, capacity: int) -> Entries:
 
 
 def list_entries(table: mx.array, offsets: mx.array, capacity: int) -> Entries:
-    run = trusted((_LIST,), _list_entries, REFERENCE.list_entries, probes.list_entries)
-    return run(table, offsets, capacity)
+    return trusted("list_entries", (_LIST,), _list_entries)(table, offsets, capacity)

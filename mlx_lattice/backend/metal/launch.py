@@ -6,8 +6,6 @@ from typing import Any
 
 import mlx.core as mx
 
-__all__ = ["Runner", "launch", "metal_available", "set_runner"]
-
 Runner = Callable[..., list[mx.array]]
 """Stands in for the GPU: takes the kernel and the keyword arguments of `launch`."""
 

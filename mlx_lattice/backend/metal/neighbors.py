@@ -5,11 +5,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.metal import probes
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, ceil_div
 from mlx_lattice.backend.primitives.morton import curve_order
-from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.structures import Neighbors, NeighborSearch, RowIndex
 
 _COUNT = Shader("neighbors", "count_neighbors")
@@ -65,8 +63,7 @@ def _count_neighbors(search: NeighborSearch) -> mx.array:
 
 def count_neighbors(search: NeighborSearch) -> mx.array:
     width = search.source.rows.shape[1]
-    kernels = (_count_neighbors, REFERENCE.count_neighbors, probes.count_neighbors)
-    return trusted((_COUNT,), *kernels, width)(search)
+    return trusted("count_neighbors", (_COUNT,), _count_neighbors, width=width)(search)
 
 
 def _nearest_neighbors(search: NeighborSearch, offsets: mx.array, capacity: int) -> Neighbors:
@@ -78,5 +75,5 @@ def _nearest_neighbors(search: NeighborSearch, offsets: mx.array, capacity: int)
 
 def nearest_neighbors(search: NeighborSearch, offsets: mx.array, capacity: int) -> Neighbors:
     width = search.source.rows.shape[1]
-    kernels = (_nearest_neighbors, REFERENCE.nearest_neighbors, probes.nearest_neighbors)
-    return trusted((_NEAREST,), *kernels, width)(search, offsets, capacity)
+    run = trusted("nearest_neighbors", (_NEAREST,), _nearest_neighbors, width=width)
+    return run(search, offsets, capacity)

@@ -7,13 +7,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend.metal import probes, schedule
+from mlx_lattice.backend.metal import schedule
 from mlx_lattice.backend.metal.channels import epilogue_operands
 from mlx_lattice.backend.metal.launch import has_runner
 from mlx_lattice.backend.metal.schedule import SLAB, launch_ranges, schedule_of, table_of
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Shader, absent, ceil_div, optional
 from mlx_lattice.backend.metal.tiles import GemmVariant, Tile, tile_for
+from mlx_lattice.backend.mlx_internals import sum_in_fixed_order
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.structures import Epilogue, KernelMap, PackedWeight, Weight
 
@@ -37,8 +38,7 @@ def _joined(pieces: list[mx.array]) -> mx.array:
 
 
 def _total(partials: list[mx.array]) -> mx.array:
-    # MLX reduces columns in a fixed order, without atomics.
-    sums = [part.sum(axis=0) for part in partials]
+    sums = list(map(sum_in_fixed_order, partials))
     return sum(sums[1:], sums[0])
 
 
@@ -118,8 +118,20 @@ def _dense_product(feats: mx.array, weight: mx.array, shift: mx.array | None) ->
 
 
 def _trusted_gemm(variant: GemmVariant) -> Any:
-    shaders, run = (_GEMM, *schedule.SHADERS), partial(_gather_gemm, variant)
-    return trusted(shaders, run, REFERENCE.gather_gemm, probes.gather_gemm, variant)
+    dtype, stored, packed, whole, few, tile = variant
+    # These sizes cross the tile's edges, so the check takes both the whole and the partial loads.
+    return trusted(
+        "gather_gemm",
+        (_GEMM, *schedule.SHADERS),
+        partial(_gather_gemm, variant),
+        dtype,
+        n_rows=tile.rows + 3,
+        widths=(3 + whole,) if few else (4, tile.depth + 3 + whole),
+        c_out=tile.columns + 3,
+        kinds=(tile.depth // 4 + 1, 2) if few else (3, None),
+        packed=packed,
+        stored=stored,
+    )
 
 
 def gather_gemm(
@@ -180,11 +192,13 @@ def weight_gradient(feats: mx.array, cotangent: mx.array, kernel_map: KernelMap 
     tile = tile_for("weight_gradient", feats.shape[1], feats.dtype)
     whole = _are_whole([feats, cotangent])
     run = trusted(
+        "weight_gradient",
         (_GRADIENT, *schedule.SHADERS),
         partial(_weight_gradient, tile, whole),
-        REFERENCE.weight_gradient,
-        probes.weight_gradient,
-        *(feats.dtype, whole, tile),
+        feats.dtype,
+        n_rows=35,
+        c_in=tile.columns + 3 + whole,
+        c_out=tile.rows + 3 + whole,
     )
     return run(feats, cotangent, kernel_map)
 
@@ -209,7 +223,7 @@ def _depthwise(
 def depthwise(
     feats: mx.array, weight: mx.array, kernel_map: KernelMap, shift: mx.array | None
 ) -> mx.array:
-    run = trusted((_DEPTHWISE,), _depthwise, REFERENCE.depthwise, probes.depthwise, feats.dtype)
+    run = trusted("depthwise", (_DEPTHWISE,), _depthwise, feats.dtype)
     return run(feats, weight, kernel_map, shift)
 
 
@@ -235,11 +249,6 @@ def _depthwise_weight_gradient(
 def depthwise_weight_gradient(
     feats: mx.array, cotangent: mx.array, kernel_map: KernelMap
 ) -> mx.array:
-    run = trusted(
-        (_DEPTHWISE_GRADIENT,),
-        _depthwise_weight_gradient,
-        REFERENCE.depthwise_weight_gradient,
-        probes.depthwise_weight_gradient,
-        feats.dtype,
-    )
+    kernel, shaders = "depthwise_weight_gradient", (_DEPTHWISE_GRADIENT,)
+    run = trusted(kernel, shaders, _depthwise_weight_gradient, feats.dtype)
     return run(feats, cotangent, kernel_map)

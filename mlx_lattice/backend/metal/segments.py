@@ -2,10 +2,8 @@
 
 import mlx.core as mx
 
-from mlx_lattice.backend.metal import probes
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, absent, ceil_div, optional
-from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.structures import Reduction, Segments
 
 _SHADERS = _SEGMENTS, _CHUNKS, _RUNS = [
@@ -72,8 +70,7 @@ def _reduce(
 
 
 def segment_reduce(values: mx.array, segments: Segments, mode: Reduction) -> mx.array:
-    run = trusted(_SHADERS, _reduce, REFERENCE.segment_reduce, probes.segment_reduce, values.dtype)
-    return run(values, segments, mode)
+    return trusted("segment_reduce", _SHADERS, _reduce, values.dtype)(values, segments, mode)
 
 
 def _match(
@@ -86,5 +83,5 @@ def _match(
 def segment_match(
     values: mx.array, segments: Segments, wanted: mx.array, payload: mx.array | None
 ) -> mx.array:
-    run = trusted(_SHADERS, _match, REFERENCE.segment_match, probes.segment_match, values.dtype)
+    run = trusted("segment_match", _SHADERS, _match, values.dtype)
     return run(values, segments, wanted, payload)

@@ -7,30 +7,26 @@ not, so every process that suffers one says so.
 
 import contextlib
 import hashlib
+import os
 import platform
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
-from mlx.utils import tree_flatten
 
 from mlx_lattice._util.version import __version__
+from mlx_lattice.backend import reference
+from mlx_lattice.backend.cases import solve
+from mlx_lattice.backend.comparison import compare
 from mlx_lattice.backend.metal import shader
 from mlx_lattice.backend.metal.device import cache_folder, device_name
 from mlx_lattice.backend.metal.shader import Shader
 
-__all__ = ["ShaderWarning", "disabled", "failures", "forget", "trusted"]
-
 Kernel = Callable[..., Any]
-Cases = Callable[..., Iterable[Sequence[Any]]]
-
-# Relative to the largest expected value.
-_TOLERANCES = {mx.float32: 1e-4, mx.float16: 4e-3, mx.bfloat16: 2e-2}
 
 _enabled = ContextVar("self_check_enabled", default=True)
 _lock = threading.RLock()
@@ -67,38 +63,40 @@ def forget() -> None:
 
 
 def trusted(
-    shaders: Sequence[Shader], run: Kernel, reference: Kernel, cases: Cases, *variant: Hashable
+    kernel: str,
+    shaders: Sequence[Shader],
+    run: Kernel,
+    dtype: mx.Dtype = mx.int32,
+    **sizes: Hashable,
 ) -> Kernel:
-    """``run`` if it agrees with ``reference`` on this device, and otherwise ``reference``.
+    """``run`` if it agrees with the reference on this device, and otherwise the reference.
 
     Args:
+        kernel: The name of the method of `Route`, and so of its case.
         shaders: Those that ``run`` launches, the main one first.
-        run: Computes with the shaders.
-        reference: Computes the same arrays from the same arguments without them.
-        cases: ``cases(*variant)`` gives tiny arguments, the same on each call.
-        variant: Whatever selects the shaders' templates and dtypes. Its ``repr`` names it.
+        run: Computes that kernel with the shaders.
+        dtype: Of the features.
+        sizes: For the case. With ``dtype`` they must tell every variant of the shaders apart.
     """
     if not _enabled.get():
         return run
-    key = (cases, *variant)
+    key = (kernel, dtype, *sizes.values())
     if key not in _verdicts:
         with _lock:
             if key not in _verdicts:
-                _judge(shaders, run, reference, cases, variant)
-    return run if _verdicts[key] else reference
+                _judge(key, shaders, run, sizes)
+    return run if _verdicts[key] else getattr(reference.ROUTE, kernel)
 
 
 def _judge(
-    shaders: Sequence[Shader],
-    run: Kernel,
-    reference: Kernel,
-    cases: Cases,
-    variant: tuple[Hashable, ...],
+    key: tuple[Any, ...], shaders: Sequence[Shader], run: Kernel, sizes: dict[str, Hashable]
 ) -> None:
-    label = f"{cases.__name__}({', '.join(map(repr, variant))})".replace("mlx.core.", "")
+    kernel, dtype = key[:2]
+    named = "".join(f", {name}={size}" for name, size in sizes.items())
+    label = f"{kernel}({dtype}{named})".replace("mlx.core.", "")
     record = _record_of(f"{shaders[0]} {label}")
-    fault = None if _exists(record) else _find_fault(run, reference, lambda: cases(*variant))
-    _verdicts[(cases, *variant)] = fault is None
+    fault = None if os.path.exists(record) else _find_fault(run, kernel, dtype, sizes)
+    _verdicts[key] = fault is None
     if fault is None:
         # Where nothing can be written, the check just runs once in each process.
         with contextlib.suppress(OSError):
@@ -119,12 +117,6 @@ def _judge(
         )
 
 
-def _exists(record: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return record.exists()
-    return False
-
-
 def _record_of(label: str) -> Path:
     """An empty file, whose name stands for all that a pass depends on."""
     # The shader compiler comes with the operating system.
@@ -139,38 +131,13 @@ def _record_of(label: str) -> Path:
     return cache_folder() / "checked" / folder / name
 
 
-def _find_fault(
-    run: Kernel, reference: Kernel, cases: Callable[[], Iterable[Sequence[Any]]]
-) -> str | None:
+def _find_fault(run: Kernel, kernel: str, dtype: mx.Dtype, sizes: dict[str, Any]) -> str | None:
     # The CPU is independent of the GPU's compiler, and never rounds a product to fewer bits.
     with mx.stream(mx.cpu):
-        expected = [_leaves(reference(*arguments)) for arguments in cases()]
+        expected = solve(getattr(reference.ROUTE, kernel), kernel, dtype, **sizes)
     try:
-        actual = [_leaves(run(*arguments)) for arguments in cases()]
+        actual = solve(run, kernel, dtype, **sizes)
     except Exception as error:
         return f"failed to compile or run: {error}"
-    for ours, theirs in zip(actual, expected, strict=True):
-        for got, wanted in zip(ours, theirs, strict=True):
-            if difference := _difference(got, wanted):
-                return f"disagrees with the reference: {difference}."
-    return None
-
-
-def _leaves(result: Any) -> list[mx.array]:
-    named: Any = tree_flatten(result)
-    arrays = [leaf for _, leaf in named]
-    mx.eval(arrays)
-    return arrays
-
-
-def _difference(actual: mx.array, expected: mx.array) -> str | None:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return f"it gives {actual.dtype} {actual.shape} for {expected.dtype} {expected.shape}"
-    ours, theirs = (
-        np.asarray(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x, np.float64)
-        for x in (actual, expected)
-    )
-    largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    tolerance = _TOLERANCES.get(expected.dtype, 0) * largest
-    wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True)
-    return f"{wrong.sum()} of {wrong.size} values differ" if wrong.any() else None
+    fault = compare(actual, expected).fault
+    return fault and f"disagrees with the reference: {fault}."

@@ -12,9 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.backend.metal.launch import MAX_THREADS_PER_GROUP, launch
-from mlx_lattice.backend.mlx_internals import in_transform
-
-__all__ = ["Shader", "absent", "ceil_div", "host_ints", "optional", "sources_digest"]
+from mlx_lattice.backend.mlx_internals import SMALLEST_DEVICE_INPUT, in_transform
 
 _INSTALLED = Path(__file__).with_name("shaders")
 FOLDER = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).resolve().parents[3] / "metal"
@@ -23,9 +21,8 @@ SIMD_WIDTH = 32
 SIMDS_PER_GROUP = 4
 """What kernels assume when they are launched by `Shader.by_simd_groups`."""
 
-# MLX passes a smaller input in the constant address space, which would be another variant.
-_SMALLEST_DEVICE_INPUT = 8
-_SIZES_PER_BUFFER = _SMALLEST_DEVICE_INPUT - 1
+# Sizes belong in the constant address space. Any other input there would be another variant.
+_SIZES_PER_BUFFER = SMALLEST_DEVICE_INPUT - 1
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
 _KERNEL = re.compile(
@@ -46,7 +43,7 @@ def ceil_div(total: int, step: int) -> int:
 def host_ints(values: Any) -> mx.array:
     """Flat int32 values from the host, padded so that the device need not pad them."""
     flat = np.asarray(values, np.int32).ravel()
-    return mx.array(np.resize(flat, max(flat.size, _SMALLEST_DEVICE_INPUT)))
+    return mx.array(np.resize(flat, max(flat.size, SMALLEST_DEVICE_INPUT)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +55,7 @@ def _size_buffer(*sizes: int) -> mx.array:
 @functools.cache
 def absent(dtype: mx.Dtype) -> mx.array:
     """Stands in for an input that the kernel is told not to read."""
-    array = mx.array([0] * _SMALLEST_DEVICE_INPUT, dtype)
+    array = mx.array([0] * SMALLEST_DEVICE_INPUT, dtype)
     _absent_ids[id(array)] = array
     return array
 
@@ -109,7 +106,7 @@ def _as_inputs(arrays: Sequence[mx.array]) -> list[mx.array]:
     if in_transform():
         # A kernel has no derivative of its own, so no transform may find a path through it.
         arrays = [x if id(x) in _absent_ids else mx.stop_gradient(x) for x in arrays]
-    least = _SMALLEST_DEVICE_INPUT
+    least = SMALLEST_DEVICE_INPUT
     return [x if x.size >= least else mx.broadcast_to(x, (least, *x.shape)) for x in arrays]
 
 

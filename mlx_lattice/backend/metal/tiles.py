@@ -9,8 +9,6 @@ import mlx.core as mx
 
 from mlx_lattice.backend.metal import tuning
 
-__all__ = ["CASES", "Case", "GemmVariant", "Tile", "chosen", "override", "tile_for"]
-
 Operation = Literal["gather_gemm", "weight_gradient"]
 
 

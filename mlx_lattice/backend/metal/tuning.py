@@ -11,8 +11,6 @@ from mlx_lattice._util.files import write_text
 from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.device import cache_folder, device_name
 
-__all__ = ["read_tiles", "store_tiles", "stored_tiles", "tiles_path"]
-
 FORMAT_VERSION = 1
 
 Tiles = dict[str, tuple[int, ...]]

@@ -32,20 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from mlx_lattice.backend.metal.launch import has_runner
-    from mlx_lattice.cli import _bench
+    from mlx_lattice.cli import timing
 
     quick = args.quick or has_runner()
     side = (_QUICK_SIDE if quick else _FULL_SIDE) if args.size is None else args.size
     if side not in _SIDES:
         raise ValueError(f"--size is {side}; pass a diameter from {_SIDES[0]} to {_SIDES[-1]}.")
-    return _bench.tune(side, quick) if args.tune else _bench.benchmark(side, quick)
+    return timing.tune(side, quick) if args.tune else timing.benchmark(side, quick)
 
 
 def show(result: dict[str, Any], console: Console) -> None:
     from rich import box
     from rich.table import Table
 
-    from mlx_lattice.cli._machine import show_machine
+    from mlx_lattice.cli.machine import show_machine
 
     show_machine(result["machine"], console)
     console.print("shell of {voxels:,} voxels, {pairs:,} pairs".format(**result["shell"]))

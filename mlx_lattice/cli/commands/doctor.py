@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from mlx_lattice.cli._doctor import diagnose
+    from mlx_lattice.cli.diagnosis import diagnose
 
     # MLX may round float32 products to TF32 on the newest GPUs, which would look like a mismatch.
     if mx.metal.is_available():
@@ -30,7 +30,7 @@ def show(result: dict[str, Any], console: Console) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from mlx_lattice.cli._machine import show_machine
+    from mlx_lattice.cli.machine import show_machine
 
     machine, checks = result["machine"], result["checks"]
     show_machine(machine, console)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mlx_lattice.backend.metal import tiles, tuning
-from mlx_lattice.cli import _bench, _workloads
+from mlx_lattice.cli import timing, workloads
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "tuning" / "tiles-v1.json"
 CASE = "gather_gemm/32/float32"
@@ -20,7 +20,7 @@ def one_case(monkeypatch):
 
 
 def test_the_default_shell_is_the_published_one():
-    shell = _workloads.Shell(128)
+    shell = workloads.Shell(128)
     assert (shell.voxels, shell.pairs) == (64_160, 831_680)
 
 
@@ -36,7 +36,7 @@ def test_every_workload_is_timed_beside_its_comparisons(command):
 
 
 def test_a_comparison_on_a_smaller_shell_says_so(command, monkeypatch):
-    monkeypatch.setattr(_workloads, "WORKLOADS", _workloads.WORKLOADS[:3])
+    monkeypatch.setattr(workloads, "WORKLOADS", workloads.WORKLOADS[:3])
     status, text = command("bench", "--quick", "--size", "16")
     assert status == 0
     for fragment in ("shell of 848 voxels", "(192)", "smaller shell", "19.6 ms"):
@@ -58,7 +58,7 @@ def test_tuning_keeps_a_clear_winner(device, one_case, command, monkeypatch, riv
     def seconds(clock, work):
         return 1 if tiles.chosen(CASE) == one_case[0] else rival_seconds
 
-    monkeypatch.setattr(_bench._Clock, "time", seconds)
+    monkeypatch.setattr(timing._Clock, "time", seconds)
     status, text = command("bench", "--tune", "--quick")
     assert status == 0
     assert str(tuning.tiles_path()) in text

@@ -6,9 +6,9 @@ from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, backend, nn, ops
 from mlx_lattice.backend import reference, route, using_route
+from mlx_lattice.backend.cases import CASES, Sample
 from mlx_lattice.models import BasicBlock, MinkUNet
-from tests.metal.cases import assert_close, cloud, floats
-from tests.metal.test_route import KERNELS
+from tests.backend.agreement import assert_close
 
 
 def small_unet():
@@ -19,8 +19,12 @@ def small_unet():
 
 
 def forward_and_backward(n_rows, training):
-    rng = np.random.default_rng(0)
-    coords, feats, direction = cloud(rng, n_rows), floats(rng, n_rows, 3), floats(rng, n_rows, 5)
+    sample = Sample()
+    coords, feats, direction = (
+        sample.cloud(n_rows),
+        sample.floats(n_rows, 3),
+        sample.floats(n_rows, 5),
+    )
     network = small_unet().train(training)
 
     def loss(parameters, feats):
@@ -71,10 +75,10 @@ def test_no_operation_quietly_uses_another_route(counts, monkeypatch, operation)
     monkeypatch.setattr(
         route, "_load", lambda name: pytest.fail(name) if name == "cpu" else load(name)
     )
-    for name in KERNELS:
+    for name in (*CASES, "prepare"):
         monkeypatch.setattr(reference.ROUTE, name, lambda *_, name=name: pytest.fail(name))
-    rng = np.random.default_rng(1)
-    coords = cloud(rng, 20)
+    sample = Sample()
+    coords = sample.cloud(20)
     coords = coords[mx.argsort(coords[:, 0])]
     batch_counts = np.bincount(coords[:, 0]).tolist()
 
@@ -83,13 +87,13 @@ def test_no_operation_quietly_uses_another_route(counts, monkeypatch, operation)
         counts.reset()
         return mx.square(getattr(result, "feats", result)).sum()
 
-    assert mx.isfinite(mx.grad(loss)(floats(rng, 20, 8))).all()
+    assert mx.isfinite(mx.grad(loss)(sample.floats(20, 8))).all()
     assert counts.launches > 0, "the gradient used no shader"
 
 
 def test_convolution_norm_residual_and_activation_are_one_launch(counts):
-    rng = np.random.default_rng(2)
-    x = SparseTensor(cloud(rng, 20), floats(rng, 20, 8))
+    sample = Sample()
+    x = SparseTensor(sample.cloud(20), sample.floats(20, 8))
     block, wider = BasicBlock(8, 8).eval(), BasicBlock(16, 8).eval()
     block(x)
     counts.reset()

@@ -5,21 +5,16 @@ import pytest
 
 import mlx_lattice
 from mlx_lattice.backend import reference, route
+from mlx_lattice.backend.cases import CASES
 from mlx_lattice.backend.metal import selfcheck, shader
-from mlx_lattice.backend.route import Route
-from mlx_lattice.cli import _doctor
-
-
-@pytest.fixture
-def cpu(cpu_route):
-    return cpu_route
+from mlx_lattice.cli import diagnosis
 
 
 @pytest.fixture
 def only(monkeypatch):
     def keep(*kernels):
-        plan = [row for row in _doctor.PLAN if row[0] in kernels and "16" not in row[1]]
-        monkeypatch.setattr(_doctor, "PLAN", plan)
+        plan = [row for row in diagnosis.PLAN if row[0] in kernels and "16" not in row[1]]
+        monkeypatch.setattr(diagnosis, "PLAN", plan)
 
     return keep
 
@@ -28,18 +23,13 @@ def statuses(result):
     return {check["kernel"]: check["status"] for check in result["checks"]}
 
 
-def test_every_kernel_of_the_contract_has_a_case():
-    kernels = {name for name, member in vars(Route).items() if callable(member)}
-    # What `prepare` builds differs between routes, and is checked through `gather_gemm`.
-    assert kernels - {"describe", "prepare"} <= {name for name, _, _ in _doctor.PLAN}
-
-
-def test_the_cpu_route_passes_and_the_report_has_versions(cpu, command):
+def test_the_cpu_route_passes_and_the_report_has_versions(cpu_route, command):
     status, text = command("doctor")
     assert status == 0
     for fact in (mlx_lattice.__version__, mx.__version__, "route cpu", "bfloat16", "gather_gemm"):
         assert fact in text
-    assert f"All {len(_doctor.PLAN)} checks passed" in text
+    assert all(kernel in text for kernel in CASES)
+    assert f"All {len(diagnosis.PLAN)} checks passed" in text
 
 
 def test_the_metal_route_passes_and_every_shader_runs(device, command):
@@ -60,10 +50,10 @@ def test_the_metal_route_passes_and_every_shader_runs(device, command):
         (lambda y: y.reshape(-1, 1, 1, 9999), "error", "ValueError"),
     ],
 )
-def test_a_broken_kernel_fails(cpu, only, command, monkeypatch, spoil, status, detail):
+def test_a_broken_kernel_fails(cpu_route, only, command, monkeypatch, spoil, status, detail):
     only("depthwise", "group_by")
-    depthwise = cpu.depthwise
-    monkeypatch.setitem(vars(cpu), "depthwise", lambda *operands: spoil(depthwise(*operands)))
+    depthwise = cpu_route.depthwise
+    monkeypatch.setitem(vars(cpu_route), "depthwise", lambda *operands: spoil(depthwise(*operands)))
     code, result = command("doctor", "--json")
     assert (code, statuses(result)) == (1, {"group_by": "ok", "depthwise": status})
     code, text = command("doctor")
@@ -95,7 +85,7 @@ def test_a_shader_that_fails_only_its_first_use_check_fails(device, only, comman
     assert (code, statuses(result)) == (1, {"lookup_rows": "fell back"})
 
 
-def test_a_missing_extension_fails(cpu, only, command, monkeypatch):
+def test_a_missing_extension_fails(cpu_route, only, command, monkeypatch):
     only("group_by")
     monkeypatch.setattr(route, "_load", lambda name: reference.ROUTE)
     status, text = command("doctor")

@@ -9,8 +9,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_lattice import backend
+from mlx_lattice.backend.cases import cube_map
 from mlx_lattice.backend.primitives.products import weight_gradient
-from mlx_lattice.cli._kernel_cases import cube_map
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.models import MinkUNet18
 from mlx_lattice.ops import subm_conv3d
@@ -47,6 +47,9 @@ class Shell:
     def pairs(self) -> int:
         """The links of that map."""
         return int((np.asarray(backend.neighbor_table(self.kernel_map())) >= 0).sum())
+
+    def describe(self) -> dict[str, int]:
+        return {"side": self.side, "voxels": self.voxels, "pairs": self.pairs}
 
 
 class Work(NamedTuple):

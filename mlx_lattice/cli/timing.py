@@ -14,9 +14,9 @@ import mlx.core as mx
 from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck, tiles, tuning
-from mlx_lattice.cli import _workloads
-from mlx_lattice.cli._machine import describe_machine
-from mlx_lattice.cli._workloads import Shell, Work, Workload
+from mlx_lattice.cli import workloads
+from mlx_lattice.cli.machine import describe_machine
+from mlx_lattice.cli.workloads import Shell, Work, Workload
 
 _PUBLISHED = {
     "workload": "convolution 3³",
@@ -78,14 +78,14 @@ def benchmark(side: int, quick: bool) -> Record:
     """Time every workload on the shell of this side."""
     clock, shell, results = _clock(quick), Shell(side), []
     with progress_bar(enabled=sys.stderr.isatty()) as bar:
-        task = bar.add_task("timing", total=len(_workloads.WORKLOADS), status="")
-        for workload in _workloads.WORKLOADS:
+        task = bar.add_task("timing", total=len(workloads.WORKLOADS), status="")
+        for workload in workloads.WORKLOADS:
             bar.update(task, status=workload.name)
             results.append(_compare(workload, clock, shell))
             bar.advance(task)
     return {
         "machine": describe_machine(),
-        "shell": {"side": side, "voxels": shell.voxels, "pairs": shell.pairs},
+        "shell": shell.describe(),
         "results": results,
         "published": _PUBLISHED,
         "fell_back": sorted(selfcheck.failures()),
@@ -122,7 +122,7 @@ def tune(side: int, quick: bool) -> Record:
         task = bar.add_task("tuning", total=len(tiles.CASES), status="")
         for name, case in tiles.CASES.items():
             bar.update(task, status=name)
-            work = _workloads.product(case.operation, case.channels, case.dtype, shell)
+            work = workloads.product(case.operation, case.channels, case.dtype, shell)
             time_tile = partial(_time_tile, clock, work, name)
             cases.append(_choose(name, {tile: time_tile(tile) for tile in case.candidates}))
             bar.advance(task)
@@ -130,7 +130,7 @@ def tune(side: int, quick: bool) -> Record:
     return {
         "ok": all(case["tile"] for case in cases),
         "machine": describe_machine(),
-        "shell": {"side": side, "voxels": shell.voxels, "pairs": shell.pairs},
+        "shell": shell.describe(),
         "tuned": cases,
         "path": str(path),
     }

@@ -1,4 +1,4 @@
-"""What `doctor` and `bench` share: the facts about this machine, and the route to compare with."""
+"""What `doctor` and `bench` share: the facts about this machine."""
 
 import os
 import platform

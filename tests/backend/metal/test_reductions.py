@@ -1,25 +1,15 @@
+import itertools
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice.backend import Epilogue, Segments, segments_from_table
+from mlx_lattice.backend import Segments, segments_from_table
+from mlx_lattice.backend.cases import FLOATS
 from mlx_lattice.backend.metal.route import ROUTE
-from tests.metal.cases import FLOATS, agree, floats
+from tests.backend.agreement import agree_on_case
 
 pytestmark = pytest.mark.usefixtures("shaders")
-
-
-def ragged(rng, lengths, n_rows, weighted):
-    """Segments of these lengths, with skipped entries and spare ones at the end."""
-    offsets = np.cumsum([0, *lengths])
-    sources = np.concatenate([rng.integers(-1, n_rows, offsets[-1]), [-1] * 40])
-    weights = mx.array(np.where(sources < 0, np.nan, rng.random(sources.size)), mx.float32)
-    return Segments(
-        mx.array(offsets, mx.int32),
-        mx.array(sources, mx.int32),
-        weights if weighted else None,
-        n_rows,
-    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -29,14 +19,8 @@ def ragged(rng, lengths, n_rows, weighted):
     ids=["one", "short", "long"],
 )
 def test_segments(dtype, lengths):
-    rng = np.random.default_rng(0)
-    values = floats(rng, 50, 6, dtype=dtype)
-    for weighted in (False, True):
-        segments = ragged(rng, lengths, 50, weighted)
-        for mode in ("sum", "mean", "max"):
-            largest = agree("segment_reduce", values, segments, mode)
-        for payload in (None, floats(rng, 50, 6)):
-            agree("segment_match", values, segments, largest, payload)
+    for kernel, weighted in itertools.product(("segment_reduce", "segment_match"), (False, True)):
+        agree_on_case(kernel, dtype, lengths, 6, weighted)
 
 
 def test_max_keeps_nan_and_minus_infinity():
@@ -64,16 +48,8 @@ def test_one_huge_segment_is_reduced_in_parallel(counts, monkeypatch):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("n_rows", "channels"), [(1, 1), (7, 3), (650, 18), (2, 1030)])
 def test_channels(dtype, n_rows, channels):
-    rng = np.random.default_rng(1)
-    values, cotangent, gate = (floats(rng, n_rows, channels, dtype=dtype) for _ in range(3))
-    center, scale, slope, shift = (floats(rng, channels) for _ in range(4))
-    agree("channel_affine", values, center, Epilogue(scale, shift, gate, "silu"))
-    agree("channel_affine", values, None, Epilogue(activation="relu"))
-    agree("channel_moments", values)
-    agree("channel_sums", cotangent, gate, values, center)
-    agree("channel_sums", cotangent, None, None, None)
-    agree("channel_combine", cotangent, gate, scale, values, center, slope, shift)
-    agree("channel_combine", cotangent, gate, None, None, None, None, None)
+    for kernel in ("channel_affine", "channel_moments", "channel_sums", "channel_combine"):
+        agree_on_case(kernel, dtype, n_rows, channels)
 
 
 def test_moments_far_from_zero():

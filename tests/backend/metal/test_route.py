@@ -1,68 +1,41 @@
 """The route as a whole: what it launches, and the graphs that it builds on a Mac."""
 
-import inspect
-
 import mlx.core as mx
-import numpy as np
 import pytest
 
-from metal.emulator import _trace
+from metal.emulator import trace
 from mlx_lattice import backend
-from mlx_lattice.backend import Epilogue, RowIndex, reference
+from mlx_lattice.backend import Epilogue, reference
+from mlx_lattice.backend.cases import CASES, Sample, solve
 from mlx_lattice.backend.metal import launch, selfcheck, shader
 from mlx_lattice.backend.metal.route import ROUTE
-from mlx_lattice.backend.route import Route
-from mlx_lattice.backend.structures import NeighborSearch
-from tests.metal.cases import cloud, cube, floats, packed, searched, submanifold
 
-KERNELS = [
-    name
-    for name, member in vars(Route).items()
-    if inspect.isfunction(member) and name != "describe"
-]
+KERNELS = [*CASES, "prepare"]
+# Variants that the cases' own sizes do not reach.
+OTHER_SIZES = {
+    "unique_rows": [(30, 3)],
+    "lookup_rows": [(30, 3)],
+    "search_table": [(30, 3)],
+    "count_neighbors": [(30, 3)],
+    "nearest_neighbors": [(30, 3)],
+    "gather_gemm": [
+        (30, (8,), 3, (9,), False, mx.float32),
+        (30, (3,), 20, (9,), False, mx.float32),
+        (30, (4,), 3, (9,), True, mx.float32),
+        (30, (8, 1), 3, (None,), True, mx.float32),
+    ],
+    "weight_gradient": [(30, 8, 8), (1, 3, 8)],
+}
 
 
 def use_every_kernel(dtype):
     """Yield each kernel's name after calling it."""
-    rng = np.random.default_rng(0)
-    rows = cloud(rng, 30, 2)
-    index, vector = RowIndex(rows), floats(rng, 8)
-    kernel_map, feats = submanifold(rows), floats(rng, 30, 8, dtype=dtype)
-    long = backend.Segments(
-        mx.array([0, 400]), mx.array(rng.integers(0, 30, 400), mx.int32), None, 30
-    )
-    search = NeighborSearch(index, index, 2, 1)
-    calls = [
-        ("unique_rows", rows, None),
-        ("lookup_rows", index, rows[:1]),
-        ("count_distinct", index),
-        ("coarsen", index, (2, 2)),
-        ("search_table", kernel_map),
-        ("neighbor_table", searched(index, index, cube(2, 2), 2).T),
-        ("prepare", kernel_map),
-        ("group_by", rows[:, 0], 2),
-        ("count_entries", rows),
-        ("list_entries", mx.abs(rows), mx.arange(0, 93, 3), 90),
-        ("count_neighbors", search),
-        ("nearest_neighbors", search, mx.arange(31), 30),
-        ("gather_gemm", [feats], floats(rng, 3, 9, 8), kernel_map, Epilogue(shift=vector[:3])),
-        ("gather_gemm", [feats[:, :3]], floats(rng, 20, 9, 3), kernel_map, Epilogue()),
-        ("gather_gemm", [feats[:, :4]], packed(rng, (3, 9, 4), 8), kernel_map, Epilogue()),
-        ("gather_gemm", [feats, feats[:, :1]], packed(rng, (3, 1, 9), 4), None, Epilogue()),
-        ("weight_gradient", feats, feats, kernel_map),
-        ("weight_gradient", feats[:1, :3], feats[:1], None),
-        ("depthwise", feats, feats[:9], kernel_map, None),
-        ("depthwise_weight_gradient", feats, feats, kernel_map),
-        ("segment_reduce", feats, long, "max"),
-        ("segment_match", feats, long, feats[:1], None),
-        ("channel_affine", feats, vector, Epilogue()),
-        ("channel_moments", feats),
-        ("channel_sums", feats, None, None, None),
-        ("channel_combine", feats, feats, None, None, None, None, None),
-    ]
-    for name, *arguments in calls:
-        mx.eval(getattr(ROUTE, name)(*arguments))
-        yield name
+    for kernel, case in CASES.items():
+        for sizes in (*case.sizes, *OTHER_SIZES.get(kernel, ())):
+            solve(getattr(ROUTE, kernel), kernel, dtype, *sizes)
+        yield kernel
+    mx.eval(ROUTE.prepare(Sample().kernel_map("submanifold", 30)))
+    yield "prepare"
 
 
 def test_every_kernel_is_a_shader_and_never_the_reference(counts, monkeypatch):
@@ -116,8 +89,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms_accept_the_lazy_kernels_of_a_mac(counts, transform, monkeypatch):
     """The emulator runs a launch at once, which would hide a kernel node that has no derivative."""
-    rng = np.random.default_rng(0)
-    kernel_map, weight = submanifold(cloud(rng, 30, 1)), floats(rng, 8, 3, 8)
+    sample = Sample()
+    kernel_map, weight = sample.kernel_map("submanifold", 30, 1), sample.floats(8, 3, 8)
     pools = backend.segments_from_map(kernel_map)
     mx.eval(backend.prepare(kernel_map), backend.transposed(backend.transposed(pools)).sources)
 
@@ -128,5 +101,25 @@ def test_transforms_accept_the_lazy_kernels_of_a_mac(counts, transform, monkeypa
 
     mx.enable_compile()
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "_runner", lambda kernel, **a: _trace.lazy_outputs(kernel, a))
-        assert TRANSFORMS[transform](network, floats(rng, 30, 8)).shape == (30, 8)
+        patch.setattr(launch, "_runner", lambda kernel, **a: trace.lazy_outputs(kernel, a))
+        assert TRANSFORMS[transform](network, sample.floats(30, 8)).shape == (30, 8)
+
+
+def test_offsets_do_not_wrap_at_32_bits(shaders):
+    kernel = mx.fast.metal_kernel(
+        name="far_offset",
+        input_names=["place"],
+        output_names=["out"],
+        header=(shader.FOLDER / "common.h").read_text(encoding="utf-8"),
+        source="out[thread_position_in_grid.x] = offset_of(place[0], place[1], place[2]);",
+    )
+    (offset,) = launch.launch(
+        kernel,
+        inputs=[mx.array([2**31 - 1, 256, 255])],
+        template=[],
+        grid=(1, 1, 1),
+        threadgroup=(1, 1, 1),
+        output_shapes=[(1,)],
+        output_dtypes=[mx.int64],
+    )
+    assert offset.item() == 2**39 - 1

@@ -7,18 +7,19 @@ import pytest
 from benchmarks import metal_counts
 from metal.emulator import emulated
 from mlx_lattice.backend import NO_EPILOGUE, KernelMap, TableLinks, segments_from_table
+from mlx_lattice.backend.cases import Sample
 from mlx_lattice.backend.metal.route import ROUTE
+from mlx_lattice.cli.workloads import Shell
 from mlx_lattice.models import MinkUNet18
-from tests.metal.cases import floats
 
 
 @pytest.mark.parametrize(("c_in", "c_out"), [(32, 32), (40, 96), (64, 64)])
 def test_the_formula_matches_the_emulators_counters(counts, c_in, c_out):
-    rng = np.random.default_rng(0)
-    kernel_map = metal_counts.cube_map(metal_counts.shell(7))
+    sample = Sample()
+    kernel_map = Shell(7).kernel_map()
     predicted = metal_counts.predicted_work(kernel_map, c_in, c_out, mx.float16)
-    feats = floats(rng, kernel_map.n_in, c_in, dtype=mx.float16)
-    weight = floats(rng, c_out, 27, c_in, dtype=mx.float16)
+    feats = sample.floats(kernel_map.n_in, c_in, dtype=mx.float16)
+    weight = sample.floats(c_out, 27, c_in, dtype=mx.float16)
     with emulated(checked=False) as counted:
         ROUTE.gather_gemm([feats], weight, kernel_map, NO_EPILOGUE)
     assert (counted.launches, counted.mmas) == (1, predicted.mmas)
@@ -27,7 +28,7 @@ def test_the_formula_matches_the_emulators_counters(counts, c_in, c_out):
 
 def test_little_work_is_wasted_on_the_shell(counts):
     with emulated(checked=False):
-        kernel_map = metal_counts.cube_map(metal_counts.shell())
+        kernel_map = Shell(128).kernel_map()
         work = metal_counts.predicted_work(kernel_map, 256, 256, mx.float16)
     assert (kernel_map.n_out, work.useful_multiply_adds) == (64_160, 831_680 * 256**2)
     assert work.issued_over_useful <= metal_counts.MAX_ISSUED_OVER_USEFUL["shell"]
@@ -36,7 +37,7 @@ def test_little_work_is_wasted_on_the_shell(counts):
 def test_minkunet18_launches_once_per_layer_and_waits_five_times(counts):
     # Narrow, but with every layer of the published network.
     network = MinkUNet18(4, 20, planes=(8, 12, 16, 20, 20, 16, 12, 12), stem_channels=8)
-    launches, waits = metal_counts.count_pass(network, metal_counts.shell(4) * 3, train=False)
+    launches, waits = metal_counts.count_pass(network, Shell(4).coords * 3, train=False)
     assert launches["gather_gemm"] == 49
     assert not any(name.startswith("channel") for name in launches)
     assert 0 < waits <= metal_counts.MAX_READ_BACKS
@@ -46,7 +47,7 @@ def test_minkunet18_launches_once_per_layer_and_waits_five_times(counts):
 def test_offsets_past_two_to_the_31_elements(counts):
     """Takes 4.4 GB for the features, and as much again to make them."""
     n_rows, channels = 2**23 + 2, 256
-    last = floats(np.random.default_rng(0), 2, channels, dtype=mx.float16)
+    last = Sample().floats(2, channels, dtype=mx.float16)
     feats = mx.pad(last, ((n_rows - 2, 0), (0, 0)))
     table = mx.array([[n_rows - 2], [n_rows - 1]], mx.int32)
     kernel_map = KernelMap(TableLinks(table), n_rows, 2, 1, False)

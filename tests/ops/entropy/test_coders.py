@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mlx_lattice.ops import entropy
-from tests.entropy import oracle
+from tests.ops.entropy import oracle
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "entropy"
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "entropy"
 PROB = [[0.4, 0.3, 0.2, 0.1], [0.1, 0.2, 0.3, 0.4], [0.25] * 4]
 
 each_coder = pytest.mark.parametrize("coder", ["range", "rans"])

@@ -7,7 +7,7 @@ import pytest
 from mlx_lattice import SparseTensor, ops
 from mlx_lattice.backend import using_route
 from mlx_lattice.backend.cpu.route import ROUTE
-from tests.backend.test_routes import cloud, host, ints, normal
+from tests.backend.definitions import cloud, host, ints, normal
 
 CHANNELS = 18
 OPERATIONS = {
@@ -46,7 +46,7 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_values_and_every_derivative(monkeypatch, calls, name):
+def test_values_and_every_derivative(calls, name):
     rng = np.random.default_rng(0)
     x = SparseTensor(ints(cloud(rng, 40)), 2 * normal(rng, 40, CHANNELS) + 1)
     weight, direction = normal(rng, CHANNELS), normal(rng, 40, CHANNELS)
@@ -69,7 +69,7 @@ def test_values_and_every_derivative(monkeypatch, calls, name):
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "leaky_relu", "gelu", "gelu_tanh", "gelu_fast"])
-def test_activations_far_from_zero_and_of_nan(monkeypatch, name):
+def test_activations_far_from_zero_and_of_nan(name):
     values = mx.array([[*np.linspace(-12, 12, 97), -1e4, -90, 90, 1e4, 1e10, np.nan]], mx.float32)
     x = SparseTensor(mx.zeros((1, 4), mx.int32), values)
     for ours, composed in on_both_routes(lambda: [OPERATIONS[name](x, None).feats]):

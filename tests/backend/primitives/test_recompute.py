@@ -11,7 +11,7 @@ from mlx_lattice import SparseTensor, backend, nn
 from mlx_lattice.backend import NO_EPILOGUE
 from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.models import MinkUNet
-from tests.backend.test_routes import cloud, ints, normal
+from tests.backend.definitions import cloud, ints, normal
 
 
 def training_problem(rows, channels):

@@ -3,14 +3,14 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue, reference, using_route
+from mlx_lattice.backend.cases import FLOATS, Sample
 from mlx_lattice.backend.metal import selfcheck, shader
 from mlx_lattice.backend.metal.selfcheck import ShaderWarning
-from tests.metal.cases import FLOATS, assert_close, cloud, floats, submanifold
+from tests.backend.agreement import assert_close
 
 WRONG = ("gemm.metal", "fragment_of<O>(feats[1][step],", "fragment_of<O>(feats[0][step],")
 REFUSED = ("gemm.metal", "const bool active =", "const bool active = undeclared +")
@@ -45,9 +45,9 @@ def edit(tmp_path, monkeypatch):
 
 def convolution(dtype=mx.float32):
     """A function, its input, and what the reference makes of that."""
-    rng = np.random.default_rng(0)
-    kernel_map = submanifold(cloud(rng, 30, 1))
-    feats, weight = floats(rng, 30, 8, dtype=dtype), floats(rng, 8, 3, 8, dtype=dtype)
+    sample = Sample()
+    kernel_map = sample.kernel_map("submanifold", 30, 1)
+    feats, weight = sample.floats(30, 8, dtype=dtype), sample.floats(8, 3, 8, dtype=dtype)
     with mx.stream(mx.cpu):
         expected = reference.ROUTE.gather_gemm([feats], weight, kernel_map, Epilogue())
     return lambda x: backend.gather_gemm([x], weight, kernel_map), feats, expected
@@ -126,6 +126,14 @@ def test_first_use_while_mx_compile_traces(edit):
         result = mx.compile(function)(feats)
     assert traced == [True] and len(caught) == 1
     assert_close(result, expected, slack=50)
+
+
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_a_check_can_read_a_count_back_while_mlx_traces(transform):
+    index = backend.RowIndex(Sample().cloud(20))
+    mx.enable_compile()
+    transform(lambda x: x + backend.coarsen(index, (2, 2, 2)).count)(mx.ones(2))
+    assert not selfcheck.failures()
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import pytest
 
 from mlx_lattice.backend.metal import selfcheck, shader, tuning
 from mlx_lattice.cli import main
-from tests.metal.conftest import device  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,11 @@ import pytest
 
 from mlx_lattice import backend, backend_info
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue, KernelMap, ParentLinks, RowIndex
+from mlx_lattice.backend.cases import FLOATS
 from mlx_lattice.backend.cpu import extension
 from mlx_lattice.backend.cpu.extension import native
 from mlx_lattice.backend.cpu.route import ROUTE
-from tests.backend.test_routes import (
-    DTYPES,
+from tests.backend.definitions import (
     assert_close,
     cloud,
     convolved,
@@ -31,18 +31,13 @@ from tests.backend.test_routes import (
 pytestmark = pytest.mark.usefixtures("cpu_route")
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.fixture(scope="module")
 def large():
     """A map of several blocks, and its table."""
     return make_map("uneven", np.random.default_rng(1), 4500)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("isa", native.supported_isas())
 def test_each_instruction_set_is_right_on_any_thread_count(monkeypatch, rng, large, isa, dtype):
     monkeypatch.setenv("MLX_LATTICE_ISA", isa.upper())
@@ -104,7 +99,7 @@ def test_another_mlx_is_refused_by_both_versions(monkeypatch):
 
 
 def test_the_extension_is_built_for_the_pinned_mlx():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     assert f"mlx=={native.mlx_version};" in " ".join(project["dependencies"])
 
 
