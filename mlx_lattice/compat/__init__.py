@@ -1,4 +1,4 @@
-"""Other libraries' names over our engine, for models that were written for them.
+"""Other libraries' names on MLX, for models that were written for them.
 
 Import `minkowski`, `spconv` or `torchsparse` in place of that library, and `nn` in place of
 ``torch.nn``.

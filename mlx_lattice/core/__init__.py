@@ -1,4 +1,9 @@
-"""Coordinates, relations and the tensors that carry features on them."""
+"""The types: sparse tensors, tensor fields, packed weights, coordinate managers and relations.
+
+In the shapes of this library, ``N`` counts a tensor's rows, which are its voxels, ``C`` its
+channels, ``D`` its spatial axes and ``B`` its batch items. ``P`` counts points, and ``K`` the taps
+of a kernel, which are its offsets.
+"""
 
 from mlx_lattice.core import migration as migration, pickling as pickling
 from mlx_lattice.core.coords import (

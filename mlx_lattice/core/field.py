@@ -79,18 +79,19 @@ def _own_cells(located: Located) -> tuple[Geometry, Merged]:
 
 
 class TensorField(tuple):
-    """Points with features, which go to voxels and come back. Immutable.
+    """Points at float positions, with features that can go to voxels and come back.
 
-    What is derived from the points is cached, and shared with the fields that `replace`, `slice`
-    and `interpolate` return.
+    A field is immutable. It caches the maps between its points and voxels, and shares them with the
+    fields that `replace`, `slice` and `interpolate` return.
 
     Args:
-        coords: ``(N, 1 + D)`` float32 or float64, from MLX or NumPy, the batch index first.
-        feats: ``(N, C)``.
-        voxel_size: The size of a stride-1 cell, in the units of ``coords``.
-        origin: The corner of cell 0.
-        batch_size: By default the largest batch index plus one.
-        coord_manager: The manager of the tensors that it makes; a new one by default.
+        coords: ``(P, 1 + D)`` float32 or float64 positions, from MLX or NumPy, the batch index
+            first.
+        feats: ``(P, C)`` features.
+        voxel_size: The size of a voxel at stride 1, in the units of ``coords``.
+        origin: The position of the lowest corner of voxel 0.
+        batch_size: The number of batch items. The default is the largest batch index plus one.
+        coord_manager: The manager of the tensors that the field makes. The default is a new one.
     """
 
     __slots__ = ()
@@ -133,41 +134,75 @@ class TensorField(tuple):
 
     @property
     def coords(self) -> Points:
-        """``(N, 1 + D)`` positions, the batch index first."""
+        """``(P, 1 + D)`` positions, the batch index first."""
         return frozen_points(self[0].arguments[0])
 
     @property
     def feats(self) -> mx.array:
-        """``(N, C)`` features."""
+        """``(P, C)`` features."""
         return self[1]
 
     def replace(self, *, feats: mx.array) -> TensorField:
-        """The same points with other features."""
+        """The same points with other features.
+
+        Args:
+            feats: ``(P, C')`` features, with any number of channels.
+        """
         check_feats(feats, self.feats.shape[0])
         return TensorField(self[0], feats)
 
     def sparse(self, stride: PerAxis = 1, *, reduction: Merge = "mean") -> SparseTensor:
-        """Merge the points of each cell, by ``first``, ``mean``, ``sum`` or ``max``."""
+        """Voxelise the field, by merging the features of the points in each cell.
+
+        Args:
+            stride: The size of a cell, in voxels.
+            reduction: How features merge: ``"first"``, ``"mean"``, ``"sum"`` or ``"max"``.
+
+        Returns:
+            The occupied cells, in the order in which they first occur.
+        """
         layout, merged = self[0].level(stride, _own_cells)
         return wrap(layout, merged.reduce(self.feats, reduction))
 
     def splat(self, stride: PerAxis = 1) -> SparseTensor:
-        """Spread each point over its ``2^D`` corners: the adjoint of `interpolate`."""
+        """Spread each point's features over the ``2^D`` corners around it, with linear weights.
+
+        This is the adjoint of `interpolate`.
+
+        Args:
+            stride: The size of a cell, in voxels.
+        """
         require_float(self.feats)
         layout, segments = self[0].level(stride, corner_cells)
         return wrap(layout, backend.segment_reduce(self.feats, segments))
 
     def inverse_mapping(self, x: SparseTensor) -> mx.array:
-        """``(N,)``: the row of ``x``, at any stride, whose cell holds each point; −1 if none."""
+        """Find the voxel that holds each point.
+
+        Args:
+            x: A tensor of any stride.
+
+        Returns:
+            ``(P,)`` int32 rows of ``x``, with −1 for a point that lies in none of its voxels.
+        """
         return snapshot(self[0].reader(x, linear=False).sources)
 
     def slice(self, x: SparseTensor) -> TensorField:
-        """Give each point the features of its cell in ``x``, at any stride; 0 if it has none."""
+        """Give each point the features of the voxel that holds it, or zeros if there is none.
+
+        Args:
+            x: A tensor of any stride.
+        """
         reader = self[0].reader(x, linear=False)
         return self.replace(feats=backend.gather_rows(x.feats, reader))
 
     def interpolate(self, x: SparseTensor) -> TensorField:
-        """Read ``x`` multilinearly at the points. Absent corners count as 0."""
+        """Give each point the linear interpolation of the ``2^D`` voxels around it.
+
+        Args:
+            x: A tensor of any stride. A voxel's value sits at its lowest corner, and an absent
+                voxel counts as 0.
+        """
         reader = self[0].reader(x, linear=True)
         require_float(x.feats)
         return self.replace(feats=backend.segment_reduce(x.feats, reader))

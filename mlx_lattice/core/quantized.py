@@ -31,17 +31,24 @@ def _check_packing(group_size: int, bits: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A weight as affine codes: ``value = scale * code + bias`` for each group of input channels.
+    """A weight packed to 4 or 8 bits, which convolutions and `linear` read as it is.
 
-    With ``S`` input channels after padding to whole groups, a vector has ``P = S * bits / 32``
-    words and ``G = S / group_size`` groups. Kernels read it as it is.
+    `quantize_weight` makes one. Each value is ``scale · code + bias``, with one scale and bias for
+    each group of input channels. The input channels are padded to ``S``, a whole number of groups,
+    so that they take ``P = S · bits / 32`` words and ``G = S / group_size`` groups.
 
-    Attributes:
-        weight: uint32, ``(1, C_out, P)`` for one tap and otherwise ``(K, P, C_out)``. The lowest
-            channel is in the lowest bits.
-        scales: ``(1, C_out, G)`` or ``(K, G, C_out)``.
-        biases: As ``scales``.
-        layout: The shape that it came from: ``(C_out, C_in)``, ``(K, C_in, C_out)`` or
+    Args:
+        weight: The uint32 codes, ``(1, C_out, P)`` for one tap and ``(K, P, C_out)`` for ``K``
+            taps. The lowest channel is in the lowest bits.
+        scales: Floats of shape ``(1, C_out, G)`` for one tap, and otherwise ``(K, G, C_out)``.
+        biases: Floats of the same shape and dtype as ``scales``.
+        group_size: How many input channels share a scale: 32, 64 or 128.
+        bits: Bits for each weight, 4 or 8.
+        in_channels: The number of input channels before padding, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: Three sizes whose product is ``K``.
+        layout: The shape that the weight came from: ``"linear"`` for ``(C_out, C_in)``,
+            ``"kernel_major"`` for ``(K, C_in, C_out)`` and ``"dense_5d"`` for
             ``(C_out, kx, ky, kz, C_in)``.
     """
 
@@ -146,12 +153,14 @@ def taps_of(weight: AnyWeight, spec: KernelSpec) -> Weight:
 def quantize_weight(
     weight: mx.array, *, group_size: int | None = None, bits: int = 4
 ) -> QuantizedWeight:
-    """Pack a float weight, as ``mx.quantize`` does in its affine mode.
+    """Pack a float weight to 4 or 8 bits, as ``mx.quantize`` does in its affine mode.
 
     Args:
-        weight: ``(C_out, C_in)``, ``(K, C_in, C_out)`` or ``(C_out, kx, ky, kz, C_in)``.
-        group_size: 32, 64 or 128 input channels to a scale; by default 64, or 32 if ``C_in < 64``.
-        bits: 4 or 8.
+        weight: Finite floats of shape ``(C_out, C_in)``, ``(K, C_in, C_out)`` or
+            ``(C_out, kx, ky, kz, C_in)``. Any number of channels will do.
+        group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
+            if there are fewer than 64 input channels.
+        bits: Bits for each weight, 4 or 8.
     """
     require_array(weight, "weight")
     if weight.dtype not in _FLOATS:
@@ -190,7 +199,14 @@ def quantize_weight(
 
 
 def dequantize_weight(weight: QuantizedWeight) -> mx.array:
-    """The float weight that it acts as, in its source's shape and the dtype of its scales."""
+    """Unpack a quantised weight into the float weight that it acts as.
+
+    Args:
+        weight: The packed weight.
+
+    Returns:
+        An array with the shape that was quantised, and the dtype of the scales.
+    """
     if not isinstance(weight, QuantizedWeight):
         raise ValueError(f"weight is a {type(weight).__name__}; pass a QuantizedWeight.")
     dense = packed(weight).unpack()

@@ -85,23 +85,28 @@ def _binary(name: BinaryOp, *, reflected: bool = False) -> Callable[[Any, Any], 
 
 
 class SparseTensor(tuple):
-    """Features on a set of integer coordinates. Immutable.
+    """A batch of voxels: integer coordinates, with a row of features at each.
 
-    It passes through ``mx.eval``, ``mx.compile``, ``mx.checkpoint``, pickling and copying.
-    Differentiate and vmap over its features.
+    A tensor is immutable; `replace` gives a changed one. Tensors that are made from one another
+    without a change of rows share a coordinate *identity*, and with it their cached kernel maps.
 
-    ``+`` and ``-`` work on the union of two supports; ``*``, ``&`` and ``/`` on their
-    intersection. The other operand may be a scalar.
+    Between two tensors, ``+`` and ``-`` work on the union of their voxels, and ``*`` (or ``&``) and
+    ``/`` on the intersection. The other operand may also be a scalar.
+
+    A tensor passes through ``mx.eval``, ``mx.compile``, ``mx.checkpoint``, pickling and copying.
+    ``mx.grad`` and ``mx.vmap`` take its features.
 
     Args:
-        coords: ``(N, 1 + D)`` int32 or int64, the batch index first, in units of ``stride``.
-            Active rows must be unique.
-        feats: ``(N, C)``.
-        stride: The size of a cell on each axis, in cells of the finest level.
-        coord_key: Reuse this identity, and so its cached relations.
-        coord_manager: The manager to register with; a new one by default.
-        batch_counts: Rows per batch item. Its length is the batch size, which every result keeps.
-        active_rows: ``(1,)`` int32. Rows at or past it are padding and affect nothing.
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first, already divided by
+            ``stride``. They may be negative. Rows that are not padding must be unique.
+        feats: ``(N, C)`` features.
+        stride: The size of a cell in cells of the finest level, as one int or one for each axis.
+        coord_key: The key of a set whose identity the tensor is to share. It needs
+            ``coord_manager``, and ``coords`` must be that manager's own array.
+        coord_manager: The manager to register the coordinates with. The default is a new one.
+        batch_counts: The number of rows of each batch item. Its length is the batch size, which
+            every result keeps.
+        active_rows: ``(1,)`` int32. Rows at or past this count are padding, and affect nothing.
     """
 
     # MLX's transforms rebuild it as cls(handle, feats); see `mlx_internals.Constant`.
@@ -195,17 +200,17 @@ class SparseTensor(tuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """``(N, C)``."""
+        """The shape of the features, ``(N, C)``."""
         return self.feats.shape
 
     @property
     def capacity(self) -> int:
-        """``N``, padding included."""
+        """The number of rows ``N``, padding included."""
         return self.shape[0]
 
     @property
     def channels(self) -> int:
-        """``C``."""
+        """The number of channels, ``C``."""
         return self.shape[1]
 
     @property
@@ -254,11 +259,19 @@ class SparseTensor(tuple):
         return self.decomposed_coordinates, self.decomposed_features
 
     def coordinates_at(self, batch_index: int) -> mx.array:
-        """The ``(n, D)`` coordinates of one batch item, in row order."""
+        """The ``(n, D)`` coordinates of one batch item, in row order.
+
+        Args:
+            batch_index: The item, from 0 to ``batch_size − 1``.
+        """
         return self._coordinates_of(self._rows_at(batch_index))
 
     def features_at(self, batch_index: int) -> mx.array:
-        """The ``(n, C)`` features of one batch item, in row order."""
+        """The ``(n, C)`` features of one batch item, in row order.
+
+        Args:
+            batch_index: The item, from 0 to ``batch_size − 1``.
+        """
         return backend.gather_rows(self.feats, self._rows_at(batch_index))
 
     def _rows_at(self, batch_index: int) -> mx.array:
@@ -274,7 +287,11 @@ class SparseTensor(tuple):
         return cells.astype(self.coords.dtype)
 
     def astype(self, dtype: mx.Dtype) -> SparseTensor:
-        """The same tensor with its features cast."""
+        """The same tensor with its features cast.
+
+        Args:
+            dtype: The features' new dtype.
+        """
         return cast_features(self, dtype)
 
     def replace(
@@ -284,10 +301,15 @@ class SparseTensor(tuple):
         feats: mx.array | None = None,
         stride: PerAxis | None = None,
     ) -> SparseTensor:
-        """A tensor with some parts changed. Coordinates are not rescaled by a new stride.
+        """A tensor like this one, with some parts changed.
 
-        New features alone keep the identity. Other coordinates or another stride get a key in the
-        same manager, and lose `batch_counts`.
+        New features alone keep the identity, and so the cached kernel maps. Other coordinates or
+        another stride get a new key in the same manager, and lose `batch_counts`.
+
+        Args:
+            coords: New ``(N, 1 + D)`` coordinates.
+            feats: New ``(N, C')`` features, with any number of channels.
+            stride: A new stride. The coordinates are not rescaled.
         """
         identity, feats = self._layout.identity, self.feats if feats is None else feats
         strides = identity.stride if stride is None else per_axis(stride, self.ndim, name="stride")
@@ -302,11 +324,19 @@ class SparseTensor(tuple):
         )
 
     def same_coords(self, other: SparseTensor) -> bool:
-        """Whether both have one coordinate identity. Equal values alone are not one."""
+        """Whether two tensors share a coordinate identity. Equal coordinates are not enough.
+
+        Args:
+            other: The tensor to compare with.
+        """
         return self._layout.identity is layout_of(other, "other").identity
 
     def reuse_coords_from(self, other: SparseTensor) -> SparseTensor:
-        """These features with the metadata of ``other``, which must have the same identity."""
+        """This tensor's features, with the batch counts and other metadata of another.
+
+        Args:
+            other: A tensor of the same identity.
+        """
         if not self.same_coords(other):
             raise ValueError(
                 f"coordinates must match in identity, got {self.coord_key} and {other.coord_key}; "
@@ -323,7 +353,12 @@ class SparseTensor(tuple):
     def from_components(
         cls, components: SparseTensorComponents, *, coord_manager: CoordinateManager | None = None
     ) -> SparseTensor:
-        """The inverse of `export_components`."""
+        """Build a tensor from what `export_components` returned.
+
+        Args:
+            components: The arrays and numbers of the tensor.
+            coord_manager: The manager to register the coordinates with. The default is a new one.
+        """
         return cls(
             components.coords,
             components.feats,
@@ -371,7 +406,17 @@ def layout_of(value: Any, name: str = "x") -> Layout:
 
 @dataclass(frozen=True, eq=False)
 class SparseTensorComponents:
-    """A sparse tensor as plain arrays and numbers, with no identity and no caches."""
+    """A sparse tensor as plain arrays and numbers, with no identity and no caches.
+
+    `SparseTensor.export_components` makes one, and `SparseTensor.from_components` reads it.
+
+    Args:
+        coords: ``(N, 1 + D)`` coordinates, the batch index first, already divided by ``stride``.
+        feats: ``(N, C)`` features.
+        active_rows: ``(1,)`` int32, the number of rows that are not padding.
+        stride: The size of a cell on each axis.
+        batch_counts: The number of rows of each batch item, if it is known.
+    """
 
     coords: mx.array
     feats: mx.array

@@ -9,6 +9,11 @@ Triple = tuple[int, int, int]
 
 
 def triple(value: PerAxis, *, name: str) -> Triple:
-    """``value`` as three ints in x, y, z order; ``name`` is the argument that an error blames."""
+    """Turn one int, or three, into a tuple for the x, y and z axes.
+
+    Args:
+        value: One int for all axes, or one for each.
+        name: The name by which an error refers to ``value``.
+    """
     x, y, z = per_axis(value, 3, name=name)
     return x, y, z

@@ -52,8 +52,8 @@ def validate_coords(coords: mx.array, *, name: str = "coords", ndim: int | None 
 
     Args:
         coords: The array to check.
-        name: The argument that an error blames.
-        ndim: ``D``, or None for any ``D ≥ 1``.
+        name: The name by which an error refers to it.
+        ndim: The number of spatial axes ``D``, or None to accept any.
     """
     require_array(coords, name)
     if coords.ndim != 2 or coords.shape[1] < 2 or ndim not in (None, coords.shape[1] - 1):

@@ -53,11 +53,14 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class CoordinateMapKey:
-    """Names one coordinate set of one manager, which lives as long as a key or a tensor of it.
+    """The name of one coordinate set in one `CoordinateManager`.
+
+    Get one from ``x.coord_key`` or `CoordinateManager.insert_coords`. Such a key keeps its set and
+    the set's kernel maps alive. Keys are immutable and compare by value.
 
     Args:
-        id: The set's number.
-        stride: The size of its cells on each axis.
+        id: The number of the set.
+        stride: The size of the set's cells on each axis.
         manager_id: The number of its manager.
     """
 

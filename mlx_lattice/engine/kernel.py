@@ -38,14 +38,17 @@ def _custom_offsets(region: Any, ndim: int) -> Offsets:
 
 @dataclass(frozen=True, init=False)
 class KernelSpec:
-    """A kernel's size, stride, padding and dilation on each axis, and which taps it has.
+    """The shape of a kernel: its size, stride, padding and dilation, and which taps it has.
+
+    A tap is one offset of the kernel, with one weight matrix. Each of the first four arguments is
+    one int or one for each axis, and is stored as a tuple.
 
     Args:
-        size: Taps per axis. With custom offsets it is ignored, and becomes their extent.
-        stride: Input cells per output cell.
-        padding: Shifts the window towards negative coordinates.
-        dilation: Cells between neighbouring taps.
-        ndim: The number of spatial axes.
+        size: The kernel's size. With a table of offsets it is ignored, and becomes their extent.
+        stride: The number of input cells for each output cell.
+        padding: How far the window moves towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        ndim: The number of spatial axes, ``D``.
         region: ``"cube"`` has every tap, numbered with the last axis fastest. ``"cross"`` keeps, in
             that order, the centre and the taps in line with it, and needs odd sizes. A ``(K, D)``
             table gives each tap's offset before dilation and padding, and is never centred.

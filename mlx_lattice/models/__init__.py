@@ -1,4 +1,4 @@
-"""Ready-made networks."""
+"""Ready-made networks: the MinkUNet family and its residual blocks, with random weights."""
 
 from mlx_lattice.models import blocks, minkunet
 from mlx_lattice.models.blocks import *

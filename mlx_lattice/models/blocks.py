@@ -12,7 +12,12 @@ def _submanifold(in_channels: int, out_channels: int, kernel_size: int, ndim: in
 
 
 class Unit(Module):
-    """A convolution, a batch norm and optionally a ReLU."""
+    """A convolution, followed by a batch norm and optionally a ReLU, which run fused.
+
+    Args:
+        conv: A convolution module, whose ``out_channels`` sizes the norm.
+        relu: Whether to end with a ReLU.
+    """
 
     def __init__(self, conv: Module, *, relu: bool = True) -> None:
         super().__init__()
@@ -38,13 +43,27 @@ class _Residual(Module):
 
     @ops.fused
     def __call__(self, x: SparseTensor, skip: SparseTensor | None = None) -> SparseTensor:
-        """The block of ``x``, or of ``cat([x, skip])``, which is then never copied."""
+        """Apply the block.
+
+        Args:
+            x: The input.
+            skip: A skip connection. The block then reads ``cat([x, skip])``, without copying it.
+        """
         x = x if skip is None else ops.cat([x, skip])
         return ops.relu(self._branch(x) + (self.shortcut(x) if "shortcut" in self else x))
 
 
 class BasicBlock(_Residual):
-    """Two submanifold convolutions of size 3 around a shortcut, giving ``planes`` channels."""
+    """ResNet's basic block: two submanifold convolutions of size 3, added to a shortcut.
+
+    Each convolution is followed by a batch norm. If the width changes, the shortcut is a
+    convolution of size 1 with a norm. The output has the input's voxels.
+
+    Args:
+        in_channels: The number of input channels, with those of any skip connection.
+        planes: The number of output channels.
+        ndim: The number of spatial axes, ``D``.
+    """
 
     expansion = 1
 
@@ -58,7 +77,16 @@ class BasicBlock(_Residual):
 
 
 class Bottleneck(_Residual):
-    """Convolutions of size 1, 3 and 1 around a shortcut, giving ``4 * planes`` channels."""
+    """ResNet's bottleneck block: submanifold convolutions of size 1, 3 and 1, added to a shortcut.
+
+    Each convolution is followed by a batch norm. If the width changes, the shortcut is a
+    convolution of size 1 with a norm. The output has the input's voxels.
+
+    Args:
+        in_channels: The number of input channels, with those of any skip connection.
+        planes: The width inside the block. The output has ``4 * planes`` channels.
+        ndim: The number of spatial axes, ``D``.
+    """
 
     expansion = 4
 

@@ -32,20 +32,21 @@ _BLOCKS: dict[str, Any] = {"basic": BasicBlock, "bottleneck": Bottleneck}
 
 
 class MinkUNet(Module):
-    """A sparse U-Net that gives class scores on its input's own rows.
+    """A residual sparse U-Net, which gives class scores for each voxel of its input.
 
-    A submanifold stem is followed by stages that halve the resolution, and as many that double it
-    and take in a skip connection. Norms, residuals and activations run fused.
+    A submanifold stem is followed by stages that halve the resolution, and by as many that double
+    it and take in a skip connection. The result is a tensor of ``num_classes`` logits on the
+    input's coordinates. Norms, residual sums and activations run fused.
 
     Args:
-        in_channels: Input features.
-        num_classes: Output features.
-        planes: The width of each stage, the downward ones first; an even number of them.
-        layers: Residual blocks in each stage, or in every stage.
-        block: ``basic`` or ``bottleneck``, whose output is four times as wide as its planes.
-        stem_channels: The stem's width.
-        stem_kernel_size: The stem's kernel size.
-        ndim: The number of spatial axes.
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        planes: The width of each stage, those of the encoder first. There must be an even number.
+        layers: The number of residual blocks, as one int or one for each stage.
+        block: ``"basic"``, or ``"bottleneck"``, whose output is four times as wide as its planes.
+        stem_channels: The width of the stem.
+        stem_kernel_size: The odd kernel size of the stem.
+        ndim: The number of spatial axes, ``D``.
     """
 
     def __init__(
@@ -143,90 +144,180 @@ class _Published(MinkUNet):
 
 
 class MinkUNet14(_Published):
-    """One basic block a stage."""
+    """A `MinkUNet` with one basic block in each of its eight stages.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset: ClassVar = {"layers": 1}
 
 
 class MinkUNet18(_Published):
-    """Two basic blocks a stage."""
+    """A `MinkUNet` with two basic blocks in each of its eight stages.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset: ClassVar = {"layers": 2}
 
 
 class MinkUNet34(_Published):
-    """Basic blocks, with a deeper encoder."""
+    """A `MinkUNet` with 2, 3, 4 and 6 basic blocks in the encoder, and two in each later stage.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset: ClassVar = {"layers": (2, 3, 4, 6, 2, 2, 2, 2)}
 
 
 class MinkUNet50(_Published):
-    """`MinkUNet34` with bottleneck blocks."""
+    """A `MinkUNet` with 2, 3, 4 and 6 bottleneck blocks in the encoder, and two in later stages.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset: ClassVar = {"layers": (2, 3, 4, 6, 2, 2, 2, 2), "block": "bottleneck"}
 
 
 class MinkUNet101(_Published):
-    """`MinkUNet50` with 23 blocks at the coarsest level."""
+    """A `MinkUNet` with 2, 3, 4 and 23 bottleneck blocks in the encoder, and two in later stages.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset: ClassVar = {"layers": (2, 3, 4, 23, 2, 2, 2, 2), "block": "bottleneck"}
 
 
 class MinkUNet14A(MinkUNet14):
-    """Decoder planes 128, 128, 96, 96."""
+    """A `MinkUNet14` whose decoder stages are 128, 128, 96 and 96 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet14._preset | {"planes": (32, 64, 128, 256, 128, 128, 96, 96)}
 
 
 class MinkUNet14B(MinkUNet14):
-    """Decoder planes 128, 128, 128, 128."""
+    """A `MinkUNet14` whose decoder stages are 128, 128, 128 and 128 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet14._preset | {"planes": (32, 64, 128, 256, 128, 128, 128, 128)}
 
 
 class MinkUNet14C(MinkUNet14):
-    """Decoder planes 192, 192, 128, 128."""
+    """A `MinkUNet14` whose decoder stages are 192, 192, 128 and 128 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet14._preset | {"planes": (32, 64, 128, 256, 192, 192, 128, 128)}
 
 
 class MinkUNet14D(MinkUNet14):
-    """Decoder planes 384, 384, 384, 384."""
+    """A `MinkUNet14` whose decoder stages are 384, 384, 384 and 384 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet14._preset | {"planes": (32, 64, 128, 256, 384, 384, 384, 384)}
 
 
 class MinkUNet18A(MinkUNet18):
-    """Decoder planes 128, 128, 96, 96."""
+    """A `MinkUNet18` whose decoder stages are 128, 128, 96 and 96 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet18._preset | {"planes": (32, 64, 128, 256, 128, 128, 96, 96)}
 
 
 class MinkUNet18B(MinkUNet18):
-    """Decoder planes 128, 128, 128, 128."""
+    """A `MinkUNet18` whose decoder stages are 128, 128, 128 and 128 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet18._preset | {"planes": (32, 64, 128, 256, 128, 128, 128, 128)}
 
 
 class MinkUNet18D(MinkUNet18):
-    """Decoder planes 384, 384, 384, 384."""
+    """A `MinkUNet18` whose decoder stages are 384, 384, 384 and 384 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet18._preset | {"planes": (32, 64, 128, 256, 384, 384, 384, 384)}
 
 
 class MinkUNet34A(MinkUNet34):
-    """Decoder planes 256, 128, 64, 64."""
+    """A `MinkUNet34` whose decoder stages are 256, 128, 64 and 64 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet34._preset | {"planes": (32, 64, 128, 256, 256, 128, 64, 64)}
 
 
 class MinkUNet34B(MinkUNet34):
-    """Decoder planes 256, 128, 64, 32."""
+    """A `MinkUNet34` whose decoder stages are 256, 128, 64 and 32 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet34._preset | {"planes": (32, 64, 128, 256, 256, 128, 64, 32)}
 
 
 class MinkUNet34C(MinkUNet34):
-    """Decoder planes 256, 128, 96, 96."""
+    """A `MinkUNet34` whose decoder stages are 256, 128, 96 and 96 channels wide.
+
+    Args:
+        in_channels: The number of input channels.
+        num_classes: The number of scores for each voxel.
+        **options: Other arguments of `MinkUNet`, which override this size's.
+    """
 
     _preset = MinkUNet34._preset | {"planes": (32, 64, 128, 256, 256, 128, 96, 96)}

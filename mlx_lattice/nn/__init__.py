@@ -1,4 +1,9 @@
-"""``mlx.nn`` modules over sparse tensors."""
+"""``mlx.nn`` modules for sparse tensors: convolutions, pooling, norms, activations and attention.
+
+They train, freeze, save and quantise like any MLX module. Each casts its parameters to the dtype of
+the features, so float32 parameters with float16 features give mixed precision. A size, stride,
+padding or dilation is one int or one for each axis.
+"""
 
 from mlx_lattice.nn import (
     attention,

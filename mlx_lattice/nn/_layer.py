@@ -87,6 +87,13 @@ class Forward(Layer):
     _family = "forward"
 
     def __call__(self, x: SparseTensor, *, coordinates: Target | None = None) -> SparseTensor:
+        """Convolve.
+
+        Args:
+            x: A sparse tensor with ``in_channels`` channels.
+            coordinates: The output voxels, if you want to choose them: a tensor, a key or a
+                coordinate array, at the output's stride.
+        """
         return self._convolve(x, coordinates)
 
 
@@ -101,6 +108,13 @@ class Transposed(Layer):
     _family = "transposed"
 
     def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        """Upsample.
+
+        Args:
+            x: A sparse tensor with ``in_channels`` channels.
+            coordinates: The output voxels, if you want to choose them: a tensor, a key or a
+                coordinate array, at the output's stride.
+        """
         return self._convolve(x, coordinates)
 
 
@@ -108,4 +122,11 @@ class Generative(Layer):
     _family = "generative"
 
     def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        """Upsample.
+
+        Args:
+            x: A sparse tensor with ``in_channels`` channels.
+            coordinates: The output voxels, if you want to choose them: a tensor, a key or a
+                coordinate array, at the output's stride.
+        """
         return self._convolve(x, coordinates)

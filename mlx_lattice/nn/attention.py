@@ -12,7 +12,14 @@ __all__ = ["CrossAttention", "RotaryEmbedding", "SelfAttention", "SinusoidalEmbe
 
 
 class RotaryEmbedding(Module):
-    """`rotary_embedding` as a module."""
+    """Rotates queries or keys by their coordinates, so that attention sees relative positions.
+
+    It has no parameters. `mlx_lattice.ops.rotary_embedding` gives the angles.
+
+    Args:
+        num_heads: The number of heads. Each needs at least two channels for each spatial axis.
+        base: The frequencies fall from 1 towards ``1 / base`` radians a cell.
+    """
 
     def __init__(self, num_heads: int = 1, *, base: float = 1e4) -> None:
         super().__init__()
@@ -23,7 +30,14 @@ class RotaryEmbedding(Module):
 
 
 class SinusoidalEmbedding(Module):
-    """Adds `sinusoidal_embedding` to the features."""
+    """Adds sines and cosines of each voxel's coordinates to its features.
+
+    It has no parameters, and needs at least two channels for each spatial axis.
+    `mlx_lattice.ops.sinusoidal_embedding` gives their order.
+
+    Args:
+        base: The frequencies fall from 1 towards ``1 / base`` radians a cell.
+    """
 
     def __init__(self, *, base: float = 1e4) -> None:
         super().__init__()
@@ -43,15 +57,19 @@ class _Projections(Module):
 
 
 class SelfAttention(_Projections):
-    """`sparse_attention` of a tensor to itself, between linear projections.
+    """Multi-head attention among the voxels of each batch item, or of each window in it.
+
+    The result has the input's coordinates, and memory is linear in the number of voxels. The
+    projections are named as in ``mlx.nn.MultiHeadAttention``.
 
     Args:
-        dims: Channels in and out.
-        num_heads: It must divide ``dims``.
-        window_size: Attend within windows of this many cells; by default within each batch item.
-        shift: Moves the windows.
-        rotary: Apply `rotary_embedding` to queries and keys.
-        bias: Whether the projections have one.
+        dims: The number of input and output channels.
+        num_heads: The number of heads. It must divide ``dims``.
+        window_size: Attend only within windows of this many cells. Two voxels meet when
+            ``floor((coords + shift) / window_size)`` is equal.
+        shift: Moves the windows. Alternate between 0 and ``window_size // 2`` to connect them.
+        rotary: Whether to apply a `RotaryEmbedding` to the queries and keys.
+        bias: Whether the four projections have a bias.
     """
 
     def __init__(
@@ -84,16 +102,16 @@ class SelfAttention(_Projections):
 
 
 class CrossAttention(_Projections):
-    """`cross_attention` between linear projections.
+    """Multi-head attention from each voxel to the tokens of its batch item, such as a text's.
 
-    Call it with a tensor, ``(B, T, token_dims)`` tokens and, if some of those are padding, a
-    ``(B, T)`` mask that is true on the others.
+    Call it as ``layer(x, tokens, mask)``. The result has the coordinates of ``x``. The projections
+    are named as in ``mlx.nn.MultiHeadAttention``.
 
     Args:
-        dims: Channels in and out.
-        num_heads: It must divide ``dims``.
-        token_dims: Channels of the tokens; ``dims`` by default.
-        bias: Whether the projections have one.
+        dims: The number of input and output channels.
+        num_heads: The number of heads. It must divide ``dims``.
+        token_dims: The number of channels of a token. The default is ``dims``.
+        bias: Whether the four projections have a bias.
     """
 
     def __init__(
@@ -104,6 +122,13 @@ class CrossAttention(_Projections):
     def __call__(
         self, x: SparseTensor, tokens: mx.array, mask: mx.array | None = None
     ) -> SparseTensor:
+        """Attend.
+
+        Args:
+            x: A sparse tensor with ``dims`` channels and ``B`` batch items.
+            tokens: A ``(B, T, token_dims)`` array.
+            mask: ``(B, T)`` bool, true on the tokens that count. The default is all.
+        """
         query = self.query_proj(x)
         require_array(tokens, "tokens")
         if tokens.ndim != 3:

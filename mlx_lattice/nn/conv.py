@@ -30,9 +30,17 @@ class _Float(Layer):
         mode: str = "affine",
         quantize_input: bool = False,
     ) -> Layer:
-        """The quantised layer, of 4 bits by default; ``mlx.nn.quantize`` calls this.
+        """Make the quantised form of this layer. ``mlx.nn.quantize`` calls this.
 
-        A depthwise layer returns itself: with one input channel to a group, packing would grow it.
+        A depthwise layer returns itself, because packing groups of one channel would make it
+        larger.
+
+        Args:
+            group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or
+                32 if there are fewer than 64 input channels.
+            bits: Bits for each weight, 4 or 8. The default is 4.
+            mode: It must be ``"affine"``.
+            quantize_input: It must be false, since activations stay float.
         """
         require_affine(mode, quantize_input)
         if self.groups > 1 and self.groups == self.in_channels:
@@ -41,11 +49,30 @@ class _Float(Layer):
 
 
 class ConvNd(_Float, Forward):
-    """`conv_nd` as a module, for ``ndim`` spatial axes.
+    """A sparse convolution in any dimension, which may also downsample.
+
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
+    where ``c`` centres an odd size and is 0 for an even one. The result has a new coordinate
+    identity even at stride 1, unless the kernel is pointwise.
 
     ``weight`` is ``(C_out, k₁, …, k_D, C_in / groups)``, or ``(K, C_in / groups, C_out)`` for a
-    cross or custom region. Parameters are cast to the features' dtype at each call, which gives
-    mixed precision.
+    cross or a table of offsets. Call it as ``layer(x, coordinates=...)`` to choose the output
+    voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        ndim: The number of spatial axes, ``D``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
     """
 
     def __init__(
@@ -69,7 +96,24 @@ class ConvNd(_Float, Forward):
 
 
 class SubmConvNd(_Float, Submanifold):
-    """`subm_conv_nd` as a module, for ``ndim`` spatial axes."""
+    """A submanifold convolution in any dimension, whose output has the input's voxels.
+
+    The kernel is centred on each voxel, and absent neighbours count as 0. Layers of one size and
+    dilation on the same voxels share one cached kernel map.
+
+    ``weight`` is ``(C_out, k₁, …, k_D, C_in / groups)``, or ``(K, C_in / groups, C_out)`` for a
+    cross or a table of offsets.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        ndim: The number of spatial axes, ``D``.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+    """
 
     def __init__(
         self,
@@ -89,7 +133,29 @@ class SubmConvNd(_Float, Submanifold):
 
 
 class ConvTransposeNd(_Float, Transposed):
-    """`conv_transpose_nd` as a module, for ``ndim`` spatial axes."""
+    """A transposed convolution in any dimension, which upsamples.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t·dilation − padding``. If
+    the input was downsampled by this stride, the result returns to the voxels from before that,
+    like spconv's inverse convolution. Otherwise it has every cell that the kernel reaches.
+
+    ``weight`` is ``(C_out, k₁, …, k_D, C_in / groups)``, or ``(K, C_in / groups, C_out)`` for a
+    cross or a table of offsets. Call it as ``layer(x, coordinates=...)`` to choose the output
+    voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        ndim: The number of spatial axes, ``D``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+    """
 
     def __init__(
         self,
@@ -112,7 +178,25 @@ class ConvTransposeNd(_Float, Transposed):
 
 
 class GenerativeConvTransposeNd(_Float, Generative):
-    """`generative_conv_transpose_nd` as a module, for ``ndim`` spatial axes."""
+    """A transposed convolution in any dimension, which upsamples onto new voxels.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t``. The result has every
+    cell that the kernel reaches, in the order in which they are first reached.
+
+    ``weight`` is ``(C_out, k₁, …, k_D, C_in / groups)``, or ``(K, C_in / groups, C_out)`` for a
+    cross or a table of offsets. Call it as ``layer(x, coordinates=...)`` to choose the output
+    voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        ndim: The number of spatial axes, ``D``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+    """
 
     def __init__(
         self,
@@ -132,7 +216,28 @@ class GenerativeConvTransposeNd(_Float, Generative):
 
 
 class Conv3d(ConvNd):
-    """`conv3d` as a module."""
+    """A 3-D sparse convolution, which may also downsample.
+
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
+    where ``c`` centres an odd size and is 0 for an even one. The result has a new coordinate
+    identity even at stride 1, unless the kernel is pointwise.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``. Call it as ``layer(x, coordinates=...)``
+    to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -153,7 +258,21 @@ class Conv3d(ConvNd):
 
 
 class SubmConv3d(SubmConvNd):
-    """`subm_conv3d` as a module."""
+    """A 3-D submanifold convolution, whose output has the input's voxels.
+
+    The kernel is centred on each voxel, and absent neighbours count as 0. Layers of one size and
+    dilation on the same voxels share one cached kernel map.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -171,7 +290,26 @@ class SubmConv3d(SubmConvNd):
 
 
 class ConvTranspose3d(ConvTransposeNd):
-    """`conv_transpose3d` as a module."""
+    """A 3-D transposed convolution, which upsamples.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t·dilation − padding``. If
+    the input was downsampled by this stride, the result returns to the voxels from before that,
+    like spconv's inverse convolution. Otherwise it has every cell that the kernel reaches.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``. Call it as ``layer(x, coordinates=...)``
+    to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -192,7 +330,22 @@ class ConvTranspose3d(ConvTransposeNd):
 
 
 class GenerativeConvTranspose3d(GenerativeConvTransposeNd):
-    """`generative_conv_transpose3d` as a module."""
+    """A 3-D transposed convolution, which upsamples onto new voxels.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t``. The result has every
+    cell that the kernel reaches, in the order in which they are first reached.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``. Call it as ``layer(x, coordinates=...)``
+    to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -210,7 +363,22 @@ class GenerativeConvTranspose3d(GenerativeConvTransposeNd):
 
 
 class NormalizedSubmConv3d(SubmConv3d):
-    """`normalized_subm_conv3d` as a module."""
+    """A `SubmConv3d` that is normalised by the weights that each output used.
+
+    Before the bias is added, each output is divided by ``sqrt(Σ W² + eps)``, summed over the input
+    channels and over the taps that found a voxel. A pointwise kernel is not normalised.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        eps: Added to the sum under the square root.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -229,7 +397,26 @@ class NormalizedSubmConv3d(SubmConv3d):
 
 
 class NormalizedConvTranspose3d(ConvTranspose3d):
-    """`normalized_conv_transpose3d` as a module."""
+    """A `ConvTranspose3d` that is normalised by the weights that each output used.
+
+    Before the bias is added, each output is divided by ``sqrt(Σ W² + eps)``, summed over the input
+    channels and over the taps that found a voxel.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``. Call it as ``layer(x, coordinates=...)``
+    to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        eps: Added to the sum under the square root.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -251,7 +438,23 @@ class NormalizedConvTranspose3d(ConvTranspose3d):
 
 
 class NormalizedGenerativeConvTranspose3d(GenerativeConvTranspose3d):
-    """`normalized_generative_conv_transpose3d` as a module."""
+    """A `GenerativeConvTranspose3d` that is normalised by the weights that each output used.
+
+    Before the bias is added, each output is divided by ``sqrt(Σ W² + eps)``, summed over the input
+    channels and over the taps that found a voxel.
+
+    ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``. Call it as ``layer(x, coordinates=...)``
+    to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        eps: Added to the sum under the square root.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,

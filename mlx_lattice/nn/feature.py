@@ -40,7 +40,16 @@ __all__ = [
 
 
 class Linear(Versioned, mlx.nn.Linear):
-    """`linear` as a module."""
+    """A linear layer that mixes the channels of each voxel: ``feats @ weight.T + bias``.
+
+    ``weight`` is ``(C_out, C_in)``. It takes a sparse tensor or a plain ``(N, C)`` array, and
+    returns the same kind.
+
+    Args:
+        input_dims: The number of input channels, ``C_in``.
+        output_dims: The number of output channels, ``C_out``.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+    """
 
     def __call__(self, x: Any) -> Any:
         return project(x, self.weight, self.get("bias"))
@@ -52,16 +61,35 @@ class Linear(Versioned, mlx.nn.Linear):
         mode: str = "affine",
         quantize_input: bool = False,
     ) -> QuantizedLinear:
-        """The quantised layer, of 4 bits by default; ``mlx.nn.quantize`` calls this."""
+        """Make the quantised form of this layer. ``mlx.nn.quantize`` calls this.
+
+        Args:
+            group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or
+                32 if there are fewer than 64 input channels.
+            bits: Bits for each weight, 4 or 8. The default is 4.
+            mode: It must be ``"affine"``.
+            quantize_input: It must be false, since activations stay float.
+        """
         require_affine(mode, quantize_input)
         return QuantizedLinear.from_linear(self, group_size, 4 if bits is None else bits)
 
 
 class BatchNorm(Versioned, mlx.nn.BatchNorm):
-    """`batch_norm` as a module.
+    """Batch normalisation of each channel, over all the voxels of the batch.
 
-    Training uses the statistics of the active rows, and moves the running ones towards them, with
-    the biased variance. A tensor with no rows leaves them alone.
+    Training uses the batch's mean and biased variance, padding excluded, and moves the running
+    statistics towards them. A tensor with no voxels leaves those alone. Evaluation uses the running
+    statistics.
+
+    It takes a sparse tensor or a plain ``(N, C)`` array, and returns the same kind.
+
+    Args:
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance.
+        momentum: The share of each batch in the running statistics.
+        affine: Whether to learn a ``(C,)`` scale and shift, named ``weight`` and ``bias``.
+        track_running_stats: Whether to keep ``running_mean`` and ``running_var``. Without them,
+            evaluation uses the batch's own statistics too.
     """
 
     def __call__(self, x: Any) -> Any:
@@ -107,12 +135,21 @@ class BatchNorm(Versioned, mlx.nn.BatchNorm):
 
 
 class SyncBatchNorm(BatchNorm):
-    """`BatchNorm` over the rows of all ranks of ``mx.distributed``, some of which may have none.
+    """Batch normalisation over the voxels of all ranks of ``mx.distributed``.
 
-    In training, every rank must call it, and take gradients through it, equally often.
+    In training, every rank must call it, and take gradients through it, equally often. A rank may
+    have no voxels. In evaluation it is a plain `BatchNorm`.
+
+    Args:
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance.
+        momentum: The share of each batch in the running statistics.
+        affine: Whether to learn a ``(C,)`` scale and shift, named ``weight`` and ``bias``.
+        track_running_stats: Whether to keep ``running_mean`` and ``running_var``. Without them,
+            evaluation uses the batch's own statistics too.
 
     Attributes:
-        group: The ranks; by default all of them.
+        group: The ``mx.distributed`` group. None, the default, means all ranks.
     """
 
     group: Any = None
@@ -122,7 +159,12 @@ class SyncBatchNorm(BatchNorm):
 
     @classmethod
     def convert(cls, model: mlx.nn.Module, group: Any = None) -> mlx.nn.Module:
-        """Synchronise each `BatchNorm` of ``model`` in place, keeping its parameters and keys."""
+        """Synchronise each `BatchNorm` of a model in place, keeping its parameters and their names.
+
+        Args:
+            model: The model, which is also returned.
+            group: The ``mx.distributed`` group. The default is all ranks.
+        """
         for module in model.modules():
             if type(module) in (BatchNorm, cls):
                 module.__class__ = cls
@@ -131,14 +173,31 @@ class SyncBatchNorm(BatchNorm):
 
 
 class LayerNorm(Versioned, mlx.nn.LayerNorm):
-    """`layer_norm` as a module."""
+    """Layer normalisation, which gives each voxel mean 0 and variance 1 over its channels.
+
+    It takes a sparse tensor or a plain ``(N, C)`` array, and returns the same kind.
+
+    Args:
+        dims: The number of channels, ``C``.
+        eps: Added to the variance.
+        affine: Whether to learn a ``(C,)`` scale, named ``weight``.
+        bias: Whether to learn a ``(C,)`` shift too, if ``affine``.
+    """
 
     def __call__(self, x: Any) -> Any:
         return layer_norm_either(x, self.get("weight"), self.get("bias"), self.eps)
 
 
 class RMSNorm(Versioned, mlx.nn.RMSNorm):
-    """`rms_norm` as a module."""
+    """Divides each voxel's features by their root mean square, and scales them by ``weight``.
+
+    ``weight`` is ``(C,)``. It takes a sparse tensor or a plain ``(N, C)`` array, and returns the
+    same kind.
+
+    Args:
+        dims: The number of channels, ``C``.
+        eps: Added to the mean square.
+    """
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, mx.array):
@@ -147,7 +206,16 @@ class RMSNorm(Versioned, mlx.nn.RMSNorm):
 
 
 class GroupNorm(Module):
-    """`group_norm` as a module. Groups are runs of consecutive channels, as in PyTorch."""
+    """Group normalisation, over all the voxels of each batch item.
+
+    A group is a run of consecutive channels, as in PyTorch.
+
+    Args:
+        num_groups: The number of groups. It must divide ``dims``.
+        dims: The number of channels, ``C``.
+        eps: Added to the variance.
+        affine: Whether to learn a ``(C,)`` scale and shift, named ``weight`` and ``bias``.
+    """
 
     def __init__(self, num_groups: int, dims: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__()
@@ -165,63 +233,103 @@ class GroupNorm(Module):
 
 
 class InstanceNorm(GroupNorm):
-    """`instance_norm` as a module. As in ``mlx.nn``, it has no parameters unless ``affine``."""
+    """Instance normalisation of each channel, over the voxels of each batch item.
+
+    Args:
+        dims: The number of channels, ``C``.
+        eps: Added to the variance.
+        affine: Whether to learn a ``(C,)`` scale and shift, named ``weight`` and ``bias``.
+    """
 
     def __init__(self, dims: int, eps: float = 1e-5, affine: bool = False) -> None:
         super().__init__(dims, dims, eps, affine)
 
 
 class ReLU(Versioned, mlx.nn.ReLU):
-    """`relu` as a module."""
+    """Applies ``max(v, 0)`` to each feature ``v``.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "relu")
 
 
 class Sigmoid(Versioned, mlx.nn.Sigmoid):
-    """`sigmoid` as a module."""
+    """Applies ``1 / (1 + exp(−v))`` to each feature ``v``.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "sigmoid")
 
 
 class SiLU(Versioned, mlx.nn.SiLU):
-    """`silu` as a module."""
+    """Applies ``v · sigmoid(v)`` to each feature ``v``.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "silu")
 
 
 class Tanh(Versioned, mlx.nn.Tanh):
-    """`tanh` as a module."""
+    """Applies ``tanh(v)`` to each feature ``v``.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "tanh")
 
 
 class Softplus(Versioned, mlx.nn.Softplus):
-    """`softplus` as a module."""
+    """Applies ``log(1 + exp(v))`` to each feature ``v``.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "softplus")
 
 
 class GELU(Versioned, mlx.nn.GELU):
-    """`gelu` as a module. Unlike in ``mlx.nn``, ``approx="precise"`` is the exact form."""
+    """Applies ``v · Φ(v)`` to each feature ``v``, where ``Φ`` is the standard normal CDF.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+
+    Args:
+        approx: ``"none"`` and ``"precise"`` are exact. ``"tanh"`` is the tanh form, and ``"fast"``
+            is ``v · sigmoid(1.702·v)``. In ``mlx.nn``, ``"precise"`` means the tanh form instead.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "gelu", approximate=gelu_form(self))
 
 
 class LeakyReLU(Versioned, mlx.nn.LeakyReLU):
-    """`leaky_relu` as a module."""
+    """Multiplies the negative features by a slope, and keeps the others.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+
+    Args:
+        negative_slope: The slope below 0.
+    """
 
     def __call__(self, x: Any) -> Any:
         return activate_either(x, "leaky_relu", alpha=leaky_slope(self))
 
 
 class Dropout(Versioned, mlx.nn.Dropout):
-    """`dropout` as a module, active only in training."""
+    """In training, zeroes features at random and scales the rest by ``1 / (1 − p)``.
+
+    It takes a sparse tensor or a plain array, and returns the same kind.
+
+    Args:
+        p: The probability of zeroing each element, at least 0 and below 1.
+    """
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, mx.array):

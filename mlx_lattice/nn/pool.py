@@ -35,7 +35,24 @@ class _Window(Module):
 
 
 class PoolNd(_Window):
-    """`pool_nd` as a module, for ``ndim`` spatial axes."""
+    """Reduces the voxels in each window to one, in any dimension.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. An average divides by the number of voxels present, and tied
+    maxima share the gradient. An empty window gives 0.
+
+    Args:
+        ndim: The number of spatial axes, ``D``.
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+    """
 
     def __init__(
         self,
@@ -57,7 +74,22 @@ class PoolNd(_Window):
 
 
 class Pool3d(PoolNd):
-    """`pool3d` as a module."""
+    """Reduces the voxels in each window of a 3-D sparse tensor to one.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. An average divides by the number of voxels present, and tied
+    maxima share the gradient. An empty window gives 0.
+
+    Args:
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+    """
 
     def __init__(
         self,
@@ -74,7 +106,20 @@ class Pool3d(PoolNd):
 
 
 class SumPool3d(Pool3d):
-    """`sum_pool3d` as a module."""
+    """Sums the voxels in each window of a 3-D sparse tensor.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+    """
 
     def __init__(
         self,
@@ -90,7 +135,20 @@ class SumPool3d(Pool3d):
 
 
 class MaxPool3d(Pool3d):
-    """`max_pool3d` as a module."""
+    """Takes the maximum of the voxels in each window of a 3-D sparse tensor.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. Tied maxima share the gradient, and an empty window gives 0.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+    """
 
     def __init__(
         self,
@@ -106,7 +164,20 @@ class MaxPool3d(Pool3d):
 
 
 class AvgPool3d(Pool3d):
-    """`avg_pool3d` as a module."""
+    """Averages the voxels that are present in each window of a 3-D sparse tensor.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. An empty window gives 0.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+    """
 
     def __init__(
         self,
@@ -122,7 +193,23 @@ class AvgPool3d(Pool3d):
 
 
 class PoolTransposeNd(_Window):
-    """`pool_transpose_nd` as a module, for ``ndim`` spatial axes."""
+    """Upsamples in any dimension, by reducing the inputs whose windows reach each output.
+
+    Through tap ``t``, input cell ``i`` reaches output cell ``i·stride + t·dilation − padding``. An
+    output that no input reaches is 0.
+
+    The result has every cell that is reached. Call it as ``layer(x, target)`` to choose the output
+    voxels yourself.
+
+    Args:
+        ndim: The number of spatial axes, ``D``.
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the window's cells.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+    """
 
     def __init__(
         self,
@@ -139,11 +226,31 @@ class PoolTransposeNd(_Window):
         self._configure(mode, spec)
 
     def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:
+        """Upsample.
+
+        Args:
+            x: A sparse tensor with float features.
+            target: The output voxels: a tensor, a key or a coordinate array, at the output's
+                stride.
+        """
         return pool_window(x, self.mode, self.spec, "transposed", target)
 
 
 class PoolTranspose3d(PoolTransposeNd):
-    """`pool_transpose3d` as a module."""
+    """Upsamples a 3-D sparse tensor, by averaging the inputs whose windows reach each output.
+
+    Through tap ``t``, input cell ``i`` reaches output cell ``i·stride + t·dilation − padding``. An
+    output that no input reaches is 0.
+
+    The result has every cell that is reached. Call it as ``layer(x, target)`` to choose the output
+    voxels yourself.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the window's cells.
+    """
 
     def __init__(
         self,
@@ -158,32 +265,61 @@ class PoolTranspose3d(PoolTransposeNd):
 
 
 class TrilinearUpsample3d(Module):
-    """`trilinear_upsample3d` as a module."""
+    """Upsamples a 3-D sparse tensor by trilinear interpolation.
+
+    Input cell ``i`` sits at output cell ``i·stride``. Each output is divided by the total weight of
+    the inputs that are present, and is 0 if there are none.
+
+    The result has every cell that is closer than ``stride`` to an input on each axis. Call it as
+    ``layer(x, target)`` to choose the output voxels yourself.
+
+    Args:
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+    """
 
     def __init__(self, *, stride: PerAxis = 2) -> None:
         super().__init__()
         self.stride = per_axis(stride, 3, name="stride", minimum=1)
 
     def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:
+        """Upsample.
+
+        Args:
+            x: A sparse tensor with float features.
+            target: The output voxels: a tensor, a key or a coordinate array, at the output's
+                stride.
+        """
         return ops.trilinear_upsample3d(x, target, stride=self.stride)
 
 
 class GlobalSumPool(Module):
-    """`global_sum_pool` as a module, giving a ``(B, C)`` array."""
+    """Sums all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    The tensor needs ``batch_counts``, which `voxelize` and `sparse_collate` set. An empty item
+    gives zeros.
+    """
 
     def __call__(self, x: SparseTensor) -> mx.array:
         return ops.global_sum_pool(x)
 
 
 class GlobalAvgPool(Module):
-    """`global_avg_pool` as a module, giving a ``(B, C)`` array."""
+    """Averages all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    The tensor needs ``batch_counts``, which `voxelize` and `sparse_collate` set. An empty item
+    gives zeros.
+    """
 
     def __call__(self, x: SparseTensor) -> mx.array:
         return ops.global_avg_pool(x)
 
 
 class GlobalMaxPool(Module):
-    """`global_max_pool` as a module, giving a ``(B, C)`` array."""
+    """Takes the maximum over all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    The tensor needs ``batch_counts``, which `voxelize` and `sparse_collate` set. An empty item is
+    an error.
+    """
 
     def __call__(self, x: SparseTensor) -> mx.array:
         return ops.global_max_pool(x)

@@ -21,7 +21,14 @@ __all__ = [
 class _Quantized(Layer):
     @classmethod
     def from_conv(cls, source: Layer, group_size: int | None = None, bits: int = 4) -> Self:
-        """Quantise a float layer of the same family. A normalised one stays normalised."""
+        """Quantise a float layer. A normalised layer stays normalised.
+
+        Args:
+            source: A float convolution of the same kind as this class, in any dimension.
+            group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or
+                32 if there are fewer than 64 input channels.
+            bits: Bits for each weight, 4 or 8.
+        """
         if (
             not isinstance(source, Layer)
             or isinstance(source, _Quantized)
@@ -73,7 +80,28 @@ class _Quantized(Layer):
 
 
 class QuantizedConv3d(_Quantized, Forward):
-    """`Conv3d` with a frozen, packed weight."""
+    """A `Conv3d` whose weight is packed to 4 or 8 bits.
+
+    The packed parameters are ``weight``, ``scales`` and ``biases``, as in `QuantizedWeight`. All
+    parameters are frozen, and gradients still reach the features. A new layer has random weights;
+    for trained ones, use ``mlx.nn.quantize`` or `from_conv`.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
+            if there are fewer than 64 input channels.
+        bits: Bits for each weight, 4 or 8.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -97,7 +125,23 @@ class QuantizedConv3d(_Quantized, Forward):
 
 
 class QuantizedSubmConv3d(_Quantized, Submanifold):
-    """`SubmConv3d` with a frozen, packed weight."""
+    """A `SubmConv3d` whose weight is packed to 4 or 8 bits.
+
+    The packed parameters are ``weight``, ``scales`` and ``biases``, as in `QuantizedWeight`. All
+    parameters are frozen, and gradients still reach the features. A new layer has random weights;
+    for trained ones, use ``mlx.nn.quantize`` or `from_conv`.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
+            if there are fewer than 64 input channels.
+        bits: Bits for each weight, 4 or 8.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -118,7 +162,26 @@ class QuantizedSubmConv3d(_Quantized, Submanifold):
 
 
 class QuantizedConvTranspose3d(_Quantized, Transposed):
-    """`ConvTranspose3d` with a frozen, packed weight."""
+    """A `ConvTranspose3d` whose weight is packed to 4 or 8 bits.
+
+    The packed parameters are ``weight``, ``scales`` and ``biases``, as in `QuantizedWeight`. All
+    parameters are frozen, and gradients still reach the features. A new layer has random weights;
+    for trained ones, use ``mlx.nn.quantize`` or `from_conv`.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
+            if there are fewer than 64 input channels.
+        bits: Bits for each weight, 4 or 8.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,
@@ -142,7 +205,23 @@ class QuantizedConvTranspose3d(_Quantized, Transposed):
 
 
 class QuantizedGenerativeConvTranspose3d(_Quantized, Generative):
-    """`GenerativeConvTranspose3d` with a frozen, packed weight."""
+    """A `GenerativeConvTranspose3d` whose weight is packed to 4 or 8 bits.
+
+    The packed parameters are ``weight``, ``scales`` and ``biases``, as in `QuantizedWeight`. All
+    parameters are frozen, and gradients still reach the features. A new layer has random weights;
+    for trained ones, use ``mlx.nn.quantize`` or `from_conv`.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
+            if there are fewer than 64 input channels.
+        bits: Bits for each weight, 4 or 8.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+    """
 
     def __init__(
         self,

@@ -12,7 +12,21 @@ __all__ = ["QuantizedLinear"]
 
 
 class QuantizedLinear(Module):
-    """`Linear` with a frozen, packed weight, for any number of input channels."""
+    """A `Linear` whose weight is packed to 4 or 8 bits, for any number of input channels.
+
+    The packed parameters are ``weight``, ``scales`` and ``biases``, as in `QuantizedWeight`. All
+    parameters are frozen, and gradients still reach the features. A new layer has random weights;
+    for trained ones, use ``mlx.nn.quantize`` or `from_linear`.
+
+    Args:
+        input_dims: The number of input channels, ``C_in``.
+        output_dims: The number of output channels, ``C_out``.
+        bias: Whether to add a learned ``(C_out,)`` bias.
+        group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
+            if there are fewer than 64 input channels.
+        bits: Bits for each weight, 4 or 8.
+        mode: It must be ``"affine"``.
+    """
 
     def __init__(
         self,
@@ -33,7 +47,15 @@ class QuantizedLinear(Module):
         bits: int = 4,
         mode: str = "affine",
     ) -> Self:
-        """Quantise a float layer."""
+        """Quantise a float layer.
+
+        Args:
+            linear: A `Linear`, or one of ``mlx.nn``.
+            group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or
+                32 if there are fewer than 64 input channels.
+            bits: Bits for each weight, 4 or 8.
+            mode: It must be ``"affine"``.
+        """
         layer = cls.__new__(cls)
         layer._pack(linear, group_size, bits, mode)
         return layer

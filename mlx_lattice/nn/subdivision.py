@@ -20,23 +20,54 @@ class _ByFactor(Module):
 
 
 class Subdivide(_ByFactor):
-    """`subdivide` as a module."""
+    """Upsamples by splitting each voxel into its children, which copy its features.
+
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest. Call it as
+    ``layer(x, mask)`` to make only some of them.
+
+    Args:
+        factor: The number of children along each axis.
+    """
 
     def __call__(
         self, x: SparseTensor, mask: mx.array | None = None, *, coordinates: Target | None = None
     ) -> SparseTensor:
+        """Upsample.
+
+        Args:
+            x: A sparse tensor of ``N`` rows, whose stride ``factor`` divides.
+            mask: ``(N, K)`` bool, the children to make.
+            coordinates: The output voxels, in place of a mask: a tensor, a key or a coordinate
+                array.
+        """
         return ops.subdivide(x, mask, factor=self.factor, coordinates=coordinates)
 
 
 class SpaceToChannel(_ByFactor):
-    """`space_to_channel` as a module."""
+    """Downsamples without loss, by packing the features of each cell's children side by side.
+
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest. So ``C`` channels
+    become ``K·C``, with zeros for absent children.
+
+    Args:
+        factor: The number of children along each axis.
+    """
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         return ops.space_to_channel(x, factor=self.factor)
 
 
 class ChannelToSpace(_ByFactor):
-    """`channel_to_space` as a module."""
+    """Upsamples by dealing each voxel's channels out to its children, undoing `SpaceToChannel`.
+
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest. So ``K·C`` channels
+    become ``C``. The result returns to the voxels that the input was downsampled from, and has
+    every child if there are none. Call it as ``layer(x, mask)`` to choose the children yourself.
+
+    Args:
+        factor: The number of children along each axis.
+        expand: Make every child, even if the input was downsampled.
+    """
 
     def __init__(self, factor: PerAxis = 2, *, expand: bool = False) -> None:
         super().__init__(factor)
@@ -45,6 +76,14 @@ class ChannelToSpace(_ByFactor):
     def __call__(
         self, x: SparseTensor, mask: mx.array | None = None, *, coordinates: Target | None = None
     ) -> SparseTensor:
+        """Upsample.
+
+        Args:
+            x: A sparse tensor of ``N`` rows and ``K·C`` channels, whose stride ``factor`` divides.
+            mask: ``(N, K)`` bool, the children to make.
+            coordinates: The output voxels, in place of a mask: a tensor, a key or a coordinate
+                array.
+        """
         return ops.channel_to_space(
             x, mask, factor=self.factor, coordinates=coordinates, expand=self.expand
         )

@@ -1,4 +1,9 @@
-"""Functions on sparse tensors."""
+"""Functions on sparse tensors. `mlx_lattice.nn` has the modules that hold their parameters.
+
+In shapes, ``N`` counts a tensor's rows, which are its voxels, ``C`` its channels, ``D`` its spatial
+axes and ``B`` its batch items. ``P`` counts points, and ``K`` the taps of a kernel, which are its
+offsets. A size, stride, padding or dilation is one int or one for each axis.
+"""
 
 from mlx_lattice.ops import (
     attention,

@@ -77,19 +77,23 @@ def sparse_attention(
     shift: PerAxis = 0,
     scale: float | None = None,
 ) -> SparseTensor:
-    """Attend from each row to the rows of its batch item, or of its window in that item.
+    """Attend from each voxel to the voxels of its batch item, or of its window in that item.
+
+    Memory is linear in the number of voxels, in training too.
 
     Args:
-        query: ``C`` channels. The result has its rows, identity and dtype.
-        key: ``C`` channels, on the same coordinates or on others.
-        value: Any number of channels, on the coordinates of ``key``.
-        num_heads: It must divide each number of channels.
-        window_size: If given, rows meet when ``floor((coords + shift) / window_size)`` is equal.
-        shift: Moves the windows. Alternate 0 and ``window_size // 2`` to connect them.
-        scale: Multiplies the scores; by default one over the root of a head's width.
+        query: A sparse tensor with ``C`` channels.
+        key: A sparse tensor with ``C`` channels, on the same coordinates or on others.
+        value: A sparse tensor with ``C'`` channels, on the coordinates of ``key``.
+        num_heads: The number of heads. It must divide the channels of the query and of the value.
+        window_size: Attend only within windows of this many cells. Two voxels meet when
+            ``floor((coords + shift) / window_size)`` is equal.
+        shift: Moves the windows. Alternate between 0 and ``window_size // 2`` to connect them.
+        scale: Multiplies the scores. The default is one over the square root of a head's width.
 
     Returns:
-        The attended values. A row that meets no key gets zeros.
+        A tensor with ``C'`` channels, and the coordinates and dtype of ``query``. A voxel that
+        meets no key gets zeros.
     """
     asked, known = layout_of(query, "query"), layout_of(key, "key")
     if layout_of(value, "value").geometry is not known.geometry and value.coords is not key.coords:
@@ -120,18 +124,19 @@ def cross_attention(
     mask: mx.array | None = None,
     scale: float | None = None,
 ) -> SparseTensor:
-    """Attend from each row to the tokens of its batch item, such as those of a text or an image.
+    """Attend from each voxel to the tokens of its batch item, such as those of a text or an image.
 
     Args:
-        query: ``C`` channels. The result has its rows, identity and dtype.
-        key: ``(B, T, C)``.
-        value: ``(B, T, C')``.
-        num_heads: It must divide each number of channels.
+        query: A sparse tensor with ``C`` channels and ``B`` batch items.
+        key: A ``(B, T, C)`` array, for ``T`` tokens.
+        value: A ``(B, T, C')`` array.
+        num_heads: The number of heads. It must divide the channels of the query and of the value.
         mask: ``(B, T)`` bool, true on the tokens that count. The others may hold anything.
-        scale: Multiplies the scores; by default one over the root of a head's width.
+        scale: Multiplies the scores. The default is one over the square root of a head's width.
 
     Returns:
-        The attended values. The rows of an item with no tokens get zeros.
+        A tensor with ``C'`` channels, and the coordinates and dtype of ``query``. The voxels of an
+        item with no tokens get zeros.
     """
     layout = layout_of(query, "query")
     require_array(key, "key")

@@ -31,30 +31,71 @@ def _per_row(x: SparseTensor, values: mx.array, name: str, *, any_width: bool = 
 
 @interceptable
 def broadcast_to_rows(x: SparseTensor, values: mx.array) -> SparseTensor:
-    """``x`` with each row's features replaced by its item's row of the ``(B, C')`` values."""
+    """Replace the features of each row by the vector of its batch item.
+
+    Args:
+        x: A sparse tensor with ``B`` batch items.
+        values: A ``(B, C')`` array of any width.
+
+    Returns:
+        A tensor with ``C'`` channels on the coordinates of ``x``.
+    """
     return wrap(layout_of(x), _per_row(x, values, "values", any_width=True))
 
 
 @interceptable
 def broadcast_add(x: SparseTensor, values: mx.array) -> SparseTensor:
-    """Add each item's row of the ``(B, C)`` values to its rows."""
+    """Add one vector per batch item to each of that item's rows.
+
+    Args:
+        x: A sparse tensor with ``C`` channels and ``B`` batch items.
+        values: A ``(B, C)`` array, as global pooling returns.
+
+    Returns:
+        A tensor that shares the coordinates and cached kernel maps of ``x``.
+    """
     return map_feats(x, lambda feats: feats + _per_row(x, values, "values"))
 
 
 @interceptable
 def broadcast_mul(x: SparseTensor, values: mx.array) -> SparseTensor:
-    """Multiply each item's rows by its row of the ``(B, C)`` values."""
+    """Multiply each row by the vector of its batch item, channel by channel.
+
+    Args:
+        x: A sparse tensor with ``C`` channels and ``B`` batch items.
+        values: A ``(B, C)`` array, as global pooling returns.
+
+    Returns:
+        A tensor that shares the coordinates and cached kernel maps of ``x``.
+    """
     return map_feats(x, lambda feats: feats * _per_row(x, values, "values"))
 
 
 @interceptable
 def broadcast_cat(x: SparseTensor, values: mx.array) -> SparseTensor:
-    """Append each item's row of the ``(B, C')`` values to the channels of its rows."""
+    """Append one vector per batch item to the channels of each of that item's rows.
+
+    Args:
+        x: A sparse tensor with ``C`` channels and ``B`` batch items.
+        values: A ``(B, C')`` array of any width.
+
+    Returns:
+        A tensor with ``C + C'`` channels on the coordinates of ``x``.
+    """
     extra = _per_row(x, values, "values", any_width=True)
     return map_feats(x, lambda feats: backend.concatenate([feats, extra]))
 
 
 @interceptable
 def scale_shift(x: SparseTensor, scale: mx.array, shift: mx.array) -> SparseTensor:
-    """``feats · scale + shift``, by ``(B, C)`` arrays. For adaptive norms, pass ``1 + scale``."""
+    """Compute ``feats · scale + shift``, with a scale and a shift for each batch item.
+
+    Args:
+        x: A sparse tensor with ``C`` channels and ``B`` batch items.
+        scale: A ``(B, C)`` array. For an adaptive norm, pass ``1 + scale``.
+        shift: A ``(B, C)`` array.
+
+    Returns:
+        A tensor that shares the coordinates and cached kernel maps of ``x``.
+    """
     return map_feats(x, lambda v: v * _per_row(x, scale, "scale") + _per_row(x, shift, "shift"))

@@ -99,26 +99,32 @@ def conv_nd(
     groups: int = 1,
     region: Region = "cube",
 ) -> SparseTensor:
-    """Convolve: tap ``t`` of output ``o`` reads input ``o·stride + (t − c)·dilation − padding``.
+    """Convolve a sparse tensor of any dimension, and optionally downsample it.
 
-    ``c`` centres an odd axis and is 0 on an even one. The result has a new key and the stride
-    ``x.stride · stride``, unless the kernel is pointwise, which keeps the identity.
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
+    where ``c`` centres an odd size and is 0 for an even one.
 
     Args:
-        x: The input, with ``C_in`` channels and ``D`` spatial axes.
-        weight: ``(C_out, k₁, …, k_D, C_in / groups)``, or ``(K, C_in / groups, C_out)``, or a
-            `QuantizedWeight`. A cross or custom region takes the second, and a 1-D cube the first.
-            A float weight must have the features' dtype.
-        bias: ``(C_out,)``.
-        kernel_size: Taps per axis; never inferred from the weight.
-        stride: Input cells per output cell.
-        padding: Shifts the window, on top of centring. It adds and removes no rows.
-        dilation: Cells between taps.
-        coordinates: The whole output support, in the output's cells and in its own order.
-        expand: Give an output to every cell whose window holds an input, rather than only to the
-            cells ``floor(i / stride)``.
-        groups: Convolve this many groups of channels apart; ``C_in`` makes it depthwise.
-        region: Which taps the kernel has; see `KernelSpec`.
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, k₁, …, k_D, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`. A 1-D cube takes the first shape, and a cross
+            or a table of offsets the second.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride · stride``. It has a new coordinate
+        identity even at stride 1, unless the kernel is pointwise.
     """
     spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return _convolve(
@@ -136,7 +142,25 @@ def subm_conv_nd(
     groups: int = 1,
     region: Region = "cube",
 ) -> SparseTensor:
-    """`conv_nd` onto the input's own rows and identity. Sizes must be odd."""
+    """Apply a submanifold convolution, whose output has the input's voxels, in any dimension.
+
+    The kernel is centred on each voxel, and absent neighbours count as 0.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, k₁, …, k_D, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`. A 1-D cube takes the first shape, and a cross
+            or a table of offsets the second.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's odd size on each axis. It is never read from the weight.
+        dilation: The spacing of the kernel's taps, in cells.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+
+    Returns:
+        A tensor with ``C_out`` channels that shares the coordinates and cached kernel maps of
+        ``x``.
+    """
     spec = make_spec(kernel_size, 1, 0, dilation, layout_of(x).ndim, region)
     return _convolve(x, weight, bias, spec, "submanifold", groups=groups)
 
@@ -155,11 +179,30 @@ def conv_transpose_nd(
     groups: int = 1,
     region: Region = "cube",
 ) -> SparseTensor:
-    """Upsample: input ``i`` adds to output ``i·stride + t·dilation − padding``, never centred.
+    """Upsample a sparse tensor of any dimension by a transposed convolution.
 
-    If ``x`` came from a convolution or pool of this stride, the result returns to that operation's
-    input, with its rows and identity, and reuses its relation. Otherwise, or with ``expand``, it
-    has every cell that is reached. ``stride`` must divide ``x.stride``. See `conv_nd` for the rest.
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t·dilation − padding``. If
+    the input was downsampled by this stride, the result returns to the voxels from before that,
+    like spconv's inverse convolution. Otherwise it has every cell that the kernel reaches.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, k₁, …, k_D, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`. A 1-D cube takes the first shape, and a cross
+            or a table of offsets the second.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride / stride``.
     """
     spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return _convolve(
@@ -178,7 +221,27 @@ def generative_conv_transpose_nd(
     groups: int = 1,
     region: Region = "cube",
 ) -> SparseTensor:
-    """`conv_transpose_nd` that always creates every cell that it reaches, in first-seen order."""
+    """Upsample by a transposed convolution that creates new voxels, in any dimension.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t``. The result has every
+    cell that the kernel reaches, in the order in which they are first reached.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, k₁, …, k_D, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`. A 1-D cube takes the first shape, and a cross
+            or a table of offsets the second.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride / stride``.
+    """
     spec = make_spec(kernel_size, stride, 0, 1, layout_of(x).ndim, region)
     return _convolve(x, weight, bias, spec, "generative", coordinates=coordinates, groups=groups)
 
@@ -196,7 +259,31 @@ def conv3d(
     expand: bool = False,
     groups: int = 1,
 ) -> SparseTensor:
-    """`conv_nd` in three dimensions."""
+    """Convolve a 3-D sparse tensor, and optionally downsample it.
+
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
+    where ``c`` centres an odd size and is 0 for an even one.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride · stride``. It has a new coordinate
+        identity even at stride 1, unless the kernel is pointwise.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return _convolve(
         x, weight, bias, spec, "forward", coordinates=coordinates, expand=expand, groups=groups
@@ -212,7 +299,23 @@ def subm_conv3d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> SparseTensor:
-    """`subm_conv_nd` in three dimensions."""
+    """Apply a 3-D submanifold convolution, whose output has the input's voxels.
+
+    The kernel is centred on each voxel, and absent neighbours count as 0.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's odd size on each axis. It is never read from the weight.
+        dilation: The spacing of the kernel's taps, in cells.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels that shares the coordinates and cached kernel maps of
+        ``x``.
+    """
     spec = make_spec(kernel_size, 1, 0, dilation, 3, "cube")
     return _convolve(x, weight, bias, spec, "submanifold", groups=groups)
 
@@ -230,7 +333,29 @@ def conv_transpose3d(
     expand: bool = False,
     groups: int = 1,
 ) -> SparseTensor:
-    """`conv_transpose_nd` in three dimensions."""
+    """Upsample a 3-D sparse tensor by a transposed convolution.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t·dilation − padding``. If
+    the input was downsampled by this stride, the result returns to the voxels from before that,
+    like spconv's inverse convolution. Otherwise it has every cell that the kernel reaches.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride / stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return _convolve(
         x, weight, bias, spec, "transposed", coordinates=coordinates, expand=expand, groups=groups
@@ -247,7 +372,25 @@ def generative_conv_transpose3d(
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """`generative_conv_transpose_nd` in three dimensions."""
+    """Upsample a 3-D sparse tensor by a transposed convolution that creates new voxels.
+
+    Through tap ``t``, input cell ``i`` adds to output cell ``i·stride + t``. The result has every
+    cell that the kernel reaches, in the order in which they are first reached.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride / stride``.
+    """
     spec = make_spec(kernel_size, stride, 0, 1, 3, "cube")
     return _convolve(x, weight, bias, spec, "generative", coordinates=coordinates, groups=groups)
 
@@ -262,10 +405,24 @@ def normalized_subm_conv3d(
     eps: float = 1e-08,
     groups: int = 1,
 ) -> SparseTensor:
-    """`subm_conv3d`, divided before the bias by the norm of the weights that each output used.
+    """Apply a submanifold convolution, normalised by the weights that each output used.
 
-    The divisor is ``sqrt(Σ W² + eps)``, over the taps that found a row and over the input channels.
-    A pointwise kernel is not normalised.
+    Before the bias is added, each output is divided by ``sqrt(Σ W² + eps)``, summed over the input
+    channels and over the taps that found a voxel. A pointwise kernel is not normalised.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's odd size on each axis. It is never read from the weight.
+        dilation: The spacing of the kernel's taps, in cells.
+        eps: Added to the sum under the square root.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels that shares the coordinates and cached kernel maps of
+        ``x``.
     """
     spec = make_spec(kernel_size, 1, 0, dilation, 3, "cube")
     return _convolve(x, weight, bias, spec, "submanifold", groups=groups, eps=eps)
@@ -285,7 +442,29 @@ def normalized_conv_transpose3d(
     expand: bool = False,
     groups: int = 1,
 ) -> SparseTensor:
-    """`conv_transpose3d`, normalised as in `normalized_subm_conv3d` for every kernel size."""
+    """Upsample as `conv_transpose3d` does, normalised by the weights that each output used.
+
+    Before the bias is added, each output is divided by ``sqrt(Σ W² + eps)``, summed over the input
+    channels and over the taps that found a voxel.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+        eps: Added to the sum under the square root.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        expand: Always give an output to every cell that the kernel reaches.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride / stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return _convolve(
         x,
@@ -311,7 +490,26 @@ def normalized_generative_conv_transpose3d(
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """`generative_conv_transpose3d`, normalised as in `normalized_conv_transpose3d`."""
+    """Upsample onto new voxels as `generative_conv_transpose3d` does, and normalise the result.
+
+    Before the bias is added, each output is divided by ``sqrt(Σ W² + eps)``, summed over the input
+    channels and over the taps that found a voxel.
+
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: ``(C_out, kx, ky, kz, C_in / groups)`` or ``(K, C_in / groups, C_out)`` in the
+            features' dtype, or a `QuantizedWeight`.
+        bias: A ``(C_out,)`` vector to add, or None.
+        kernel_size: The kernel's size on each axis. It is never read from the weight.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        eps: Added to the sum under the square root.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+
+    Returns:
+        A tensor with ``C_out`` channels and stride ``x.stride / stride``.
+    """
     spec = make_spec(kernel_size, stride, 0, 1, 3, "cube")
     return _convolve(
         x, weight, bias, spec, "generative", coordinates=coordinates, groups=groups, eps=eps

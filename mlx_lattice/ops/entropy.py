@@ -65,12 +65,31 @@ def range_decode(cdf: mx.array, stream: bytes) -> mx.array:
 
 
 def range_encode_from_prob(prob: mx.array, symbols: mx.array) -> bytes:
-    """``range_encode(normalized_cdf(prob), symbols)``, without building the table."""
+    """Range-code symbols under their probabilities, without building a table of CDFs.
+
+    Args:
+        prob: Shape ``(N, A)``, read as by `normalized_cdf`.
+        symbols: Shape ``(N,)``, each in ``0..A-1``.
+
+    Returns:
+        The same bytes as ``range_encode(normalized_cdf(prob), symbols)``.
+    """
     return _coders.encode("range", _coders.probability_table(prob), symbols)
 
 
 def range_decode_from_prob(prob: mx.array, stream: bytes) -> mx.array:
-    """``range_decode(normalized_cdf(prob), stream)``, without building the table."""
+    """Decode a stream from `range_encode_from_prob`, without building a table of CDFs.
+
+    Args:
+        prob: The ``(N, A)`` probabilities that encoded the stream.
+        stream: The whole stream, and nothing after it.
+
+    Returns:
+        int32 symbols of shape ``(N,)``.
+
+    Raises:
+        ValueError: The stream is foreign, truncated or too long, or does not fit the table.
+    """
     return _coders.decode("range", _coders.probability_table(prob), stream)
 
 

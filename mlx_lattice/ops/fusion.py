@@ -45,10 +45,12 @@ def fused(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Re
     plain function, apart from rounding. This works on the layers of `mlx_lattice.compat` too.
 
     Args:
-        function: What to fuse. Apply MLX's transforms around the result, and not inside it.
+        function: What to fuse. Apply MLX's transforms, such as ``mx.compile`` and
+            ``mx.checkpoint``, around the result and not inside it.
 
     Returns:
-        A function with the same arguments and results.
+        A function with the same arguments and results. For a module it is a plain function too, so
+        keep the module for its parameters.
     """
 
     @functools.wraps(function, updated=())

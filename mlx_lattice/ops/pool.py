@@ -74,10 +74,29 @@ def pool_nd(
     expand: bool = False,
     region: Region = "cube",
 ) -> SparseTensor:
-    """Reduce each window, with the geometry and arguments of `conv_nd`.
+    """Reduce the voxels in each window to one, in any dimension.
 
-    ``avg`` divides by the number of rows present, and an empty window gives 0. Tied maxima share
-    the gradient. A kernel equal to the stride needs no neighbour search, in any dimension.
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. An average divides by the number of voxels present, and tied
+    maxima share the gradient. An empty window gives 0. A size equal to the stride needs no
+    neighbour search.
+
+    Args:
+        x: A sparse tensor with float features.
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
+            array, at the output's stride.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride · stride``.
     """
     spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return pool_window(x, mode, spec, "forward", coordinates, expand)
@@ -93,7 +112,26 @@ def pool3d(
     dilation: PerAxis = 1,
     expand: bool = False,
 ) -> SparseTensor:
-    """`pool_nd` in three dimensions."""
+    """Reduce the voxels in each window of a 3-D sparse tensor to one.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. An average divides by the number of voxels present, and tied
+    maxima share the gradient. An empty window gives 0.
+
+    Args:
+        x: A sparse tensor with float features.
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride · stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return pool_window(x, mode, spec, "forward", None, expand)
 
@@ -107,7 +145,24 @@ def sum_pool3d(
     dilation: PerAxis = 1,
     expand: bool = False,
 ) -> SparseTensor:
-    """`pool3d` with ``mode="sum"``."""
+    """Sum the voxels in each window of a 3-D sparse tensor.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``.
+
+    Args:
+        x: A sparse tensor with float features.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride · stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return pool_window(x, "sum", spec, "forward", None, expand)
 
@@ -121,7 +176,24 @@ def max_pool3d(
     dilation: PerAxis = 1,
     expand: bool = False,
 ) -> SparseTensor:
-    """`pool3d` with ``mode="max"``."""
+    """Take the maximum of the voxels in each window of a 3-D sparse tensor.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. Tied maxima share the gradient, and an empty window gives 0.
+
+    Args:
+        x: A sparse tensor with float features.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride · stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return pool_window(x, "max", spec, "forward", None, expand)
 
@@ -135,7 +207,24 @@ def avg_pool3d(
     dilation: PerAxis = 1,
     expand: bool = False,
 ) -> SparseTensor:
-    """`pool3d` with ``mode="avg"``."""
+    """Average the voxels that are present in each window of a 3-D sparse tensor.
+
+    Windows lie where a convolution's do: an odd size is centred, and an even one starts at
+    ``o·stride`` for output cell ``o``. An empty window gives 0.
+
+    Args:
+        x: A sparse tensor with float features.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd size is already centred with
+            0.
+        dilation: The spacing of the window's cells.
+        expand: Give an output to every cell whose window holds an input, as spconv does, and not
+            only to the cells ``floor(coords / stride)``.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride · stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return pool_window(x, "avg", spec, "forward", None, expand)
 
@@ -151,9 +240,24 @@ def pool_transpose_nd(
     dilation: PerAxis = 1,
     region: Region = "cube",
 ) -> SparseTensor:
-    """Upsample with the links of `conv_transpose_nd`: each output reduces the inputs that reach it.
+    """Upsample in any dimension, by reducing the inputs whose windows reach each output.
 
-    The result has the rows of ``target``, or else every cell that is reached.
+    Through tap ``t``, input cell ``i`` reaches output cell ``i·stride + t·dilation − padding``. An
+    output that no input reaches is 0.
+
+    Args:
+        x: A sparse tensor with float features.
+        target: The output voxels: a tensor, a key or a coordinate array, at the output's stride.
+            The default is every cell that is reached.
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the window's cells.
+        region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride / stride``.
     """
     spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
     return pool_window(x, mode, spec, "transposed", target)
@@ -168,7 +272,23 @@ def pool_transpose3d(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> SparseTensor:
-    """`pool_transpose_nd` in three dimensions, averaging."""
+    """Upsample a 3-D sparse tensor, by averaging the inputs whose windows reach each output.
+
+    Through tap ``t``, input cell ``i`` reaches output cell ``i·stride + t·dilation − padding``. An
+    output that no input reaches is 0.
+
+    Args:
+        x: A sparse tensor with float features.
+        target: The output voxels: a tensor, a key or a coordinate array, at the output's stride.
+            The default is every cell that is reached.
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the window's cells.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride / stride``.
+    """
     spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
     return pool_window(x, "avg", spec, "transposed", target)
 
@@ -186,10 +306,19 @@ def _tent_segments(kernel_map: KernelMap, stride: tuple[int, ...]) -> Segments:
 def linear_upsample_nd(
     x: SparseTensor, target: Target | None = None, *, stride: PerAxis = 2
 ) -> SparseTensor:
-    """Upsample multilinearly, dividing by the weight of the inputs that are present.
+    """Upsample a sparse tensor of any dimension by linear interpolation.
 
-    Input ``i`` sits at ``i·stride``. The result has the rows of ``target``, or else every cell
-    closer than ``stride`` to an input on each axis.
+    Input cell ``i`` sits at output cell ``i·stride``. Each output is divided by the total weight of
+    the inputs that are present, and is 0 if there are none.
+
+    Args:
+        x: A sparse tensor with float features.
+        target: The output voxels: a tensor, a key or a coordinate array, at the output's stride.
+            The default is every cell that is closer than ``stride`` to an input on each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride / stride``.
     """
     layout = layout_of(x)
     require_float(x)
@@ -206,7 +335,20 @@ def linear_upsample_nd(
 def trilinear_upsample3d(
     x: SparseTensor, target: Target | None = None, *, stride: PerAxis = 2
 ) -> SparseTensor:
-    """`linear_upsample_nd` in three dimensions."""
+    """Upsample a 3-D sparse tensor by trilinear interpolation.
+
+    Input cell ``i`` sits at output cell ``i·stride``. Each output is divided by the total weight of
+    the inputs that are present, and is 0 if there are none.
+
+    Args:
+        x: A sparse tensor with float features.
+        target: The output voxels: a tensor, a key or a coordinate array, at the output's stride.
+            The default is every cell that is closer than ``stride`` to an input on each axis.
+        stride: The factor by which the resolution rises. It must divide the input's stride.
+
+    Returns:
+        A tensor with the channels of ``x`` and stride ``x.stride / stride``.
+    """
     return linear_upsample_nd(x, target, stride=per_axis(stride, 3, name="stride", minimum=1))
 
 
@@ -219,10 +361,17 @@ def _empty_items(geometry: Geometry, batch_size: int) -> list[int]:
 def global_pool(
     x: SparseTensor, *, mode: PoolMode = "sum", batch_size: int | None = None
 ) -> mx.array:
-    """Reduce each batch item's rows to one, giving a dense ``(B, C)`` array.
+    """Reduce all the voxels of each batch item to one row.
 
-    ``B`` is ``batch_size``, or else ``len(x.batch_counts)``; rows of other batches are ignored. An
-    empty item gives zeros for ``sum`` and ``avg``, and is an error for ``max``.
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        mode: ``"sum"``, ``"max"`` or ``"avg"``.
+        batch_size: The number of items ``B``. The default is ``len(x.batch_counts)``, and one of
+            the two is needed. Rows of later items are ignored.
+
+    Returns:
+        A ``(B, C)`` array. An empty item gives zeros for a sum or an average, and is an error for a
+        maximum.
     """
     layout, reduction = layout_of(x), reduction_of(mode)
     require_float(x)
@@ -246,15 +395,42 @@ def global_pool(
 
 
 def global_sum_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
-    """`global_pool` with ``mode="sum"``."""
+    """Sum all the voxels of each batch item.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        batch_size: The number of items ``B``. The default is ``len(x.batch_counts)``, and one of
+            the two is needed. Rows of later items are ignored.
+
+    Returns:
+        A ``(B, C)`` array, with zeros for an empty item.
+    """
     return global_pool(x, mode="sum", batch_size=batch_size)
 
 
 def global_avg_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
-    """`global_pool` with ``mode="avg"``."""
+    """Average all the voxels of each batch item.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        batch_size: The number of items ``B``. The default is ``len(x.batch_counts)``, and one of
+            the two is needed. Rows of later items are ignored.
+
+    Returns:
+        A ``(B, C)`` array, with zeros for an empty item.
+    """
     return global_pool(x, mode="avg", batch_size=batch_size)
 
 
 def global_max_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
-    """`global_pool` with ``mode="max"``."""
+    """Take the maximum over all the voxels of each batch item.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        batch_size: The number of items ``B``. The default is ``len(x.batch_counts)``, and one of
+            the two is needed. Rows of later items are ignored.
+
+    Returns:
+        A ``(B, C)`` array. An empty item is an error.
+    """
     return global_pool(x, mode="max", batch_size=batch_size)

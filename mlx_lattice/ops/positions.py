@@ -39,10 +39,18 @@ def _waves_for(x: SparseTensor, width: int, base: float, name: str) -> tuple[mx.
 def sinusoidal_embedding(
     x: SparseTensor, dims: int | None = None, *, base: float = 1e4
 ) -> SparseTensor:
-    """A tensor like ``x`` whose features encode the coordinates; add it to ``x``.
+    """Encode each voxel's coordinates as sines and cosines, to be added to its features.
 
-    With ``F = dims // 2D`` frequencies ``base ** (-f / F)``, each axis in turn gets ``F`` sines and
-    then ``F`` cosines. Channels left over are 0. ``dims`` defaults to the channels of ``x``.
+    There are ``F = dims // (2·D)`` frequencies, ``base ** (-f / F)``. Each axis in turn gets ``F``
+    sines and then ``F`` cosines, and channels left over are 0.
+
+    Args:
+        x: A sparse tensor, whose own cells are the unit.
+        dims: The number of channels, at least ``2·D``. The default is that of ``x``.
+        base: The frequencies fall from 1 towards ``1 / base`` radians a cell.
+
+    Returns:
+        A tensor with ``dims`` channels, and the coordinates and dtype of ``x``.
     """
     layout_of(x)
     require_float(x)
@@ -56,8 +64,16 @@ def sinusoidal_embedding(
 def rotary_embedding(x: SparseTensor, *, num_heads: int = 1, base: float = 1e4) -> SparseTensor:
     """Rotate queries or keys by their coordinates, so that attention sees relative positions.
 
-    Each head's channels form adjacent pairs. With ``F = head width // 2D``, pair ``a·F + f`` turns
-    by ``coordinate[a] · base ** (-f / F)`` radians. Channels left over are unchanged.
+    Each head's channels form adjacent pairs. With ``F = head width // (2·D)``, pair ``a·F + f``
+    turns by ``coordinate[a] · base ** (-f / F)`` radians. Channels left over are unchanged.
+
+    Args:
+        x: The queries or the keys, whose own cells are the unit.
+        num_heads: The number of heads. Each needs at least ``2·D`` channels.
+        base: The frequencies fall from 1 towards ``1 / base`` radians a cell.
+
+    Returns:
+        A tensor that shares the coordinates and cached kernel maps of ``x``.
     """
     layout_of(x)
     require_float(x)

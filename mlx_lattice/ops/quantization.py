@@ -100,21 +100,25 @@ def voxelize(
     stride: PerAxis = 1,
     batch_size: int | None = None,
 ) -> SparseTensor:
-    """Merge the features of the points in each voxel ``floor((point - origin) / voxel_size)``.
+    """Turn points into a sparse tensor, by merging the features of the points in each voxel.
+
+    A point's voxel is ``floor((point − origin) / voxel_size)``.
 
     Args:
-        points: ``(P, 3)`` float32, or float64 for survey coordinates; from MLX or NumPy.
-        feats: ``(P, C)``.
-        voxel_size: One size, or one for each axis.
-        batch_indices: ``(P,)`` int32; all 0 by default.
-        origin: The corner of voxel ``(0, 0, 0)``.
-        active_rows: How many of the points count.
-        reduction: ``mean`` or ``sum``.
-        stride: Labels the result; nothing is divided by it.
-        batch_size: By default the largest batch index plus one.
+        points: ``(P, 3)`` positions, from MLX or NumPy. They are float32, or float64 for survey
+            coordinates.
+        feats: ``(P, C)`` features of the points.
+        voxel_size: The size of a voxel in the points' units, as one number or one for each axis.
+        batch_indices: ``(P,)`` int32, the batch item of each point. By default all are in item 0.
+        origin: The position of the lowest corner of voxel 0.
+        active_rows: ``(1,)`` int32, the number of points that are not padding. None means all.
+        reduction: How the features of one voxel merge: ``"mean"`` or ``"sum"``.
+        stride: The stride that the result is labelled with. Nothing is divided by it.
+        batch_size: The number of batch items. The default is the largest batch index plus one.
 
     Returns:
-        The voxels in first-seen order, with ``batch_counts`` and a manager of their own.
+        The voxels, in the order in which they first occur, with ``batch_counts`` set and a manager
+        of their own.
     """
     check_points(points, 3)
     _check_point_feats(feats, points.shape[0], reduction)
@@ -135,10 +139,17 @@ def voxelize_with_quantization(
     stride: PerAxis = 1,
     template: SparseTensor | None = None,
 ) -> SparseTensor:
-    """`voxelize` with the voxels that `sparse_quantize` found, for many features of one cloud.
+    """Merge point features into voxels that are already known, for many features of one cloud.
 
-    A ``template`` built on the quantisation's own ``coords`` and ``active_rows`` lends the result
-    its identity, and so its padding.
+    Args:
+        quantization: The voxels of the points, from `sparse_quantize`.
+        feats: ``(P, C)`` features of the points.
+        active_rows: ``(1,)`` int32, the number of points that are not padding. None means all.
+        reduction: How the features of one voxel merge: ``"mean"`` or ``"sum"``.
+        stride: The stride that the result is labelled with. Nothing is divided by it.
+        template: A tensor built on the very arrays ``quantization.coords`` and
+            ``quantization.active_rows``. The result then shares its identity, and so has ``P`` rows
+            with padding.
     """
     require_instance(quantization, SparseQuantization, "quantization")
     points = quantization.inverse_rows.shape[0]
@@ -173,10 +184,28 @@ def devoxelize(
     interpolation: Interpolation = _LINEAR,
     point_voxel_map: PointVoxelMap | None = None,
 ) -> mx.array:
-    """Read voxel features at points, as `build_point_voxel_map` describes, giving ``(P, C)``.
+    """Read the features of voxels at points.
 
-    ``voxels.stride`` is ignored: ``voxel_size`` is the size of its cells. With a map, the geometry
-    arguments may be left out, and one that differs from what built the map is an error.
+    Linear interpolation weights the eight voxels around a point. A voxel's value sits at its lowest
+    corner, and an absent voxel counts as 0. Nearest interpolation reads the point's own voxel.
+
+    Args:
+        points: ``(P, 3)`` positions, from MLX or NumPy. They are float32, or float64 for survey
+            coordinates.
+        voxels: A 3-D sparse tensor with ``C`` channels.
+        voxel_size: The size of a cell of ``voxels``, in the points' units. The tensor's stride is
+            ignored.
+        batch_indices: ``(P,)`` int32, the batch item of each point. By default all are in item 0.
+        point_active_rows: ``(1,)`` int32, the number of points that are not padding. None means
+            all.
+        origin: The position of the lowest corner of voxel 0.
+        interpolation: ``"linear"`` or ``"nearest"``.
+        point_voxel_map: A map from `build_point_voxel_map`, which saves the search. The optional
+            arguments may then be left out, and one that differs from what built the map is an
+            error.
+
+    Returns:
+        A ``(P, C)`` array. Gradients reach the features, and not the points.
     """
     geometry = layout_of(voxels, "voxels").geometry
     check_points(points, 3)
@@ -211,10 +240,15 @@ def devoxelize(
 
 @interceptable
 def interpolate(x: SparseTensor, queries: Points) -> mx.array:
-    """Read ``x`` multilinearly at ``(Q, 1 + D)`` float positions, giving ``(Q, C)``.
+    """Read a sparse tensor at float positions by linear interpolation, in any dimension.
 
-    Queries have the batch index first and are physical: a row of ``x`` sits at
-    ``coords · stride``. Absent corners count as 0.
+    Args:
+        x: A sparse tensor with ``C`` channels. A voxel's value sits at ``coords · stride``, and an
+            absent voxel counts as 0.
+        queries: ``(Q, 1 + D)`` positions in cells of the finest level, the batch index first.
+
+    Returns:
+        A ``(Q, C)`` array.
     """
     layout = layout_of(x)
     require_float(x)
@@ -223,13 +257,13 @@ def interpolate(x: SparseTensor, queries: Points) -> mx.array:
 
 
 class LabelledVoxels(NamedTuple):
-    """The voxels of labelled points, in first-seen order.
+    """The ``N`` voxels of ``P`` labelled points, in the order in which they first occur.
 
     Attributes:
-        coords: ``(N, 1 + D)`` int32.
-        labels: ``(N,)`` int32.
-        index: ``(N,)``, the first point of each voxel.
-        inverse: ``(P,)``, the voxel of each point.
+        coords: ``(N, 1 + D)`` int32 coordinates, the batch index first.
+        labels: ``(N,)`` int32, the label of each voxel.
+        index: ``(N,)`` int32, the first point of each voxel.
+        inverse: ``(P,)`` int32, the voxel of each point.
     """
 
     coords: mx.array
@@ -247,9 +281,15 @@ def quantize_with_labels(
     origin: FloatPerAxis = 0.0,
     ignore_label: int = -100,
 ) -> LabelledVoxels:
-    """Voxelise ``(P, D)`` points with ``(P,)`` integer labels.
+    """Find the voxels of labelled points, and give each voxel the label of its points.
 
-    A voxel whose points disagree gets ``ignore_label``. The rest is as in `voxelize`.
+    Args:
+        points: ``(P, D)`` float32 or float64 positions, from MLX or NumPy.
+        labels: ``(P,)`` integers.
+        voxel_size: The size of a voxel in the points' units, as one number or one for each axis.
+        batch_indices: ``(P,)`` int32, the batch item of each point. By default all are in item 0.
+        origin: The position of the lowest corner of voxel 0.
+        ignore_label: The label of a voxel whose points disagree.
     """
     check_points(points, points.shape[-1] if getattr(points, "ndim", 0) else 3)
     values = np.asarray(labels)

@@ -1,7 +1,7 @@
-"""Which rows a kernel links, and which rows lie near one another.
+"""Listing kernel maps, and finding the voxels that lie near one another.
 
-Kernel relations show the maps that convolution caches, and repeating a call gives the same object.
-They do not compare the tensors' strides.
+A kernel relation shows the map that convolution caches, and repeating a call gives the same object.
+These functions do not compare the strides of an input and its target.
 """
 
 import math
@@ -66,7 +66,16 @@ def kernel_relation(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a forward convolution or pooling of ``x``."""
+    """List the kernel map of a forward convolution or pooling of a tensor.
+
+    Args:
+        x: The input. Only its coordinates matter.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     return _identity(x).manager.kernel_relation(
         x.coord_key, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
     )
@@ -75,7 +84,13 @@ def kernel_relation(
 def submanifold_kernel_relation(
     x: SparseTensor, *, kernel_size: PerAxis = 3, dilation: PerAxis = 1
 ) -> KernelRelation:
-    """The links of a submanifold convolution of ``x``."""
+    """List the kernel map of a submanifold convolution of a tensor.
+
+    Args:
+        x: The input. Only its coordinates matter.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     return _identity(x).manager.submanifold_kernel_relation(
         x.coord_key, kernel_size=kernel_size, dilation=dilation
     )
@@ -89,7 +104,15 @@ def transposed_kernel_relation(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a transposed convolution of ``x`` to every cell that it reaches."""
+    """List the kernel map of a transposed convolution of a tensor, onto every cell it reaches.
+
+    Args:
+        x: The input. Only its coordinates matter.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     return _identity(x).manager.transposed_kernel_relation(
         x.coord_key, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
     )
@@ -98,7 +121,13 @@ def transposed_kernel_relation(
 def generative_kernel_relation(
     x: SparseTensor, *, kernel_size: PerAxis = 2, stride: PerAxis = 2
 ) -> KernelRelation:
-    """The links of a generative transposed convolution of ``x``."""
+    """List the kernel map of a generative transposed convolution of a tensor.
+
+    Args:
+        x: The input. Only its coordinates matter.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises.
+    """
     return _identity(x).manager.generative_relation(
         x.coord_key, kernel_size=kernel_size, stride=stride
     )
@@ -113,9 +142,17 @@ def target_kernel_relation(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a forward convolution of ``x`` whose output rows are those of ``target``.
+    """List the kernel map of a forward convolution of a tensor onto given output voxels.
 
-    For a bare array, or a tensor of another manager, the relation is cached while you hold it.
+    Args:
+        x: The input. Only its coordinates matter.
+        target: The output voxels: a tensor, a key or a coordinate array. For an array, or a tensor
+            of another manager, the relation is cached only while you hold it.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
     """
     source = _identity(x)
     spec = spec_for(source, kernel_size, stride, padding, dilation)
@@ -146,10 +183,16 @@ def _sides(source: SparseTensor, query: SparseTensor | None) -> tuple[Geometry, 
 def knn_relation(
     source: SparseTensor, query: SparseTensor | None = None, *, k: int
 ) -> NeighborRelation:
-    """The exact ``k`` nearest rows of ``source`` to each row of ``query``, within its batch item.
+    """Find the exact ``k`` nearest voxels to each query, within its batch item.
 
-    The query defaults to the source, where each row is its own nearest neighbour. Ties go to the
-    lower row, and an item with fewer than ``k`` rows gives them all.
+    Args:
+        source: The tensor to search.
+        query: The tensor to search around, of the same stride. The default is the source, in which
+            each voxel is its own nearest neighbour.
+        k: The number of neighbours to find. An item with fewer voxels gives all of them.
+
+    Returns:
+        Each query's neighbours, sorted by distance and then by row, with squared distances.
     """
     return find_neighbors(*_sides(source, query), math.inf, positive_count(k, "k"))
 
@@ -161,17 +204,32 @@ def radius_relation(
     radius: float,
     max_neighbors: int | None = None,
 ) -> NeighborRelation:
-    """The rows of ``source`` up to ``radius`` cells from each row of ``query``, nearest first.
+    """Find the voxels within a radius of each query, in its batch item.
 
-    The radius is inclusive, and ``max_neighbors`` keeps only the nearest. Otherwise this is as
-    `knn_relation`.
+    Args:
+        source: The tensor to search.
+        query: The tensor to search around, of the same stride. The default is the source, in which
+            each voxel is its own nearest neighbour.
+        radius: The largest distance, in cells. It is inclusive.
+        max_neighbors: Keep only this many of the nearest. By default all are kept.
+
+    Returns:
+        Each query's neighbours, sorted by distance and then by row, with squared distances.
     """
     return find_neighbors(*_sides(source, query), radius, max_neighbors)
 
 
 @interceptable
 def gather_neighbor_features(source: SparseTensor, relation: NeighborRelation) -> mx.array:
-    """``(E, C)``: the features of each edge's source row, with zeros past the count of edges."""
+    """Gather the features of every neighbour that a search found. This is differentiable.
+
+    Args:
+        source: The tensor that was searched, with ``C`` channels.
+        relation: The ``E`` edges from `knn_relation` or `radius_relation`.
+
+    Returns:
+        An ``(E, C)`` array in the order of the edges, with zeros for edges that are padding.
+    """
     geometry = layout_of(source, "source").geometry
     if not isinstance(relation, NeighborRelation):
         raise ValueError(

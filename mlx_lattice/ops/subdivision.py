@@ -79,16 +79,19 @@ def subdivide(
     factor: PerAxis = 2,
     coordinates: Target | None = None,
 ) -> SparseTensor:
-    """Split each cell into its children, which take its features: nearest-neighbour upsampling.
+    """Upsample by splitting each voxel into its children, which copy its features.
+
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest.
 
     Args:
-        x: A tensor whose stride ``factor`` divides.
-        mask: ``(capacity, K)`` bool, the children to keep. The others are never made.
-        factor: Children per axis.
-        coordinates: Instead of a mask, the result's rows. One with no parent gets zeros.
+        x: A sparse tensor of ``N`` rows, whose stride ``factor`` divides.
+        mask: ``(N, K)`` bool, the children to keep. The others are never made. The default is all.
+        factor: The number of children along each axis.
+        coordinates: The output voxels, in place of a mask: a tensor, a key or a coordinate array.
+            One that has no parent gets zeros.
 
     Returns:
-        A tensor of stride ``x.stride / factor``, with children in the order of their parents.
+        A tensor of stride ``x.stride / factor``, with the children in the order of their parents.
     """
     layout = layout_of(x)
     result, links = _children(layout, _spec(layout, factor), mask, coordinates, "generative")
@@ -97,11 +100,17 @@ def subdivide(
 
 @interceptable
 def space_to_channel(x: SparseTensor, *, factor: PerAxis = 2) -> SparseTensor:
-    """Pack the features of each cell's children side by side, with zeros for absent children.
+    """Downsample without loss, by packing the features of each cell's children side by side.
+
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        factor: The number of children along each axis.
 
     Returns:
-        A tensor of stride ``x.stride · factor`` with ``K · C`` channels, of which child ``k`` has
-        ``k·C`` to ``(k + 1)·C − 1``. Its rows are those of pooling with the same stride.
+        A tensor of stride ``x.stride · factor``, on the voxels that pooling would give. Of its
+        ``K·C`` channels, child ``k`` has those from ``k·C`` on, which are 0 if it is absent.
     """
     layout = layout_of(x)
     spec = _spec(layout, factor)
@@ -119,17 +128,22 @@ def channel_to_space(
     coordinates: Target | None = None,
     expand: bool = False,
 ) -> SparseTensor:
-    """Give each child its own ``C / K`` of its parent's channels: undo `space_to_channel`.
+    """Upsample by dealing each voxel's channels out to its children, undoing `space_to_channel`.
 
-    Like a transposed convolution, it returns to the rows that ``x`` was downsampled from. If there
-    are none, it makes every child.
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest. Like a transposed
+    convolution, this returns to the voxels that ``x`` was downsampled from. If there are none, it
+    makes every child.
 
     Args:
-        x: A tensor whose stride ``factor`` divides, and whose channels ``K`` divides.
-        mask: ``(capacity, K)`` bool, the children to make.
-        factor: Children per axis.
-        coordinates: Instead of a mask, the result's rows. One with no parent gets zeros.
+        x: A sparse tensor of ``N`` rows and ``K·C`` channels, whose stride ``factor`` divides.
+        mask: ``(N, K)`` bool, to choose the children yourself.
+        factor: The number of children along each axis.
+        coordinates: The output voxels, in place of a mask: a tensor, a key or a coordinate array.
+            One that has no parent gets zeros.
         expand: Make every child, even if ``x`` was downsampled.
+
+    Returns:
+        A tensor with ``C`` channels and stride ``x.stride / factor``.
     """
     layout = layout_of(x)
     spec = _spec(layout, factor)
@@ -160,29 +174,34 @@ def _occupied(layout: Layout, target: Target, stride: tuple[int, ...]) -> Geomet
 
 
 def occupancy_mask(x: SparseTensor, target: Target) -> mx.array:
-    """Which cells of ``x`` hold a row of ``target``: the labels and mask of teacher-forced pruning.
+    """Find which voxels of a decoder's tensor hold a voxel of the target shape.
+
+    The result is both the label for the decoder's prediction and the mask for pruning in training.
 
     Args:
-        x: A decoder's tensor.
-        target: A tensor or key of the same stride or a finer one, or coordinates in ``x``'s cells.
+        x: A sparse tensor of ``N`` rows.
+        target: A tensor or key of the same stride or a finer one, or coordinates in the cells of
+            ``x``.
 
     Returns:
-        ``(capacity,)`` bool, false in padding, as `prune_mask` takes it.
+        ``(N,)`` bool, false in padding, as `prune_mask` takes it.
     """
     layout = layout_of(x)
     return rows_in(_occupied(layout, target, layout.stride), layout.geometry) >= 0
 
 
 def child_mask(x: SparseTensor, target: Target, *, factor: PerAxis = 2) -> mx.array:
-    """Which children of the cells of ``x`` hold a row of ``target``.
+    """Find which children of each voxel hold a voxel of the target shape.
+
+    A cell has ``K = factor^D`` children, numbered with the first axis fastest.
 
     Args:
-        x: A tensor whose stride ``factor`` divides.
+        x: A sparse tensor of ``N`` rows, whose stride ``factor`` divides.
         target: A tensor or key at least as fine as the children, or coordinates in their cells.
-        factor: Children per axis.
+        factor: The number of children along each axis.
 
     Returns:
-        ``(capacity, K)`` bool, false in padding, as `subdivide` and `channel_to_space` take it.
+        ``(N, K)`` bool, false in padding, as `subdivide` and `channel_to_space` take it.
     """
     layout = layout_of(x)
     spec = _spec(layout, factor)

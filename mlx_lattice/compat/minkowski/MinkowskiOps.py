@@ -47,31 +47,51 @@ def _of_one_key(arguments: Sequence[Any], name: str) -> list[Any]:
 
 
 def cat(*sparse_tensors: Any) -> Any:
-    """Put the channels of tensors or fields of one key side by side. They may come as a list."""
+    """Concatenate the channels of tensors that have the same voxels.
+
+    Args:
+        *sparse_tensors: Tensors or fields with one coordinate map key, one by one or as a list.
+    """
     first, *others = _of_one_key(sparse_tensors, "cat")
     return first._beside(others)
 
 
 def sum(*sparse_tensors: Any) -> Any:
-    """The sum of tensors of one key."""
+    """Add the features of tensors that have the same voxels.
+
+    Args:
+        *sparse_tensors: Tensors or fields with one coordinate map key, one by one or as a list.
+    """
     return functools.reduce(operator.add, _of_one_key(sparse_tensors, "sum"))
 
 
 def mean(*sparse_tensors: Any) -> Any:
-    """The mean of tensors of one key."""
+    """Average the features of tensors that have the same voxels.
+
+    Args:
+        *sparse_tensors: Tensors or fields with one coordinate map key, one by one or as a list.
+    """
     tensors = _of_one_key(sparse_tensors, "mean")
     return sum(tensors) / len(tensors)
 
 
 def var(*sparse_tensors: Any) -> Any:
-    """The biased variance of tensors of one key."""
+    """Take the biased variance across tensors that have the same voxels.
+
+    Args:
+        *sparse_tensors: Tensors or fields with one coordinate map key, one by one or as a list.
+    """
     tensors = _of_one_key(sparse_tensors, "var")
     centre = mean(tensors)
     return mean([(x - centre) ** 2 for x in tensors])
 
 
 def dense_coordinates(shape: Sequence[int]) -> mx.array:
-    """The coordinates of every cell of a ``(B, C, n₁, …, n_D)`` array."""
+    """List the ``(N, 1 + D)`` coordinates of every cell of a dense array.
+
+    Args:
+        shape: The array's shape, ``(B, C, n₁, …, n_D)``.
+    """
     if len(shape) < 3:
         raise ValueError(f"shape is {tuple(shape)}; pass (B, C) and at least one spatial size.")
     grid = np.indices((shape[0], *shape[2:]), np.int32)
@@ -81,12 +101,13 @@ def dense_coordinates(shape: Sequence[int]) -> mx.array:
 def to_sparse(
     x: Any, format: str | None = None, coordinates: Any = None, device: Any = None
 ) -> SparseTensor:
-    """The cells of a dense array that have a non-zero channel.
+    """Make a sparse tensor of the cells of a dense array that have a non-zero channel.
 
     Args:
-        x: The array, the batch first.
-        format: Its axes, such as ``BXXC``; by default ``BCX…X``.
-        coordinates: Has no effect, as in MinkowskiEngine; nor has ``device``.
+        x: The array, with the batch axis first.
+        format: Its axes, such as ``"BXXC"``. The default is ``"BCX…X"``.
+        coordinates: Has no effect, as in MinkowskiEngine.
+        device: Has no effect.
     """
     dense = as_array(x, "x")
     axes = format or "BC" + "X" * (dense.ndim - 2)
@@ -100,14 +121,25 @@ def to_sparse(
 
 
 def to_sparse_all(dense_tensor: Any, coordinates: Any = None) -> SparseTensor:
-    """Every cell of a ``(B, C, n₁, …, n_D)`` array, by default at `dense_coordinates`."""
+    """Make a sparse tensor of every cell of a dense array.
+
+    Args:
+        dense_tensor: A ``(B, C, n₁, …, n_D)`` array.
+        coordinates: The cells' coordinates. The default is `dense_coordinates` of its shape.
+    """
     dense = as_array(dense_tensor, "dense_tensor")
     coords = dense_coordinates(dense.shape) if coordinates is None else coordinates
     return SparseTensor(mx.moveaxis(dense, 1, -1).flatten(0, -2), coords)
 
 
 class MinkowskiLinear(MinkowskiModuleBase):
-    """`nn.Linear` of the features, held as ``linear``."""
+    """A linear layer on the features. It holds a `mlx_lattice.compat.nn.Linear` as ``linear``.
+
+    Args:
+        in_features: The number of input channels, ``C_in``.
+        out_features: The number of output channels, ``C_out``.
+        bias: Whether to add a learned bias.
+    """
 
     _fuses = True
 
@@ -120,10 +152,14 @@ class MinkowskiLinear(MinkowskiModuleBase):
 
 
 class MinkowskiToSparseTensor(MinkowskiModuleBase):
-    """Makes a sparse tensor of a field or of a dense array.
+    """Makes a sparse tensor of a field, or of a dense ``(B, C, n₁, …, n_D)`` array.
 
-    An array keeps all its cells, unless ``remove_zeros`` is set and ``coordinates`` is given: that
+    An array keeps all its cells, unless ``remove_zeros`` is set and ``coordinates`` is given. That
     is what MinkowskiEngine computes, and so what its networks were trained on.
+
+    Args:
+        remove_zeros: Whether to drop the cells whose channels are all 0.
+        coordinates: The coordinates of all the array's cells, as in `to_sparse_all`.
     """
 
     def __init__(self, remove_zeros: bool = True, coordinates: Any = None) -> None:
@@ -139,7 +175,11 @@ class MinkowskiToSparseTensor(MinkowskiModuleBase):
 
 
 class MinkowskiToDenseTensor(MinkowskiModuleBase):
-    """The array of `SparseTensor.dense`."""
+    """Turns a sparse tensor into a dense array, as `SparseTensor.dense` does.
+
+    Args:
+        shape: The array's shape, ``(B, C, n₁, …, n_D)``. The default is just large enough.
+    """
 
     def __init__(self, shape: Sequence[int] | None = None) -> None:
         super().__init__()
@@ -150,7 +190,7 @@ class MinkowskiToDenseTensor(MinkowskiModuleBase):
 
 
 class MinkowskiToFeature(MinkowskiModuleBase):
-    """The features of a tensor or a field."""
+    """Returns the ``(N, C)`` features of a tensor or a field."""
 
     def forward(self, x: MinkowskiTensor) -> mx.array:
         return x.F
@@ -164,24 +204,40 @@ class _Stack(nn.Sequential):
 
 
 class MinkowskiStackCat(_Stack):
-    """`cat` of what each of its modules makes of the input."""
+    """Applies several modules to the input, and concatenates the channels of their results.
+
+    Args:
+        *args: The modules. Their results need one coordinate map key.
+    """
 
     _combine = cat
 
 
 class MinkowskiStackSum(_Stack):
-    """`sum` of what each of its modules makes of the input."""
+    """Applies several modules to the input, and adds their results.
+
+    Args:
+        *args: The modules. Their results need one coordinate map key.
+    """
 
     _combine = sum
 
 
 class MinkowskiStackMean(_Stack):
-    """`mean` of what each of its modules makes of the input."""
+    """Applies several modules to the input, and averages their results.
+
+    Args:
+        *args: The modules. Their results need one coordinate map key.
+    """
 
     _combine = mean
 
 
 class MinkowskiStackVar(_Stack):
-    """`var` of what each of its modules makes of the input."""
+    """Applies several modules to the input, and takes the biased variance across their results.
+
+    Args:
+        *args: The modules. Their results need one coordinate map key.
+    """
 
     _combine = var

@@ -1,4 +1,4 @@
-"""MinkowskiEngine 0.5's names over our engine: ``import mlx_lattice.compat.minkowski as ME``."""
+"""The names of MinkowskiEngine 0.5, on MLX: ``import mlx_lattice.compat.minkowski as ME``."""
 
 from mlx_lattice.compat import nn
 from mlx_lattice.compat.minkowski import (

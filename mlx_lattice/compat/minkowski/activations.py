@@ -53,162 +53,162 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
 
 class MinkowskiAlphaDropout(MinkowskiNonlinearityBase):
-    """`nn.AlphaDropout` of the features."""
+    """`mlx_lattice.compat.nn.AlphaDropout` of the features, with the same arguments."""
 
     MODULE = nn.AlphaDropout
 
 
 class MinkowskiCELU(MinkowskiNonlinearityBase):
-    """`nn.CELU` of the features."""
+    """`mlx_lattice.compat.nn.CELU` of the features, with the same arguments."""
 
     MODULE = nn.CELU
 
 
 class MinkowskiDropout(MinkowskiNonlinearityBase):
-    """`nn.Dropout` of the features."""
+    """`mlx_lattice.compat.nn.Dropout` of the features, with the same arguments."""
 
     MODULE = nn.Dropout
 
 
 class MinkowskiELU(MinkowskiNonlinearityBase):
-    """`nn.ELU` of the features."""
+    """`mlx_lattice.compat.nn.ELU` of the features, with the same arguments."""
 
     MODULE = nn.ELU
 
 
 class MinkowskiGELU(MinkowskiNonlinearityBase):
-    """`nn.GELU` of the features."""
+    """`mlx_lattice.compat.nn.GELU` of the features, with the same arguments."""
 
     MODULE = nn.GELU
 
 
 class MinkowskiHardshrink(MinkowskiNonlinearityBase):
-    """`nn.Hardshrink` of the features."""
+    """`mlx_lattice.compat.nn.Hardshrink` of the features, with the same arguments."""
 
     MODULE = nn.Hardshrink
 
 
 class MinkowskiHardsigmoid(MinkowskiNonlinearityBase):
-    """`nn.Hardsigmoid` of the features."""
+    """`mlx_lattice.compat.nn.Hardsigmoid` of the features, with the same arguments."""
 
     MODULE = nn.Hardsigmoid
 
 
 class MinkowskiHardswish(MinkowskiNonlinearityBase):
-    """`nn.Hardswish` of the features."""
+    """`mlx_lattice.compat.nn.Hardswish` of the features, with the same arguments."""
 
     MODULE = nn.Hardswish
 
 
 class MinkowskiHardtanh(MinkowskiNonlinearityBase):
-    """`nn.Hardtanh` of the features."""
+    """`mlx_lattice.compat.nn.Hardtanh` of the features, with the same arguments."""
 
     MODULE = nn.Hardtanh
 
 
 class MinkowskiLeakyReLU(MinkowskiNonlinearityBase):
-    """`nn.LeakyReLU` of the features."""
+    """`mlx_lattice.compat.nn.LeakyReLU` of the features, with the same arguments."""
 
     MODULE = nn.LeakyReLU
 
 
 class MinkowskiLogSigmoid(MinkowskiNonlinearityBase):
-    """`nn.LogSigmoid` of the features."""
+    """`mlx_lattice.compat.nn.LogSigmoid` of the features, with the same arguments."""
 
     MODULE = nn.LogSigmoid
 
 
 class MinkowskiLogSoftmax(MinkowskiNonlinearityBase):
-    """`nn.LogSoftmax` of the features."""
+    """`mlx_lattice.compat.nn.LogSoftmax` of the features, with the same arguments."""
 
     MODULE = nn.LogSoftmax
 
 
 class MinkowskiPReLU(MinkowskiNonlinearityBase):
-    """`nn.PReLU` of the features."""
+    """`mlx_lattice.compat.nn.PReLU` of the features, with the same arguments."""
 
     MODULE = nn.PReLU
 
 
 class MinkowskiRReLU(MinkowskiNonlinearityBase):
-    """`nn.RReLU` of the features."""
+    """`mlx_lattice.compat.nn.RReLU` of the features, with the same arguments."""
 
     MODULE = nn.RReLU
 
 
 class MinkowskiReLU(MinkowskiNonlinearityBase):
-    """`nn.ReLU` of the features."""
+    """`mlx_lattice.compat.nn.ReLU` of the features, with the same arguments."""
 
     MODULE = nn.ReLU
 
 
 class MinkowskiReLU6(MinkowskiNonlinearityBase):
-    """`nn.ReLU6` of the features."""
+    """`mlx_lattice.compat.nn.ReLU6` of the features, with the same arguments."""
 
     MODULE = nn.ReLU6
 
 
 class MinkowskiSELU(MinkowskiNonlinearityBase):
-    """`nn.SELU` of the features."""
+    """`mlx_lattice.compat.nn.SELU` of the features, with the same arguments."""
 
     MODULE = nn.SELU
 
 
 class MinkowskiSiLU(MinkowskiNonlinearityBase):
-    """`nn.SiLU` of the features."""
+    """`mlx_lattice.compat.nn.SiLU` of the features, with the same arguments."""
 
     MODULE = nn.SiLU
 
 
 class MinkowskiSigmoid(MinkowskiNonlinearityBase):
-    """`nn.Sigmoid` of the features."""
+    """`mlx_lattice.compat.nn.Sigmoid` of the features, with the same arguments."""
 
     MODULE = nn.Sigmoid
 
 
 class MinkowskiSoftmax(MinkowskiNonlinearityBase):
-    """`nn.Softmax` of the features."""
+    """`mlx_lattice.compat.nn.Softmax` of the features, with the same arguments."""
 
     MODULE = nn.Softmax
 
 
 class MinkowskiSoftmin(MinkowskiNonlinearityBase):
-    """`nn.Softmin` of the features."""
+    """`mlx_lattice.compat.nn.Softmin` of the features, with the same arguments."""
 
     MODULE = nn.Softmin
 
 
 class MinkowskiSoftplus(MinkowskiNonlinearityBase):
-    """`nn.Softplus` of the features."""
+    """`mlx_lattice.compat.nn.Softplus` of the features, with the same arguments."""
 
     MODULE = nn.Softplus
 
 
 class MinkowskiSoftshrink(MinkowskiNonlinearityBase):
-    """`nn.Softshrink` of the features."""
+    """`mlx_lattice.compat.nn.Softshrink` of the features, with the same arguments."""
 
     MODULE = nn.Softshrink
 
 
 class MinkowskiSoftsign(MinkowskiNonlinearityBase):
-    """`nn.Softsign` of the features."""
+    """`mlx_lattice.compat.nn.Softsign` of the features, with the same arguments."""
 
     MODULE = nn.Softsign
 
 
 class MinkowskiTanh(MinkowskiNonlinearityBase):
-    """`nn.Tanh` of the features."""
+    """`mlx_lattice.compat.nn.Tanh` of the features, with the same arguments."""
 
     MODULE = nn.Tanh
 
 
 class MinkowskiTanhshrink(MinkowskiNonlinearityBase):
-    """`nn.Tanhshrink` of the features."""
+    """`mlx_lattice.compat.nn.Tanhshrink` of the features, with the same arguments."""
 
     MODULE = nn.Tanhshrink
 
 
 class MinkowskiThreshold(MinkowskiNonlinearityBase):
-    """`nn.Threshold` of the features."""
+    """`mlx_lattice.compat.nn.Threshold` of the features, with the same arguments."""
 
     MODULE = nn.Threshold

@@ -35,22 +35,7 @@ def _convolve(
 
 
 class MinkowskiConvolutionBase(WindowLayer, Packable):
-    """What the convolutions share. ``kernel`` is ``(K, C_in, C_out)`` and ``bias`` ``(1, C_out)``.
-
-    With one tap and stride 1, ``kernel`` is ``(C_in, C_out)``.
-
-    Args:
-        in_channels: Input features.
-        out_channels: Output features.
-        kernel_size: Taps per axis. Odd sizes are centred, and even ones start at 0.
-        stride: The factor by which the tensor stride changes.
-        dilation: Cells between taps.
-        bias: Whether to add a learned vector.
-        kernel_generator: Takes the place of the size, stride and dilation.
-        expand_coordinates: Whether the output lies wherever the kernel reaches.
-        convolution_mode: Has no effect on results.
-        dimension: The number of spatial axes.
-    """
+    """What the convolutions share. `MinkowskiConvolution` describes the arguments."""
 
     _weight_name = "kernel"
 
@@ -107,17 +92,72 @@ class MinkowskiConvolutionBase(WindowLayer, Packable):
 
 
 class MinkowskiConvolution(MinkowskiConvolutionBase):
-    """``y[u] = Σ x[u + offset] · W``, on the input's coordinates rounded down to the new stride."""
+    """A sparse convolution: ``y[u] = Σ x[u + offset] · W[offset]``.
+
+    The output has the input's coordinates, rounded down to the new tensor stride.
+
+    ``kernel`` is ``(K, C_in, C_out)``, or ``(C_in, C_out)`` with one tap and stride 1, and ``bias``
+    is ``(1, C_out)``. Call it as ``layer(x, coordinates)`` to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size on each axis. An odd size is centred, and an even one starts
+            at 0.
+        stride: The factor by which the tensor stride changes.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned bias.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        expand_coordinates: Whether the output has every cell that the kernel reaches.
+        convolution_mode: Accepted, with no effect on results.
+        dimension: The number of spatial axes, ``D``.
+    """
 
 
 class MinkowskiConvolutionTranspose(MinkowskiConvolutionBase):
-    """``y[v + offset] += x[v] · W``, on the manager's map of the finer stride if it has one."""
+    """A transposed convolution, which upsamples: ``y[v + offset] += x[v] · W[offset]``.
+
+    The output lies on the manager's map of the finer tensor stride. If there is none, it has every
+    cell that the kernel reaches.
+
+    ``kernel`` is ``(K, C_in, C_out)``, or ``(C_in, C_out)`` with one tap and stride 1, and ``bias``
+    is ``(1, C_out)``. Call it as ``layer(x, coordinates)`` to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size on each axis. An odd size is centred, and an even one starts
+            at 0.
+        stride: The factor by which the tensor stride changes.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned bias.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        expand_coordinates: Whether the output has every cell that the kernel reaches.
+        convolution_mode: Accepted, with no effect on results.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     is_transpose = True
 
 
 class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
-    """A transposed convolution whose output lies wherever the kernel reaches."""
+    """A transposed convolution whose output has every cell that the kernel reaches.
+
+    ``kernel`` is ``(K, C_in, C_out)``, or ``(C_in, C_out)`` with one tap and stride 1, and ``bias``
+    is ``(1, C_out)``. Call it as ``layer(x, coordinates)`` to choose the output voxels yourself.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size on each axis. An odd size is centred, and an even one starts
+            at 0.
+        stride: The factor by which the tensor stride changes.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned bias.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        convolution_mode: Accepted, with no effect on results.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     is_transpose = True
 
@@ -138,7 +178,20 @@ class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
 
 
 class MinkowskiChannelwiseConvolution(WindowLayer):
-    """Convolves each channel by itself. ``kernel`` is ``(K, C)`` and ``bias`` ``(1, C)``."""
+    """A depthwise convolution, which convolves each channel by itself.
+
+    ``kernel`` is ``(K, C)``, and ``bias`` is ``(1, C)``.
+
+    Args:
+        in_channels: The number of channels, ``C``.
+        kernel_size: The kernel's size on each axis. An odd size is centred, and an even one starts
+            at 0.
+        stride: The factor by which the tensor stride changes.
+        dilation: The spacing of the kernel's taps, in cells.
+        bias: Whether to add a learned bias.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     def __init__(
         self,

@@ -36,19 +36,19 @@ def _mixed_offsets(size: list[int], axis_types: Sequence[RegionType]) -> np.ndar
 
 
 class KernelGenerator:
-    """A kernel's shape, stride and dilation.
+    """The shape, stride and dilation of a kernel, for a layer's ``kernel_generator``.
 
     Args:
-        kernel_size: Taps per axis; not needed for a custom region.
-        stride: Input cells per output cell.
-        dilation: Cells between taps.
-        is_transpose: Has no effect: the layer decides.
-        region_type: A cube, a cross, or custom.
-        region_offsets: ``(K, D)`` for a custom region: each weight row's offset, which is
-            multiplied by the dilation and the tensor stride.
-        expand_coordinates: Whether a layer with this kernel makes new coordinates.
-        axis_types: With a custom region and no offsets: cube or cross for each axis.
-        dimension: ``D``.
+        kernel_size: The kernel's size on each axis. It is not needed with ``region_offsets``.
+        stride: The factor by which the tensor stride changes.
+        dilation: The spacing of the kernel's taps, in cells.
+        is_transpose: Has no effect, since the layer decides.
+        region_type: A `RegionType`: a cube, a cross or a custom region.
+        region_offsets: For a custom region, the ``(K, D)`` offset of each tap. It is multiplied by
+            the dilation and the tensor stride.
+        expand_coordinates: Whether the output has every cell that the kernel reaches.
+        axis_types: For a custom region without offsets, a cube or a cross for each axis.
+        dimension: The number of spatial axes, ``D``.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ __all__ = ["MinkowskiInterpolation", "MinkowskiPruning", "MinkowskiSinusoidal", 
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
-    """Keeps the rows where a boolean mask is true."""
+    """Keeps the voxels where an ``(N,)`` bool mask is true. Call it as ``layer(x, mask)``."""
 
     def forward(self, input: SparseTensor, mask: Any) -> SparseTensor:
         x, keep = as_sparse(input), as_array(mask, "mask")
@@ -26,7 +26,7 @@ class MinkowskiPruning(MinkowskiModuleBase):
 
 
 class MinkowskiUnion(MinkowskiModuleBase):
-    """The sum of tensors of one tensor stride, on the union of their coordinates."""
+    """Adds tensors of one tensor stride on the union of their voxels: ``layer(a, b, ...)``."""
 
     def forward(self, *inputs: SparseTensor) -> SparseTensor:
         tensors = [as_sparse(x) for x in inputs]
@@ -35,11 +35,15 @@ class MinkowskiUnion(MinkowskiModuleBase):
 
 
 class MinkowskiInterpolation(MinkowskiModuleBase):
-    """`SparseTensor.features_at_coordinates`, optionally with the links that it used.
+    """Reads a sparse tensor at float positions, by linear interpolation.
+
+    Call it as ``layer(x, positions)``, with a field or a ``(P, 1 + D)`` array. It returns
+    ``(P, C)`` features, followed by what the arguments ask for.
 
     Args:
-        return_kernel_map: Also return the tensor's row and the query's row of each link.
-        return_weights: Also return each link's weight.
+        return_kernel_map: Also return the tensor's row and the position's row of each pair that was
+            used.
+        return_weights: Also return the weight of each pair.
     """
 
     def __init__(self, return_kernel_map: bool = False, return_weights: bool = False) -> None:
@@ -62,7 +66,12 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
 
 
 class MinkowskiSinusoidal(MinkowskiModuleBase):
-    """``sin(F @ kernel + bias) · coef``."""
+    """Computes ``sin(F @ kernel + bias) · coef`` of the features, with all three learned.
+
+    Args:
+        in_channel: The number of input channels.
+        out_channel: The number of output channels.
+    """
 
     def __init__(self, in_channel: int, out_channel: int) -> None:
         super().__init__()

@@ -33,9 +33,14 @@ _MAPS = ("_maps", "_fields")
 
 
 class CoordinateMapKey:
-    """Names a coordinate map: ``CoordinateMapKey([2, 2, 2], "")``. Keys compare by value.
+    """The name of a coordinate map, such as ``CoordinateMapKey([2, 2, 2], "")``.
 
-    Given an int, which is ``1 + D``, it is a key that is not set yet.
+    Keys compare by value.
+
+    Args:
+        tensor_stride: The size of a cell on each axis. A single int, ``1 + D``, makes a key that is
+            not set yet.
+        string_id: Tells apart the maps of one tensor stride.
     """
 
     # A key that a manager gave out holds its map, and the id of the input that it descends from.
@@ -99,7 +104,12 @@ class _Maps:
 class CoordinateManager:
     """Holds coordinate maps. Tensors that are made from one another share a manager.
 
-    Only ``D``, the number of spatial axes, has an effect on results.
+    Args:
+        D: The number of spatial axes.
+        num_threads: Has no effect.
+        coordinate_map_type: Has no effect.
+        allocator_type: Has no effect.
+        minkowski_algorithm: Has no effect.
     """
 
     def __init__(
@@ -231,7 +241,16 @@ class CoordinateManager:
     def insert_and_map(
         self, coordinates: Any, tensor_stride: PerAxis = 1, string_id: str = ""
     ) -> tuple[CoordinateMapKey, tuple[mx.array, mx.array]]:
-        """Make a map. Also returns each voxel's first row, and each row's voxel."""
+        """Make a coordinate map, in which equal rows merge.
+
+        Args:
+            coordinates: ``(N, 1 + D)`` multiples of the tensor stride, the batch index first.
+            tensor_stride: The size of a cell.
+            string_id: The id of the new key. Another is chosen if it is taken.
+
+        Returns:
+            The key, and a pair of the first row of each voxel and the voxel of each row.
+        """
         key, merged = self._insert(coordinates, tensor_stride, string_id, keep=True)
         return key, (mx.array(merged.first_rows), mx.array(merged.inverse))
 
@@ -310,7 +329,24 @@ class CoordinateManager:
         is_transpose: bool = False,
         is_pool: bool = False,
     ) -> dict[int, mx.array]:
-        """For each weight row that links anything, the ``(2, n)`` input and output rows."""
+        """List the kernel map between two coordinate maps.
+
+        Args:
+            in_key: The key, or the tensor stride, of the input.
+            out_key: That of the output.
+            stride: The layer's stride. It matters only with ``is_pool``, since the keys give it
+                too.
+            kernel_size: The kernel's size on each axis. An odd size is centred, and an even one
+                starts at 0.
+            dilation: The spacing of the kernel's taps, in cells.
+            region_type: A `RegionType`: a cube, a cross or a custom region.
+            region_offset: The ``(K, D)`` offsets of a custom region.
+            is_transpose: Whether the output is the finer of the two.
+            is_pool: If the size equals the stride, list all pairs under tap 0, as for pooling.
+
+        Returns:
+            For each tap that has any pairs, their ``(2, n)`` input and output rows.
+        """
         source, target = self._own(in_key, "in_key")._layout, self._own(out_key, "out_key")._layout
         fine, coarse = (target, source) if is_transpose else (source, target)
         if any(c % f for c, f in zip(coarse.stride, fine.stride, strict=True)):

@@ -10,7 +10,11 @@ class MinkowskiModuleBase(Module):
 
 
 class MinkowskiNetwork(Module):
-    """The base of a network in ``D`` spatial dimensions. Subclasses define ``forward``."""
+    """The base of a network. Subclasses define ``forward``.
+
+    Args:
+        D: The number of spatial axes.
+    """
 
     def __init__(self, D: int) -> None:
         super().__init__()

@@ -19,7 +19,18 @@ __all__ = [
 
 
 class MinkowskiBatchNorm(MinkowskiModuleBase):
-    """`nn.BatchNorm1d` over all rows, held as ``bn``."""
+    """Batch normalisation of each channel, over all the voxels of the batch.
+
+    It holds a `mlx_lattice.compat.nn.BatchNorm1d` as ``bn``.
+
+    Args:
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance.
+        momentum: The share of each batch in the running statistics. With None they are the average
+            over all batches.
+        affine: Whether to learn a ``(C,)`` scale and shift.
+        track_running_stats: Whether to keep running statistics for evaluation.
+    """
 
     _fuses = True
 
@@ -39,7 +50,17 @@ class MinkowskiBatchNorm(MinkowskiModuleBase):
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
-    """`MinkowskiBatchNorm` over the rows of all ranks of an ``mx.distributed`` group."""
+    """A `MinkowskiBatchNorm` whose training statistics cover the voxels of all ranks.
+
+    Args:
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance.
+        momentum: The share of each batch in the running statistics. With None they are the average
+            over all batches.
+        affine: Whether to learn a ``(C,)`` scale and shift.
+        track_running_stats: Whether to keep running statistics for evaluation.
+        process_group: The ``mx.distributed`` group. The default is all ranks.
+    """
 
     def __init__(
         self,
@@ -63,7 +84,13 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 
 
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
-    """Normalises each channel of each batch item. ``weight`` and ``bias`` are ``(1, C)``."""
+    """Normalises each channel over the voxels of each batch item, with an ``eps`` of 1e-8.
+
+    ``weight`` and ``bias`` are ``(1, C)``.
+
+    Args:
+        num_features: The number of channels, ``C``.
+    """
 
     eps = 1e-8
 
@@ -80,6 +107,6 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
 
 class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
-    """`MinkowskiInstanceNorm` with a larger ``eps``."""
+    """A `MinkowskiInstanceNorm` with an ``eps`` of 1e-6."""
 
     eps = 1e-6

@@ -33,7 +33,11 @@ def located(coordinates: Any, ndim: int | None, name: str) -> Located:
 
 
 class FieldKey(CoordinateMapKey):
-    """The key of a field. Its layout has each point's cell, repeats included."""
+    """The key of a `TensorField`'s points, as its ``coordinate_field_map_key`` returns it.
+
+    A field makes its own key, so programs never construct one. The key's layout has the cell of
+    each point, repeats included.
+    """
 
     def __init__(
         self, manager: CoordinateManager, points: Located, given: Any, stride: PerAxis = 1

@@ -58,25 +58,66 @@ class _LocalPooling(WindowLayer):
 
 
 class MinkowskiSumPooling(_LocalPooling):
-    """The sum over each window."""
+    """Sums the voxels in each window.
+
+    The output has the input's coordinates, rounded down to the new tensor stride.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the tensor stride grows.
+        dilation: The spacing of the window's cells.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     _mode = "sum"
 
 
 class MinkowskiAvgPooling(_LocalPooling):
-    """The mean over the occupied cells of each window."""
+    """Averages the voxels that are present in each window.
+
+    The output has the input's coordinates, rounded down to the new tensor stride.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the tensor stride grows.
+        dilation: The spacing of the window's cells.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     _mode = "avg"
 
 
 class MinkowskiMaxPooling(_LocalPooling):
-    """The maximum over the occupied cells of each window."""
+    """Takes the maximum of the voxels in each window.
+
+    The output has the input's coordinates, rounded down to the new tensor stride.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the tensor stride grows.
+        dilation: The spacing of the window's cells.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     _mode = "max"
 
 
 class MinkowskiPoolingTranspose(_LocalPooling):
-    """A transposed convolution with identity weights: each output sums the inputs that reach it."""
+    """Upsamples by summing the inputs whose windows reach each output.
+
+    The output lies on the manager's map of the finer tensor stride, if there is one.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the tensor stride shrinks.
+        dilation: The spacing of the window's cells.
+        kernel_generator: A `KernelGenerator`, in place of the size, stride and dilation.
+        expand_coordinates: Whether the output has every cell that the kernel reaches.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     _mode, is_transpose = "sum", True
 
@@ -112,7 +153,13 @@ def _places(x: MinkowskiTensor, batches: np.ndarray) -> mx.array:
 
 
 class MinkowskiGlobalPooling(MinkowskiModuleBase):
-    """Reduces each batch item that has rows to one row ``(b, 0, …)``, in batch order."""
+    """Reduces each batch item of a tensor or a field to one row, at ``(b, 0, …)``.
+
+    The rows come in batch order, and an empty item has none.
+
+    Args:
+        mode: A `PoolingMode`. The default is the average, or the reduction that a subclass names.
+    """
 
     _default = PoolingMode.GLOBAL_AVG_POOLING_PYTORCH_INDEX
 
@@ -137,17 +184,17 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
 
 
 class MinkowskiGlobalAvgPooling(MinkowskiGlobalPooling):
-    """The mean of each batch item."""
+    """A `MinkowskiGlobalPooling` that averages each batch item."""
 
 
 class MinkowskiGlobalSumPooling(MinkowskiGlobalPooling):
-    """The sum of each batch item."""
+    """A `MinkowskiGlobalPooling` that sums each batch item."""
 
     _default = PoolingMode.GLOBAL_SUM_POOLING_PYTORCH_INDEX
 
 
 class MinkowskiGlobalMaxPooling(MinkowskiGlobalPooling):
-    """The maximum of each batch item."""
+    """A `MinkowskiGlobalPooling` that takes the maximum of each batch item."""
 
     _default = PoolingMode.GLOBAL_MAX_POOLING_PYTORCH_INDEX
 
@@ -174,24 +221,24 @@ class _Broadcast(MinkowskiModuleBase):
 
 
 class MinkowskiBroadcastAddition(_Broadcast):
-    """Adds each item's global row to its rows."""
+    """Adds each item's globally pooled row to its voxels: ``layer(x, pooled)``."""
 
     _combine, _needs_same_width = mx.add, True
 
 
 class MinkowskiBroadcastMultiplication(_Broadcast):
-    """Multiplies each item's rows by its global row."""
+    """Multiplies each item's voxels by its globally pooled row: ``layer(x, pooled)``."""
 
     _combine, _needs_same_width = mx.multiply, True
 
 
 class MinkowskiBroadcast(_Broadcast):
-    """Replaces each item's rows by its global row."""
+    """Replaces each item's features by its globally pooled row: ``layer(x, pooled)``."""
 
     _combine = staticmethod(lambda _, spread: spread)
 
 
 class MinkowskiBroadcastConcatenation(_Broadcast):
-    """Appends each item's global row to the channels of its rows."""
+    """Appends each item's globally pooled row to its voxels' channels: ``layer(x, pooled)``."""
 
     _combine = staticmethod(lambda own, spread: mx.concatenate([own, spread], axis=1))

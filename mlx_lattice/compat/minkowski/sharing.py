@@ -22,7 +22,12 @@ class _Global:
 
 
 def set_sparse_tensor_operation_mode(operation_mode: SparseTensorOperationMode) -> None:
-    """Choose whether tensors that are given no manager share the global one."""
+    """Choose whether tensors that are given no manager share the global one.
+
+    Args:
+        operation_mode: ``SHARE_COORDINATE_MANAGER``, or ``SEPARATE_COORDINATE_MANAGER`` for a new
+            manager each time.
+    """
     require_member(operation_mode, SparseTensorOperationMode, "operation_mode")
     _Global.mode = operation_mode
 
@@ -38,7 +43,11 @@ def global_coordinate_manager() -> CoordinateManager | None:
 
 
 def set_global_coordinate_manager(coordinate_manager: CoordinateManager | None) -> None:
-    """Replace the shared manager."""
+    """Replace the manager that tensors share in ``SHARE_COORDINATE_MANAGER`` mode.
+
+    Args:
+        coordinate_manager: The new manager. With None, the next tensor starts one.
+    """
     _Global.manager = coordinate_manager
 
 

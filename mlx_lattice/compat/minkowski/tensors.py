@@ -33,20 +33,24 @@ __all__ = ["SparseTensor", "TensorField"]
 
 
 class SparseTensor(MinkowskiTensor):
-    """Features on integer coordinates.
+    """A batch of voxels: integer coordinates ``C``, with a row of features ``F`` at each.
 
-    ``+ − * /`` work on the union of two supports, and read an absent value as 0. Their in-place
-    forms need one key.
+    ``+ − * /`` work on the union of two tensors' voxels, and read an absent value as 0. Their
+    in-place forms need both tensors to have one key.
 
     Args:
-        features: ``(N, C)``, from MLX or NumPy.
-        coordinates: ``(N, 1 + D)``, the batch index first, in multiples of ``tensor_stride``.
-            Floats are floored, and equal rows merge in the order in which they first occur.
+        features: ``(N, C)`` features, from MLX or NumPy.
+        coordinates: ``(N, 1 + D)`` multiples of ``tensor_stride``, the batch index first. Floats
+            are floored, and equal rows merge in the order in which they first occur.
         tensor_stride: The size of a cell.
-        coordinate_map_key: In place of coordinates, a map of ``coordinate_manager``.
-        coordinate_manager: A new one by default.
-        quantization_mode: How equal rows merge.
-        allocator_type: Has no effect, nor have the arguments after it.
+        coordinate_map_key: The key of a map of ``coordinate_manager``, in place of coordinates.
+        coordinate_manager: The manager to register with. The default is a new one, or the global
+            one if that is shared.
+        quantization_mode: How the features of equal rows merge. The default keeps the first.
+        allocator_type: Has no effect.
+        minkowski_algorithm: Has no effect.
+        requires_grad: Has no effect, since MLX differentiates the arguments of a function.
+        device: Has no effect.
     """
 
     def __init__(
@@ -239,7 +243,22 @@ class SparseTensor(MinkowskiTensor):
 
 
 class TensorField(MinkowskiTensor):
-    """Features at float positions. The arguments are those of `SparseTensor`."""
+    """Points at float positions, with features. `sparse` voxelises it, and ``slice`` comes back.
+
+    Args:
+        features: ``(N, C)`` features, from MLX or NumPy.
+        coordinates: ``(N, 1 + D)`` positions in units of a voxel, the batch index first.
+        tensor_stride: The tensor stride that the field's key is labelled with.
+        coordinate_field_map_key: The key of a field of ``coordinate_manager``, in place of
+            coordinates.
+        coordinate_manager: The manager to register with. The default is a new one, or the global
+            one if that is shared.
+        quantization_mode: How `sparse` merges the features of one voxel. The default is their mean.
+        allocator_type: Has no effect.
+        minkowski_algorithm: Has no effect.
+        requires_grad: Has no effect, since MLX differentiates the arguments of a function.
+        device: Has no effect.
+    """
 
     def __init__(
         self,

@@ -11,7 +11,11 @@ __all__ = ["Lambda", "ModuleDict", "ModuleList", "Sequential"]
 
 
 class Lambda(Module):
-    """A plain function as a module, which is how a container holds one."""
+    """A plain function as a module, which is how a container holds one.
+
+    Args:
+        function: What calling the module calls.
+    """
 
     def __init__(self, function: Layer) -> None:
         super().__init__()
@@ -87,9 +91,14 @@ def _can_fuse(module: Any) -> bool:
 
 
 class Sequential(_Ordered):
-    """Calls its modules in turn. They are given one by one, or as one dict of names.
+    """Calls its modules in turn, and fuses the layers that follow one another.
 
-    Consecutive layers of this library run `fused`.
+    A run of convolutions, linear layers, batch norms and activations of `mlx_lattice.compat` is
+    called under `mlx_lattice.fused`. Any other module, such as one of your own classes, ends the
+    run and is called as it is.
+
+    Args:
+        *args: The modules one by one, or a single dict of them by name.
     """
 
     def __init__(self, *args: Any) -> None:
@@ -116,7 +125,11 @@ class Sequential(_Ordered):
 
 
 class ModuleList(_Ordered):
-    """A list of modules."""
+    """A list of modules, whose parameters are named ``0.weight``, ``1.weight`` and so on.
+
+    Args:
+        modules: The modules to start with.
+    """
 
     def __init__(self, modules: Iterable[Layer] | None = None) -> None:
         super().__init__()
@@ -127,7 +140,11 @@ class ModuleList(_Ordered):
 
 
 class ModuleDict(Module):
-    """Modules by name. Add more by assignment: ``update`` is MLX's, and sets parameters."""
+    """Modules by name. Add more by assignment, since ``update`` is MLX's and sets parameters.
+
+    Args:
+        modules: The modules to start with, as a dict or as pairs of a name and a module.
+    """
 
     def __init__(
         self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None

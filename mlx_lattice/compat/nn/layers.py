@@ -20,7 +20,12 @@ __all__ = ["BatchNorm1d", "Embedding", "Identity", "LayerNorm", "Linear", "SyncB
 
 
 class Identity(RowLayer):
-    """Returns its input."""
+    """Returns its input.
+
+    Args:
+        *args: Ignored, as in PyTorch.
+        **kwargs: Ignored too.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -30,7 +35,13 @@ class Identity(RowLayer):
 
 
 class Linear(RowLayer, Packable):
-    """``x @ weight.T + bias``."""
+    """Computes ``x @ weight.T + bias``, where ``weight`` is ``(C_out, C_in)``.
+
+    Args:
+        in_features: The number of input channels, ``C_in``.
+        out_features: The number of output channels, ``C_out``.
+        bias: Whether to add a learned bias.
+    """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
@@ -47,7 +58,12 @@ class Linear(RowLayer, Packable):
 
 
 class Embedding(Module):
-    """Looks up rows of ``weight``."""
+    """Looks up rows of a learned ``weight`` by integer indices.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The width of a row.
+    """
 
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         super().__init__()
@@ -62,7 +78,14 @@ class Embedding(Module):
 
 
 class LayerNorm(RowLayer):
-    """Normalises each row over its channels."""
+    """Normalises each row to mean 0 and variance 1 over its channels.
+
+    Args:
+        normalized_shape: The number of channels. Only the last axis can be normalised.
+        eps: Added to the variance.
+        elementwise_affine: Whether to learn a ``(C,)`` scale.
+        bias: Whether to learn a ``(C,)`` shift with that scale.
+    """
 
     def __init__(
         self,
@@ -91,9 +114,17 @@ class LayerNorm(RowLayer):
 
 
 class BatchNorm1d(RowLayer):
-    """Batch normalisation over all rows, whose running variance is the unbiased one.
+    """Batch normalisation of each channel over all rows.
 
-    With ``momentum=None`` the running statistics are the average over all batches.
+    As in PyTorch, the running variance is the unbiased one.
+
+    Args:
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance.
+        momentum: The share of each batch in the running statistics. With None they are the average
+            over all batches.
+        affine: Whether to learn a ``(C,)`` scale and shift.
+        track_running_stats: Whether to keep running statistics for evaluation.
     """
 
     def __init__(
@@ -162,7 +193,17 @@ class BatchNorm1d(RowLayer):
 
 
 class SyncBatchNorm(BatchNorm1d):
-    """`BatchNorm1d` over the rows of all ranks of an ``mx.distributed`` group."""
+    """A `BatchNorm1d` whose training statistics cover the rows of all ranks.
+
+    Args:
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance.
+        momentum: The share of each batch in the running statistics. With None they are the average
+            over all batches.
+        affine: Whether to learn a ``(C,)`` scale and shift.
+        track_running_stats: Whether to keep running statistics for evaluation.
+        process_group: The ``mx.distributed`` group. The default is all ranks.
+    """
 
     def __init__(
         self,

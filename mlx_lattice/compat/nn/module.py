@@ -16,7 +16,11 @@ __all__ = ["Module", "Parameter", "load_state_dict", "state_dict"]
 
 
 def state_dict(model: mlx.nn.Module) -> dict[str, mx.array]:
-    """The parameters and buffers of any MLX module, under the names that PyTorch would use."""
+    """List a module's parameters and buffers under the names that PyTorch would use.
+
+    Args:
+        model: Any MLX module.
+    """
     return {name: snapshot(slot.saved) for name, slot in slots_of(model).items()}
 
 
@@ -44,7 +48,12 @@ def load_state_dict(
 
 
 def Parameter(data: Any, requires_grad: bool = True) -> mx.array:
-    """``data`` itself: in MLX, every array that a module holds is a parameter."""
+    """Return an array as it is, since every array that an MLX module holds is a parameter.
+
+    Args:
+        data: An MLX, NumPy or PyTorch array.
+        requires_grad: It must be true. For a constant, use ``register_buffer`` or ``freeze``.
+    """
     if not requires_grad:
         raise ValueError("requires_grad is False; use register_buffer, or the module's freeze.")
     return as_array(data, "data")

@@ -1,4 +1,4 @@
-"""spconv 2's names over our engine: ``import mlx_lattice.compat.spconv as spconv``."""
+"""The names of spconv 2, on MLX: ``import mlx_lattice.compat.spconv as spconv``."""
 
 import sys
 

@@ -41,20 +41,7 @@ def _coarse(x: SparseConvTensor, fine_stride: tuple[int, ...], spec: KernelSpec)
 
 
 class SparseConvolution(WindowLayer, Packable):
-    """What the convolutions share: ``y[o] = Σ x[stride·o − padding + dilation·j] · W[j]``.
-
-    Args:
-        in_channels: Input features.
-        out_channels: Output features.
-        kernel_size: Taps per axis.
-        stride: Input cells per output cell.
-        padding: Cells added on both sides of the box.
-        dilation: Cells between taps.
-        groups: Must be 1, as in spconv.
-        bias: Whether to add a learned vector.
-        indice_key: The name under which an inverse convolution finds this layer.
-        algo: Has no effect on results, nor have the arguments after it.
-    """
+    """The base of the convolutions. `SparseConv3d` describes the arguments."""
 
     subm = transposed = inverse = False
 
@@ -181,7 +168,27 @@ class _Inverse(SparseConvolution):
 
 
 class SparseConv3d(SparseConvolution):
-    """Its output is every cell of the new box whose window holds an input."""
+    """A sparse convolution: ``y[o] = Σ x[stride·o − padding + dilation·j] · W[j]``.
+
+    The output has every cell of the new box whose window holds an input. ``weight`` is
+    ``(C_out, k₁, k₂, k₃, C_in)``, as in spconv 2.2 and later.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: The number of cells added on both sides of the box.
+        dilation: The spacing of the kernel's taps, in cells.
+        groups: It must be 1, as in spconv.
+        bias: Whether to add a learned bias.
+        indice_key: The name under which an inverse convolution finds this layer.
+        algo: Accepted, with no effect on results.
+        fp32_accum: Has no effect, since sums are always taken in float32.
+        record_voxel_count: Has no effect.
+        large_kernel_fast_algo: Has no effect.
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     ndim = 3
 
@@ -205,7 +212,27 @@ class SparseConv4d(SparseConvolution):
 
 
 class SubMConv3d(SparseConvolution):
-    """A centred kernel on the input's own rows. Stride and padding have no effect, as in spconv."""
+    """A submanifold convolution: a centred kernel, whose output has the input's voxels.
+
+    ``weight`` is ``(C_out, k₁, k₂, k₃, C_in)``, as in spconv 2.2 and later.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        stride: Has no effect, as in spconv.
+        padding: Has no effect, as in spconv.
+        dilation: The spacing of the kernel's taps, in cells.
+        groups: It must be 1, as in spconv.
+        bias: Whether to add a learned bias.
+        indice_key: The name of the layer's entry in ``indice_dict``. Kernel maps are shared with or
+            without it.
+        algo: Accepted, with no effect on results.
+        fp32_accum: Has no effect, since sums are always taken in float32.
+        record_voxel_count: Has no effect.
+        large_kernel_fast_algo: Has no effect.
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     ndim = 3
     subm = True
@@ -233,7 +260,28 @@ class SubMConv4d(SparseConvolution):
 
 
 class SparseConvTranspose3d(SparseConvolution):
-    """Scatters each input to every cell that it reaches in a larger box."""
+    """A transposed convolution: ``y[stride·i − padding + dilation·j] += x[i] · W[j]``.
+
+    The output has every cell that is reached, in a box of size
+    ``(n − 1)·stride − 2·padding + kernel_size``. ``weight`` is ``(C_out, k₁, k₂, k₃, C_in)``, as in
+    spconv 2.2 and later.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises.
+        padding: The number of cells taken off both sides of the output's box.
+        dilation: The spacing of the kernel's taps, in cells.
+        groups: It must be 1, as in spconv.
+        bias: Whether to add a learned bias.
+        indice_key: The name of the layer's entry in ``indice_dict``.
+        algo: Accepted, with no effect on results.
+        fp32_accum: Has no effect, since sums are always taken in float32.
+        record_voxel_count: Has no effect.
+        large_kernel_fast_algo: Has no effect.
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     ndim = 3
     transposed = True
@@ -261,7 +309,21 @@ class SparseConvTranspose4d(SparseConvolution):
 
 
 class SparseInverseConv3d(_Inverse):
-    """Returns to the rows and box that the layer with the same ``indice_key`` read."""
+    """Upsamples back onto the voxels and the box that an earlier layer read.
+
+    It takes its stride, padding and dilation from that layer.
+
+    Args:
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, which must be that of the earlier layer.
+        indice_key: The ``indice_key`` of that layer, a `SparseConv3d` or a pooling layer.
+        bias: Whether to add a learned bias.
+        algo: Accepted, with no effect on results.
+        fp32_accum: Has no effect, since sums are always taken in float32.
+        large_kernel_fast_algo: Has no effect.
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     ndim = 3
 

@@ -20,7 +20,15 @@ __all__ = ["IndiceData", "SparseConvTensor"]
 
 
 class IndiceData(NamedTuple):
-    """What a layer leaves under its ``indice_key``, for the inverse layer."""
+    """What a layer leaves under its ``indice_key``, so that an inverse convolution can undo it.
+
+    Attributes:
+        source: The layer's input voxels, whose coordinates are `indices`.
+        result: Its output voxels, whose coordinates are `out_indices`.
+        spec: Its kernel.
+        family: ``"forward"``, ``"submanifold"`` or ``"transposed"``.
+        shape: The input's box, which is also `spatial_shape`.
+    """
 
     source: Layout
     result: Layout
@@ -47,15 +55,20 @@ def _context(shape: tuple[int, ...], batch_size: int, pairs: dict[Any, IndiceDat
 
 
 class SparseConvTensor(Tensor):
-    """Features on cells of a box.
+    """A batch of voxels inside a box, with a row of features at each.
 
     Args:
-        features: ``(N, C)``, from MLX or NumPy.
-        indices: ``(N, 1 + D)`` unique integer rows, the batch index first, inside the box.
-        spatial_shape: The size of the box.
+        features: ``(N, C)`` features, from MLX or NumPy.
+        indices: ``(N, 1 + D)`` unique integer coordinates inside the box, the batch index first.
+        spatial_shape: The size of the box on each axis.
         batch_size: The number of batch items.
-        grid: Has no effect, nor have the other arguments but ``indice_dict``.
-        indice_dict: Another tensor's, to reach the layers that it has passed.
+        grid: Has no effect.
+        voxel_num: Has no effect.
+        indice_dict: That of another tensor, to reach the layers that it has passed.
+        benchmark: Has no effect.
+        permanent_thrust_allocator: Has no effect.
+        enable_timer: Has no effect.
+        force_algo: Has no effect.
     """
 
     def __init__(

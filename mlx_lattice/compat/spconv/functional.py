@@ -8,7 +8,11 @@ __all__ = ["sparse_add", "sparse_add_hash_based"]
 
 
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
-    """The sum of tensors in one box, on the union of their rows."""
+    """Add tensors on the union of their voxels.
+
+    Args:
+        *tens: Tensors with the same box, batch size and number of channels.
+    """
     boxes = {(x.batch_size, *x.spatial_shape) for x in tens}
     if len(boxes) != 1:
         raise ValueError(f"The tensors have the boxes {sorted(boxes)}; they need the same one.")

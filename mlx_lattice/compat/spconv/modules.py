@@ -23,7 +23,11 @@ __all__ = [
 
 
 class SparseModule(nn.Module):
-    """A module that `SparseSequential` gives the whole tensor, and not just its features."""
+    """The base of modules to which `SparseSequential` gives the whole tensor, not its features.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     name: str | None = None
 
@@ -33,14 +37,22 @@ class SparseModule(nn.Module):
 
 
 def is_spconv_module(module: Any) -> bool:
-    """Whether it takes a whole tensor."""
+    """Whether `SparseSequential` gives a module the whole tensor, and not just its features.
+
+    Args:
+        module: Any module or function.
+    """
     return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)
 
 
 class SparseSequential(nn.Sequential, SparseModule):
-    """Calls its modules in turn. One that is not a `SparseModule` is given the features.
+    """Calls its modules in turn. One that is not a `SparseModule` is applied to the features.
 
-    The modules come one by one, as one dict, or as keywords.
+    Layers that follow one another run fused, as in `mlx_lattice.compat.nn.Sequential`.
+
+    Args:
+        *args: The modules one by one, or a single dict of them by name.
+        **kwargs: More modules, by name.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -68,11 +80,11 @@ class SparseSequential(nn.Sequential, SparseModule):
 
 
 class SparseBatchNorm(nn.BatchNorm1d):
-    """`nn.BatchNorm1d` of the features."""
+    """`mlx_lattice.compat.nn.BatchNorm1d` of the features, with the same arguments."""
 
 
 class SparseReLU(nn.ReLU):
-    """`nn.ReLU` of the features."""
+    """`mlx_lattice.compat.nn.ReLU` of the features, with the same arguments."""
 
 
 class SparseIdentity(nn.Identity):
@@ -80,14 +92,22 @@ class SparseIdentity(nn.Identity):
 
 
 class ToDense(SparseModule):
-    """`SparseConvTensor.dense` as a module."""
+    """Turns a sparse tensor into a dense ``(B, C, n₁, …, n_D)`` array.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     def forward(self, x: SparseConvTensor) -> mx.array:
         return x.dense()
 
 
 class RemoveGrid(SparseModule):
-    """Returns its input, which has no grid to free."""
+    """Returns its input, since a tensor here has no grid to free.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
         return x

@@ -59,19 +59,40 @@ class _GlobalPool(SparseModule):
 
 
 class SparseGlobalAvgPool(_GlobalPool):
-    """The mean of each batch item, as a ``(B, C)`` array."""
+    """Averages all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     _mode = "avg"
 
 
 class SparseGlobalMaxPool(_GlobalPool):
-    """The maximum of each batch item, as a ``(B, C)`` array."""
+    """Takes the maximum over all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     _mode = "max"
 
 
 class SparseMaxPool3d(_Pool):
-    """The maximum over the occupied cells of each window; the stride defaults to the size."""
+    """Takes the maximum of the voxels in each window.
+
+    The output has every cell of the new box whose window holds an input.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls. The default is the size.
+        padding: The number of cells added on both sides of the box.
+        dilation: The spacing of the window's cells.
+        indice_key: The name under which an inverse convolution finds this layer.
+        algo: Accepted, with no effect on results.
+        record_voxel_count: Has no effect.
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     ndim = 3
     _mode = "max"
@@ -99,7 +120,20 @@ class SparseMaxPool4d(_Pool):
 
 
 class SparseAvgPool3d(_Pool):
-    """The mean over the occupied cells of each window; the stride defaults to the size."""
+    """Averages the voxels that are present in each window.
+
+    The output has every cell of the new box whose window holds an input.
+
+    Args:
+        kernel_size: The window's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls. The default is the size.
+        padding: The number of cells added on both sides of the box.
+        dilation: The spacing of the window's cells.
+        indice_key: The name under which an inverse convolution finds this layer.
+        algo: Accepted, with no effect on results.
+        record_voxel_count: Has no effect.
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     ndim = 3
     _mode = "avg"

@@ -12,7 +12,11 @@ __all__ = ["AddTable", "AddTableMisaligned", "ConcatTable", "JoinTable"]
 
 
 class ConcatTable(SparseModule):
-    """Gives the input to each of its modules, and lists their results."""
+    """Gives the input to each of the modules that `add` has added, and lists their results.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     def add(self, module: Any) -> "ConcatTable":
         """Add a module."""
@@ -24,21 +28,33 @@ class ConcatTable(SparseModule):
 
 
 class JoinTable(SparseModule):
-    """Puts the channels of tensors with the same rows side by side."""
+    """Concatenates the channels of a list of tensors that have the same voxels.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
         return input[0]._beside(input[1:])
 
 
 class AddTable(SparseModule):
-    """Adds tensors with the same rows."""
+    """Adds a list of tensors that have the same voxels.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
         return functools.reduce(operator.add, input)
 
 
 class AddTableMisaligned(SparseModule):
-    """Adds tensors on the union of their rows."""
+    """Adds a list of tensors on the union of their voxels.
+
+    Args:
+        name: A label for the layer, which is kept as ``name``.
+    """
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
         return sparse_add(*input)

@@ -16,14 +16,14 @@ __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
 
 class PointToVoxel:
-    """Gathers the points inside a range into voxels, both in the order in which they come.
+    """Gathers the points inside a range into voxels, keeping both in the order in which they come.
 
     Args:
-        vsize_xyz: The size of a voxel.
-        coors_range_xyz: The range's lowest corner, and then its highest.
-        num_point_features: The columns of a point, its position first.
-        max_num_voxels: Later voxels are dropped.
-        max_num_points_per_voxel: A voxel's later points are dropped.
+        vsize_xyz: The size of a voxel on each axis.
+        coors_range_xyz: The lowest corner of the range, followed by its highest.
+        num_point_features: The number of columns of a point, whose position comes first.
+        max_num_voxels: Voxels after this many are dropped.
+        max_num_points_per_voxel: A voxel's points after this many are dropped.
         device: Has no effect.
 
     Attributes:
@@ -56,13 +56,32 @@ class PointToVoxel:
     def __call__(
         self, pc: Any, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[mx.array, ...]:
-        """The ``(V, max points, C)`` points, ``(V, D)`` z, y, x indices and ``(V,)`` counts."""
+        """Voxelise one cloud.
+
+        Args:
+            pc: ``(P, num_point_features)`` points.
+            clear_voxels: Has no effect.
+            empty_mean: Fill a voxel's unused places with the mean of its points, and not with 0.
+
+        Returns:
+            The ``(V, max_num_points_per_voxel, C)`` points of the voxels, their ``(V, D)`` indices
+            in z, y, x order, and their ``(V,)`` numbers of points.
+        """
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
 
     def generate_voxel_with_id(
         self, pc: Any, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[mx.array, ...]:
-        """As a call, and each point's voxel or −1. ``empty_mean`` pads with the mean, not 0."""
+        """Voxelise one cloud, and say where each point went.
+
+        Args:
+            pc: ``(P, num_point_features)`` points.
+            clear_voxels: Has no effect.
+            empty_mean: Fill a voxel's unused places with the mean of its points, and not with 0.
+
+        Returns:
+            The three results of a call, and the ``(P,)`` voxel of each point, or −1.
+        """
         points = on_host(pc).astype(np.float32, copy=False)
         if points.ndim != 2 or points.shape[1] != self.num_point_features:
             raise ValueError(
@@ -91,7 +110,13 @@ class PointToVoxel:
 def gather_features_by_pc_voxel_id(
     seg_res_features: Any, pc_voxel_id: Any, invalid_value: float = 0
 ) -> mx.array:
-    """Each point's row of per-voxel results, and ``invalid_value`` if it has no voxel."""
+    """Give each point the result of its voxel.
+
+    Args:
+        seg_res_features: An array with one row for each voxel.
+        pc_voxel_id: ``(P,)``, the voxel of each point or −1, from ``generate_voxel_with_id``.
+        invalid_value: The result for a point that has no voxel.
+    """
     values = as_array(seg_res_features, "seg_res_features")
     rows = checked_rows(
         as_array(pc_voxel_id, "pc_voxel_id"), len(values), "pc_voxel_id", absent=True

@@ -1,4 +1,4 @@
-"""TorchSparse 2.1's names over our engine: ``from mlx_lattice.compat import torchsparse``."""
+"""The names of TorchSparse 2.1, on MLX: ``from mlx_lattice.compat import torchsparse``."""
 
 from mlx_lattice.compat.nn import Module, ModuleDict, ModuleList, Sequential
 from mlx_lattice.compat.torchsparse import nn, utils

@@ -9,7 +9,11 @@ __all__ = ["cat", "generative_add"]
 
 
 def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
-    """Put the channels of tensors with the same rows side by side."""
+    """Concatenate the channels of tensors, row by row.
+
+    Args:
+        inputs: One or more tensors with the same voxels in the same order.
+    """
     if isinstance(inputs, SparseTensor) or not inputs:
         raise ValueError("inputs must be a list of at least one SparseTensor.")
     first, *others = map(as_sparse, inputs)
@@ -17,6 +21,11 @@ def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
 
 
 def generative_add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
-    """The sum of two tensors, on the union of their rows."""
+    """Add two tensors on the union of their voxels.
+
+    Args:
+        a: A sparse tensor.
+        b: A sparse tensor of the same stride and number of channels.
+    """
     a, b = as_sparse(a), as_sparse(b)
     return a.with_native(ops.sparse_add(a.native, b.native))

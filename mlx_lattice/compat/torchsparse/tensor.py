@@ -22,7 +22,13 @@ _serials = itertools.count(1)
 
 
 class Descent(NamedTuple):
-    """A strided layer's input and kernel, which its transposed layer takes over."""
+    """What a strided layer leaves in ``_caches``, so that its transposed layer can undo it.
+
+    Attributes:
+        source: The layer's input voxels.
+        spatial_range: The input's box, or None.
+        spec: The layer's kernel.
+    """
 
     source: Layout
     spatial_range: Range

@@ -14,7 +14,14 @@ __all__ = ["SparseAlignment", "build_sparse_alignment"]
 
 @dataclass(frozen=True, eq=False)
 class SparseAlignment(CountedRows):
-    """The rows of a join, and for each its row on either side, or −1."""
+    """The voxels of a join of two coordinate sets, and where each one lies on either side.
+
+    Args:
+        coords: ``(N, 1 + D)`` coordinates of the join.
+        active_rows: ``(1,)`` int32, the number of rows that are not padding.
+        lhs_rows: ``(N,)`` int32, each voxel's row on the left side, or −1.
+        rhs_rows: ``(N,)`` int32, each voxel's row on the right side, or −1.
+    """
 
     lhs_rows: mx.array
     rhs_rows: mx.array
@@ -38,10 +45,15 @@ def build_sparse_alignment(
     *,
     join: Join = "inner",
 ) -> SparseAlignment:
-    """Join two sets of unique coordinates.
+    """Join two coordinate sets, and match their rows.
 
-    ``inner`` gives the shared rows in the left order, ``left`` and ``right`` that side's rows, and
-    ``outer`` the left rows and then those only on the right.
+    Args:
+        lhs_coords: ``(N, 1 + D)`` unique coordinates, the batch index first.
+        lhs_active_rows: ``(1,)`` int32, how many of them are not padding. None means all.
+        rhs_coords: ``(M, 1 + D)`` unique coordinates.
+        rhs_active_rows: The same count for ``rhs_coords``.
+        join: ``"inner"`` gives the shared voxels in the left order, ``"left"`` and ``"right"`` that
+            side's voxels, and ``"outer"`` the left ones followed by those only on the right.
     """
     lhs = Geometry.of_coords(lhs_coords, lhs_active_rows, "lhs_coords")
     rhs = Geometry.of_coords(rhs_coords, rhs_active_rows, "rhs_coords")

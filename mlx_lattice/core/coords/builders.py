@@ -1,6 +1,6 @@
 """Relations between bare coordinate arrays, built afresh on each call.
 
-The functions of the same names without ``build_`` take tensors, and share convolution's cache.
+The functions of `mlx_lattice.ops.relations` take tensors instead, and share convolution's cache.
 """
 
 import math
@@ -38,7 +38,18 @@ def _identity(coords: mx.array, active_rows: mx.array | None, name: str = "coord
 
 
 def kernel_offsets(kernel_size: PerAxis, dilation: PerAxis = 1, *, ndim: int = 3) -> Offsets:
-    """A forward kernel's offsets, last axis fastest. Odd axes are centred; even ones start at 0."""
+    """List the offsets of a forward kernel's taps, with the last axis fastest.
+
+    An odd axis is centred on 0, and an even one starts at 0.
+
+    Args:
+        kernel_size: The kernel's size, as one int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+        ndim: The number of spatial axes, ``D``.
+
+    Returns:
+        ``K`` tuples of ``D`` ints, in the order of the weight's taps.
+    """
     return tap_offsets(KernelSpec(kernel_size, dilation=dilation, ndim=ndim))
 
 
@@ -50,7 +61,18 @@ def build_kernel_relation(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a forward convolution, to the cells ``floor(coords / stride)``."""
+    """List the kernel map of a forward convolution, onto the cells ``floor(coords / stride)``.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, stride, padding, dilation), "forward")
 
@@ -61,7 +83,15 @@ def build_submanifold_kernel_relation(
     kernel_size: PerAxis = 3,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a submanifold convolution, whose output rows are ``coords`` itself."""
+    """List the kernel map of a submanifold convolution, whose output rows are ``coords`` itself.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+        kernel_size: The kernel's size, as one odd int or one for each axis.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, dilation=dilation), "submanifold")
 
@@ -74,7 +104,17 @@ def build_transposed_kernel_relation(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a transposed convolution, to every cell that it reaches."""
+    """List the kernel map of a transposed convolution, onto every cell that it reaches.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, stride, padding, dilation), "transposed")
 
@@ -85,7 +125,15 @@ def build_generative_relation(
     kernel_size: PerAxis = 2,
     stride: PerAxis = 2,
 ) -> KernelRelation:
-    """The links of a generative transposed convolution."""
+    """List the kernel map of a generative transposed convolution.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises.
+    """
     source = _identity(coords, active_rows)
     return relate(source, spec_for(source, kernel_size, stride), "generative")
 
@@ -101,7 +149,20 @@ def build_target_kernel_relation(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> KernelRelation:
-    """The links of a forward convolution whose output rows are ``target_coords``."""
+    """List the kernel map of a forward convolution onto given output voxels.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        target_coords: ``(M, 1 + D)`` output coordinates, in the output's own cells.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+        target_active_rows: The same count for ``target_coords``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution falls.
+        padding: Moves the window towards negative coordinates. An odd kernel is already centred
+            with 0.
+        dilation: The spacing of the kernel's taps, in cells.
+    """
     source = _identity(coords, active_rows)
     target = _identity(target_coords, target_active_rows, "target_coords")
     spec = spec_for(source, kernel_size, stride, padding, dilation)
@@ -119,7 +180,21 @@ def build_target_transposed_implicit_gemm_view(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
 ) -> RelationImplicitGemmView:
-    """The table of a transposed convolution whose output rows are ``target_coords``."""
+    """Tabulate the kernel map of a transposed convolution onto given output voxels.
+
+    Args:
+        source_coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        target_coords: ``(M, 1 + D)`` output coordinates, in the output's own cells.
+        source_active_rows: ``(1,)`` int32, how many source rows are not padding. None means all.
+        target_active_rows: The same count for ``target_coords``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: The factor by which the resolution rises.
+        padding: Moves the outputs towards negative coordinates.
+        dilation: The spacing of the kernel's taps, in cells.
+
+    Returns:
+        An ``(M, K)`` table of source rows, with a mask of the taps that each output has.
+    """
     source = _identity(source_coords, source_active_rows, "source_coords")
     target = _identity(target_coords, target_active_rows, "target_coords")
     return transposed_view(source, spec_for(source, kernel_size, stride, padding, dilation), target)
@@ -146,7 +221,19 @@ def build_knn_relation(
     query_active_rows: mx.array | None = None,
     k: int,
 ) -> NeighborRelation:
-    """`knn_relation` of bare coordinates, which may repeat."""
+    """Find the exact ``k`` nearest source rows to each query, within its batch item.
+
+    Args:
+        source_coords: ``(N, 1 + D)`` integer coordinates to search, the batch index first. They may
+            repeat.
+        query_coords: ``(Q, 1 + D)`` coordinates to search around. The default is the source.
+        source_active_rows: ``(1,)`` int32, how many source rows are not padding. None means all.
+        query_active_rows: The same count for the queries.
+        k: The number of neighbours to find.
+
+    Returns:
+        Each query's neighbours, sorted by distance and then by row, with squared distances.
+    """
     sides = _sides(source_coords, query_coords, source_active_rows, query_active_rows)
     return find_neighbors(*sides, math.inf, positive_count(k, "k"))
 
@@ -160,6 +247,19 @@ def build_radius_relation(
     radius: float,
     max_neighbors: int | None = None,
 ) -> NeighborRelation:
-    """`radius_relation` of bare coordinates, which may repeat."""
+    """Find the source rows within a radius of each query, in its batch item.
+
+    Args:
+        source_coords: ``(N, 1 + D)`` integer coordinates to search, the batch index first. They may
+            repeat.
+        query_coords: ``(Q, 1 + D)`` coordinates to search around. The default is the source.
+        source_active_rows: ``(1,)`` int32, how many source rows are not padding. None means all.
+        query_active_rows: The same count for the queries.
+        radius: The largest distance, in cells. It is inclusive.
+        max_neighbors: Keep only this many of the nearest. By default all are kept.
+
+    Returns:
+        Each query's neighbours, sorted by distance and then by row, with squared distances.
+    """
     sides = _sides(source_coords, query_coords, source_active_rows, query_active_rows)
     return find_neighbors(*sides, radius, max_neighbors)

@@ -17,10 +17,11 @@ __all__ = ["CoordinateManager", "CoordinateMapKey"]
 
 
 class CoordinateManager(Registry):
-    """Gives coordinate sets their keys. Tensors made from one another share a manager.
+    """Gives coordinate sets their keys, and lists the kernel maps between them.
 
-    It keeps nothing alive: a set and its relations are freed with its last tensor or key.
-    Repeating a call for a relation returns the identical object.
+    Every `SparseTensor` has a manager, which the tensors made from it share, so most programs never
+    create one. It keeps nothing alive: a set and its kernel maps are freed with its last tensor or
+    key. Asking for the same relation again returns the same object.
     """
 
     def __init__(self) -> None:
@@ -54,23 +55,54 @@ class CoordinateManager(Registry):
     def insert_coords(
         self, coords: mx.array, stride: PerAxis = 1, active_rows: mx.array | None = None
     ) -> CoordinateMapKey:
-        """The key of these arrays: the same for the same objects, unless written to since."""
+        """Register a coordinate set, which then lives as long as its key.
+
+        Args:
+            coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+            stride: The size of a cell, by which ``coords`` is already divided.
+            active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+                means all.
+
+        Returns:
+            The set's key. The same array objects give the same key, unless they have been written
+            to since.
+        """
         return Identity.of_arrays(self, coords, stride, active_rows).key
 
     def owns(self, key: CoordinateMapKey) -> bool:
-        """Whether ``key`` names one of this manager's sets."""
+        """Whether a key names one of this manager's sets.
+
+        Args:
+            key: A key from any manager.
+        """
         return Identity.find(self, key) is not None
 
     def coords(self, key: CoordinateMapKey) -> mx.array:
-        """The coordinate array registered under ``key``."""
+        """The ``(N, 1 + D)`` coordinate array of a set.
+
+        Args:
+            key: The set's key.
+        """
         return Identity.of_key(self, key).coords
 
     def active_rows(self, key: CoordinateMapKey) -> mx.array:
-        """The ``(1,)`` active count registered under ``key``."""
+        """The ``(1,)`` count of a set's rows that are not padding.
+
+        Args:
+            key: The set's key.
+        """
         return Identity.of_key(self, key).active_rows
 
     def inverse_map(self, source: CoordinateMapKey, target: CoordinateMapKey) -> mx.array:
-        """For each row of ``target``, the equal active row of ``source``, or −1."""
+        """Find the rows of one set in another.
+
+        Args:
+            source: The key of the set to search.
+            target: The key of the set whose rows are looked up.
+
+        Returns:
+            For each row of ``target``, the equal active row of ``source``, or −1.
+        """
         rows = Identity.of_key(self, source, "source").geometry
         queries = Identity.of_key(self, target, "target").geometry
         rows.require_ndim(queries, "source", "target")
@@ -85,7 +117,16 @@ class CoordinateManager(Registry):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
     ) -> KernelRelation:
-        """The links of a forward convolution."""
+        """List the kernel map of a forward convolution.
+
+        Args:
+            key: The key of the input's coordinates.
+            kernel_size: The kernel's size, as one int or one for each axis.
+            stride: The factor by which the resolution falls.
+            padding: Moves the window towards negative coordinates. An odd kernel is already centred
+                with 0.
+            dilation: The spacing of the kernel's taps, in cells.
+        """
         source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(relate, source, spec, "forward")
@@ -97,7 +138,13 @@ class CoordinateManager(Registry):
         kernel_size: PerAxis = 3,
         dilation: PerAxis = 1,
     ) -> KernelRelation:
-        """The links of a submanifold convolution."""
+        """List the kernel map of a submanifold convolution.
+
+        Args:
+            key: The key of the input's coordinates.
+            kernel_size: The kernel's size, as one odd int or one for each axis.
+            dilation: The spacing of the kernel's taps, in cells.
+        """
         source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, dilation=dilation)
         return self._cached(relate, source, spec, "submanifold")
@@ -112,7 +159,17 @@ class CoordinateManager(Registry):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
     ) -> KernelRelation:
-        """The links of a forward convolution to the rows of ``target_key``."""
+        """List the kernel map of a forward convolution onto given output voxels.
+
+        Args:
+            key: The key of the input's coordinates.
+            target_key: The key of the output's coordinates.
+            kernel_size: The kernel's size, as one int or one for each axis.
+            stride: The factor by which the resolution falls.
+            padding: Moves the window towards negative coordinates. An odd kernel is already centred
+                with 0.
+            dilation: The spacing of the kernel's taps, in cells.
+        """
         source, target = Identity.of_key(self, key), Identity.of_key(self, target_key, "target_key")
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(relate, source, spec, "target", target=target)
@@ -126,7 +183,15 @@ class CoordinateManager(Registry):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
     ) -> KernelRelation:
-        """The links of a transposed convolution, to every cell that it reaches."""
+        """List the kernel map of a transposed convolution, onto every cell that it reaches.
+
+        Args:
+            key: The key of the input's coordinates.
+            kernel_size: The kernel's size, as one int or one for each axis.
+            stride: The factor by which the resolution rises.
+            padding: Moves the outputs towards negative coordinates.
+            dilation: The spacing of the kernel's taps, in cells.
+        """
         source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(relate, source, spec, "transposed")
@@ -138,7 +203,13 @@ class CoordinateManager(Registry):
         kernel_size: PerAxis = 2,
         stride: PerAxis = 2,
     ) -> KernelRelation:
-        """The links of a generative transposed convolution."""
+        """List the kernel map of a generative transposed convolution.
+
+        Args:
+            key: The key of the input's coordinates.
+            kernel_size: The kernel's size, as one int or one for each axis.
+            stride: The factor by which the resolution rises.
+        """
         source = Identity.of_key(self, key)
         spec = spec_for(source, kernel_size, stride)
         return self._cached(relate, source, spec, "generative")
@@ -153,7 +224,16 @@ class CoordinateManager(Registry):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
     ) -> RelationImplicitGemmView:
-        """The table of a transposed convolution to the rows of ``target_key``."""
+        """Tabulate the kernel map of a transposed convolution onto given output voxels.
+
+        Args:
+            key: The key of the input's coordinates.
+            target_key: The key of the output's coordinates.
+            kernel_size: The kernel's size, as one int or one for each axis.
+            stride: The factor by which the resolution rises.
+            padding: Moves the outputs towards negative coordinates.
+            dilation: The spacing of the kernel's taps, in cells.
+        """
         source, target = Identity.of_key(self, key), Identity.of_key(self, target_key, "target_key")
         spec = spec_for(source, kernel_size, stride, padding, dilation)
         return self._cached(transposed_view, source, spec, target=target)

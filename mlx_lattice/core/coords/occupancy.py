@@ -28,7 +28,14 @@ _MAX_AXES = 5
 
 @dataclass(frozen=True, eq=False)
 class SparseOccupancy(CountedRows):
-    """Parent cells, and for each an int32 with a bit set for each child that is present."""
+    """One level of an octree: the parent cells, and which children each one has.
+
+    Args:
+        coords: ``(N, 1 + D)`` coordinates of the parents.
+        active_rows: ``(1,)`` int32, the number of rows that are not padding.
+        occupancy: ``(N,)`` int32. Bit ``(x & 1) + 2·(y & 1) + 4·(z & 1)`` is set if the child at
+            ``(x, y, z)`` exists.
+    """
 
     occupancy: mx.array
 
@@ -39,7 +46,14 @@ class SparseOccupancy(CountedRows):
 
 @dataclass(frozen=True, eq=False)
 class OccupancyExpansion(CountedRows):
-    """Child cells, and for each its parent's row and its number in that parent."""
+    """The children of one level of an octree, and where each one came from.
+
+    Args:
+        coords: ``(N, 1 + D)`` coordinates of the children.
+        active_rows: ``(1,)`` int32, the number of rows that are not padding.
+        parent_rows: ``(N,)`` int32, the row of each child's parent.
+        child_indices: ``(N,)`` int32, each child's number ``(x & 1) + 2·(y & 1) + 4·(z & 1)``.
+    """
 
     parent_rows: mx.array
     child_indices: mx.array
@@ -73,7 +87,18 @@ def _require_below(values: mx.array, bits: int, name: str) -> None:
 
 
 def occupancy_downsample(coords: mx.array, active_rows: mx.array | None = None) -> SparseOccupancy:
-    """The parents ``floor(coords / 2)`` in first-seen order, with their children's bits."""
+    """Go one level up an octree: find the parents of some voxels, and their occupancy bits.
+
+    Args:
+        coords: ``(N, 1 + D)`` integer coordinates, the batch index first, with ``D ≤ 5``. They may
+            repeat.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+
+    Returns:
+        The cells ``floor(coords / 2)``, in the order in which they first occur, each with a bit for
+        every child that exists.
+    """
     geometry = Geometry.of_coords(coords, active_rows)
     halves = _halves(geometry)
     cells, (parents, taps), count = backend.coarsen(geometry.index, halves)
@@ -93,7 +118,17 @@ def occupancy_downsample(coords: mx.array, active_rows: mx.array | None = None) 
 def occupancy_expand(
     coords: mx.array, occupancy: mx.array, active_rows: mx.array | None = None
 ) -> OccupancyExpansion:
-    """The children whose bits are set in the int32 ``occupancy``: by parent, lowest bit first."""
+    """Go one level down an octree: list the children whose occupancy bits are set.
+
+    Args:
+        coords: ``(N, 1 + D)`` integer coordinates of the parents, with ``D ≤ 5``.
+        occupancy: ``(N,)`` int32 bit masks, as `occupancy_downsample` returns.
+        active_rows: ``(1,)`` int32, the number of rows of ``coords`` that are not padding. None
+            means all.
+
+    Returns:
+        The children, parent by parent and lowest bit first.
+    """
     geometry = Geometry.of_coords(coords, active_rows)
     halves, volume = _halves(geometry), 1 << geometry.ndim
     check_vector(occupancy, geometry.capacity, "occupancy")
@@ -105,7 +140,15 @@ def occupancy_expand(
 
 
 def child_coords_from_indices(parent_coords: mx.array, child_indices: mx.array) -> mx.array:
-    """Row by row, the coordinates of child number ``child_indices`` (int32) of each parent."""
+    """Compute the coordinates of one chosen child of each parent.
+
+    Args:
+        parent_coords: ``(N, 1 + D)`` integer coordinates, the batch index first, with ``D ≤ 5``.
+        child_indices: ``(N,)`` int32 child numbers, ``(x & 1) + 2·(y & 1) + 4·(z & 1)``.
+
+    Returns:
+        ``(N, 1 + D)`` int32 coordinates, at twice the resolution.
+    """
     geometry = Geometry.of_coords(parent_coords, name="parent_coords")
     halves = _halves(geometry)
     check_vector(child_indices, geometry.capacity, "child_indices")

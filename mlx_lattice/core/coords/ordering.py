@@ -17,12 +17,12 @@ _BATCH_BITS = 3
 
 @dataclass(frozen=True, eq=False)
 class CoordinateOrdering:
-    """Sorted coordinates, and the permutation both ways.
+    """Sorted coordinates, with the permutation that sorts them and its inverse.
 
-    Attributes:
-        coords: The input's rows, sorted.
-        order: The input row at each sorted position.
-        inverse_rows: The sorted position of each input row.
+    Args:
+        coords: ``(N, 1 + D)``, the input's rows in sorted order.
+        order: ``(N,)`` int32, the input row at each sorted position.
+        inverse_rows: ``(N,)`` int32, the sorted position of each input row.
     """
 
     coords: mx.array
@@ -46,11 +46,20 @@ def _check_axes(coords: mx.array) -> int:
 
 
 def morton_codes(coords: mx.array) -> mx.array:
-    """int64 codes: bit ``n`` of axis ``a`` goes to bit ``D·n + a``, and the batch to bit 60.
+    """Pack each coordinate into its Morton (Z-order) code.
+
+    Bit ``n`` of axis ``a`` goes to bit ``D·n + a`` of the code, and the batch index starts at bit
+    60.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+
+    Returns:
+        ``(N,)`` int64 codes.
 
     Raises:
-        ValueError: Unless ``0 ≤ batch < 8`` and each coordinate is in ``0..2**(60 // D) - 1``,
-            which is 20 bits in three dimensions. `morton_order` has no such limit.
+        ValueError: A batch index is outside ``0..7``, or a coordinate is negative or needs more
+            than ``60 // D`` bits. `morton_order` has no such limit.
     """
     ndim = _check_axes(coords)
     bits = _CELL_BITS // ndim
@@ -68,9 +77,16 @@ def morton_codes(coords: mx.array) -> mx.array:
 
 
 def morton_order(coords: mx.array) -> mx.array:
-    """The stable int32 permutation that sorts by batch, then along the Morton curve.
+    """Find the order that sorts coordinates by batch item, and then along the Morton curve.
 
-    It is right for all int32 values. Negative coordinates come before the others on their axis.
+    The sort is stable, and right for all int32 values. Negative coordinates come before the others
+    on their axis.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+
+    Returns:
+        ``(N,)`` int32 row numbers, so that ``coords[order]`` is sorted.
     """
     _check_axes(coords)
     rows = Geometry.of_coords(coords).rows
@@ -81,7 +97,14 @@ def morton_order(coords: mx.array) -> mx.array:
 
 
 def morton_sort_coords(coords: mx.array) -> CoordinateOrdering:
-    """``coords`` in `morton_order`, with that permutation and its inverse."""
+    """Sort coordinates by batch item, and then along the Morton curve.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+
+    Returns:
+        The sorted rows, with the permutation of `morton_order` and its inverse.
+    """
     order = morton_order(coords)
     if not order.size:
         return CoordinateOrdering(coords, order, order)

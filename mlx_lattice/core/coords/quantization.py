@@ -62,12 +62,16 @@ class _KeepsSegments:
 
 @dataclass(frozen=True, eq=False)
 class SparseQuantization(CountedRows, _KeepsSegments):
-    """The voxels of ``P`` points, in first-seen order, padded to ``P`` rows.
+    """The voxels of ``P`` points, as `sparse_quantize` returns them.
 
-    Attributes:
-        coords: ``(P, 4)``, zero past ``active_rows``.
-        inverse_rows: ``(P,)``, each point's voxel row; −1 for an inactive point.
-        counts: ``(P,)``, the points in each voxel.
+    The voxels come in the order in which they first occur, and their arrays are padded with zeros
+    to ``P`` rows.
+
+    Args:
+        coords: ``(P, 4)`` int32 coordinates of the voxels.
+        active_rows: ``(1,)`` int32, the number of voxels.
+        inverse_rows: ``(P,)`` int32, the voxel of each point, or −1 for a point that is padding.
+        counts: ``(P,)`` int32, the number of points in each voxel.
     """
 
     inverse_rows: mx.array
@@ -84,13 +88,14 @@ class SparseQuantization(CountedRows, _KeepsSegments):
 
 @dataclass(frozen=True, eq=False)
 class PointVoxelMap(_KeepsSegments):
-    """For each point, the voxel rows that it reads and their weights.
+    """The voxels from which each of ``P`` points reads its features, and their weights.
 
-    One that `build_point_voxel_map` made remembers its geometry, and refuses any other.
+    A map from `build_point_voxel_map` remembers the points and voxels that it was built for, and
+    `devoxelize` refuses to use it with others.
 
-    Attributes:
-        rows: ``(P, 8)`` int32, −1 in unused slots.
-        weights: ``(P, 8)`` float32.
+    Args:
+        rows: ``(P, 8)`` int32 rows of the voxels, with −1 in unused slots.
+        weights: ``(P, 8)`` float32 weights of those rows.
     """
 
     rows: mx.array
@@ -109,7 +114,7 @@ class PointVoxelMap(_KeepsSegments):
 
     @property
     def point_count(self) -> int:
-        """``P``."""
+        """The number of points, ``P``."""
         return self.rows.shape[0]
 
     def _point_segments(self, n_rows: int, n_active: int) -> backend.Segments:
@@ -177,14 +182,18 @@ def sparse_quantize(
     origin: FloatPerAxis = 0.0,
     active_rows: mx.array | None = None,
 ) -> SparseQuantization:
-    """Find the voxel ``floor((point - origin) / voxel_size)`` of each point.
+    """Find the voxel ``floor((point − origin) / voxel_size)`` of each point.
 
     Args:
-        points: ``(P, 3)`` float32, or float64 for survey coordinates; from MLX or NumPy.
-        voxel_size: One size, or one for each axis.
-        batch_indices: ``(P,)`` int32; all 0 by default.
-        origin: The corner of voxel ``(0, 0, 0)``.
-        active_rows: How many of the points count.
+        points: ``(P, 3)`` positions, from MLX or NumPy. They are float32, or float64 for survey
+            coordinates.
+        voxel_size: The size of a voxel in the points' units, as one number or one for each axis.
+        batch_indices: ``(P,)`` int32, the batch item of each point. By default all are in item 0.
+        origin: The position of the lowest corner of voxel 0.
+        active_rows: ``(1,)`` int32, the number of points that are not padding. None means all.
+
+    Returns:
+        The voxels and each point's row among them, for `voxelize_with_quantization`.
     """
     check_points(points, 3)
     cells, _, mask = locate(points, voxel_size, origin, batch_indices, active_rows)
@@ -224,11 +233,23 @@ def build_point_voxel_map(
     origin: FloatPerAxis = 0.0,
     interpolation: Interpolation = "linear",
 ) -> PointVoxelMap:
-    """Say which voxels each point reads, once, for many calls of `devoxelize`.
+    """Work out once which voxels each point reads, for many calls of `devoxelize`.
 
-    ``linear`` weights the eight voxels from ``floor(u)`` on, x fastest, where ``u`` is the point in
-    voxel units. A voxel's value sits at its integer corner, and absent ones count as 0. ``nearest``
+    Linear interpolation weights the eight voxels from the point's own upwards, with x fastest. A
+    voxel's value sits at its lowest corner, and an absent voxel counts as 0. Nearest interpolation
     reads the point's own voxel.
+
+    Args:
+        points: ``(P, 3)`` positions, from MLX or NumPy. They are float32, or float64 for survey
+            coordinates.
+        voxel_coords: ``(N, 4)`` unique integer coordinates of the voxels.
+        voxel_active_rows: ``(1,)`` int32, how many voxels are not padding. None means all.
+        voxel_size: The size of a voxel in the points' units, as one number or one for each axis.
+        batch_indices: ``(P,)`` int32, the batch item of each point. By default all are in item 0.
+        point_active_rows: ``(1,)`` int32, the number of points that are not padding. None means
+            all.
+        origin: The position of the lowest corner of voxel 0.
+        interpolation: ``"linear"`` or ``"nearest"``.
     """
     check_points(points, 3)
     voxels = Geometry.of_coords(voxel_coords, voxel_active_rows, "voxel_coords")
@@ -250,7 +271,15 @@ def build_point_voxel_map(
 
 @interceptable
 def interpolate_point_features(voxel_feats: mx.array, point_voxel_map: PointVoxelMap) -> mx.array:
-    """``(P, C)``: for each point, the weighted sum of its voxels' ``(N, C)`` features."""
+    """Give each point the weighted sum of the features of its voxels.
+
+    Args:
+        voxel_feats: ``(N, C)`` features of the voxels that the map was built for.
+        point_voxel_map: The voxels and weights of ``P`` points, from `build_point_voxel_map`.
+
+    Returns:
+        A ``(P, C)`` array.
+    """
     require_array(voxel_feats, "voxel_feats")
     require_instance(point_voxel_map, PointVoxelMap, "point_voxel_map")
     if voxel_feats.ndim != 2:

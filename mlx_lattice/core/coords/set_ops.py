@@ -23,7 +23,13 @@ __all__ = [
 
 @dataclass(frozen=True, eq=False)
 class CoordinateSet(CountedRows):
-    """Distinct coordinates. They are padded only where ``mx.compile`` traces them."""
+    """Distinct coordinates, as the set operations return them.
+
+    Args:
+        coords: ``(N, 1 + D)`` coordinates, the batch index first.
+        active_rows: ``(1,)`` int32, the number of rows that are not padding. There is padding only
+            where ``mx.compile`` traces the coordinates.
+    """
 
 
 def _geometries(**named: mx.array) -> tuple[Geometry, Geometry]:
@@ -37,36 +43,75 @@ def _distinct(rows: mx.array, dtype: mx.Dtype, mask: mx.array | None = None) -> 
 
 
 def downsample_coords(coords: mx.array, stride: PerAxis = 2) -> CoordinateSet:
-    """The distinct cells ``floor(coords / stride)`` of each batch item, in first-seen order."""
+    """Find the distinct cells ``floor(coords / stride)``, in the order in which they first occur.
+
+    Args:
+        coords: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
+        stride: The size of a cell, as one int or one for each axis.
+    """
     geometry = Geometry.of_coords(coords)
     strides = per_axis(stride, geometry.ndim, name="stride", minimum=1)
     return _distinct(geometry.rows // mx.array((1, *strides), mx.int32), coords.dtype)
 
 
 def union_coords(lhs: mx.array, rhs: mx.array) -> CoordinateSet:
-    """The distinct rows of ``lhs`` and then of ``rhs``, in first-seen order."""
+    """Find the distinct rows of two arrays: those of ``lhs`` in order, and then the rest.
+
+    Args:
+        lhs: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
+        rhs: ``(M, 1 + D)`` coordinates, which may repeat too.
+    """
     left, right = _geometries(lhs=lhs, rhs=rhs)
     return _distinct(mx.concatenate([left.rows, right.rows]), lhs.dtype)
 
 
 def intersection_coords(lhs: mx.array, rhs: mx.array) -> CoordinateSet:
-    """The distinct rows of ``lhs`` that ``rhs`` has too, in first-seen order."""
+    """Find the distinct rows that both arrays have, in the order of ``lhs``.
+
+    Args:
+        lhs: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
+        rhs: ``(M, 1 + D)`` coordinates, which may repeat too.
+    """
     left, right = _geometries(lhs=lhs, rhs=rhs)
     return _distinct(left.rows, lhs.dtype, backend.lookup_rows(right.index, left.rows) >= 0)
 
 
 def lookup_coords(coords: mx.array, queries: mx.array) -> mx.array:
-    """For each query, the first equal row of ``coords``, or −1; int32."""
+    """Find the row at which each query occurs.
+
+    Args:
+        coords: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
+        queries: ``(Q, 1 + D)`` coordinates to look for.
+
+    Returns:
+        ``(Q,)`` int32: the first equal row of ``coords``, or −1.
+    """
     known, asked = _geometries(coords=coords, queries=queries)
     return backend.lookup_rows(known.index, asked.rows)
 
 
 def contains_coords(coords: mx.array, queries: mx.array) -> mx.array:
-    """For each query, whether ``coords`` has that row."""
+    """Test whether each query occurs among some coordinates.
+
+    Args:
+        coords: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
+        queries: ``(Q, 1 + D)`` coordinates to look for.
+
+    Returns:
+        A ``(Q,)`` bool array.
+    """
     return lookup_coords(coords, queries) >= 0
 
 
 def inverse_map(source: mx.array, target: mx.array) -> mx.array:
-    """For each row of ``target``, the first equal row of ``source``, or −1; int32."""
+    """Find the row of ``source`` for each row of ``target``, as `lookup_coords` does.
+
+    Args:
+        source: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
+        target: ``(M, 1 + D)`` coordinates to look for.
+
+    Returns:
+        ``(M,)`` int32: the first equal row of ``source``, or −1.
+    """
     known, asked = _geometries(source=source, target=target)
     return backend.lookup_rows(known.index, asked.rows)

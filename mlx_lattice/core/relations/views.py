@@ -1,4 +1,7 @@
-"""The records that show which rows a kernel or a search links. Convolution needs none of them."""
+"""The records that list a kernel map or the result of a neighbour search.
+
+They are there to be inspected. Convolution needs none of them.
+"""
 
 from __future__ import annotations
 
@@ -99,7 +102,13 @@ class _Columns:
 
 @dataclass(frozen=True, eq=False)
 class RelationEdges(_Columns):
-    """For each link, the input row, the output row and the tap."""
+    """The ``E`` edges of a kernel map, each of which brings one input row to one output row.
+
+    Args:
+        in_rows: ``(E,)`` int32, the input row of each edge.
+        out_rows: ``(E,)`` int32, its output row.
+        kernel_ids: ``(E,)`` int32, its tap.
+    """
 
     in_rows: mx.array
     out_rows: mx.array
@@ -108,7 +117,13 @@ class RelationEdges(_Columns):
 
 @dataclass(frozen=True, eq=False)
 class NeighborEdges(_Columns):
-    """For each neighbour, its query's row, its own row and its rank among that query's."""
+    """The ``E`` edges of a neighbour search, each of which joins a query to one neighbour.
+
+    Args:
+        query_rows: ``(E,)`` int32, the query of each edge.
+        source_rows: ``(E,)`` int32, the neighbour's row.
+        neighbor_ids: ``(E,)`` int32, its rank among that query's neighbours, from 0.
+    """
 
     query_rows: mx.array
     source_rows: mx.array
@@ -117,9 +132,13 @@ class NeighborEdges(_Columns):
 
 @dataclass(frozen=True, eq=False)
 class RelationCSRView:
-    """Edges in groups: group ``g`` has ``edge_ids[row_offsets[g]:row_offsets[g + 1]]``.
+    """Edges in groups, in compressed sparse row form.
 
-    Without ``edge_ids``, the offsets index the edges as they are stored.
+    Args:
+        row_offsets: int32, one more than there are groups. Group ``g`` has the edges
+            ``edge_ids[row_offsets[g]:row_offsets[g + 1]]``.
+        edge_ids: ``(E,)`` int32 edge numbers. If it is None, the offsets index the edges as they
+            are stored.
     """
 
     row_offsets: mx.array
@@ -136,11 +155,12 @@ RelationView = RelationCSRView
 
 @dataclass(frozen=True, eq=False)
 class RelationImplicitGemmView:
-    """The links as a table.
+    """A kernel map as a table, with a row for each output and a column for each tap.
 
-    Attributes:
-        out_in_map: ``(N_out, K)``, the input row of each tap, or −1.
-        row_masks: ``(N_out, ceil(K / 32))``. A present tap sets bit ``k % 32`` of word ``k // 32``.
+    Args:
+        out_in_map: ``(N_out, K)`` int32, the input row that each tap reads, or −1.
+        row_masks: ``(N_out, ceil(K / 32))`` int32. If tap ``k`` finds a row, bit ``k % 32`` of word
+            ``k // 32`` is set.
     """
 
     out_in_map: mx.array
@@ -154,13 +174,13 @@ class RelationImplicitGemmView:
 
 @dataclass(frozen=True, eq=False)
 class RelationSortedImplicitGemmView:
-    """The table of a kernel of up to 32 taps, with its rows sorted by their masks.
+    """The table of a kernel of up to 32 taps, with its rows sorted by their tap masks.
 
-    Attributes:
-        sorted_out_in_map: ``out_in_map[reorder_rows]``.
-        sorted_kv_out_in_map: Its transpose.
-        reorder_rows: The stable order of the masks.
-        tile_masks: The OR of each 16 sorted masks, with zeros up to a multiple of four.
+    Args:
+        sorted_out_in_map: ``(N_out, K)`` int32, which is ``out_in_map[reorder_rows]``.
+        sorted_kv_out_in_map: Its ``(K, N_out)`` transpose.
+        reorder_rows: ``(N_out,)`` int32, the stable order of the masks.
+        tile_masks: The OR of each 16 sorted masks, padded with zeros to a multiple of four entries.
     """
 
     sorted_out_in_map: mx.array
@@ -178,7 +198,23 @@ class RelationSortedImplicitGemmView:
 
 @dataclass(frozen=True, eq=False)
 class SparseRelationContract:
-    """What a relation links, apart from its edges. ``counts`` is ``[edges, output rows]``."""
+    """What a `KernelRelation` is for: its coordinates, sizes and kernel, without its edges.
+
+    Args:
+        counts: ``(2,)`` int32, the numbers of edges and of active output rows.
+        kernel_offsets: The offset of each tap, before padding.
+        out_coords: ``(N_out, 1 + D)`` coordinates of the output.
+        n_in_capacity: The number of input rows, padding included.
+        n_out_capacity: The number of output rows, padding included. It follows from ``out_coords``.
+        n_kernels: The number of taps. It follows from ``kernel_offsets``.
+        source_coords: The coordinates of the input.
+        source_active_rows: ``(1,)`` int32, how many of them are not padding.
+        target_coords: The coordinates of the output.
+        target_active_rows: ``(1,)`` int32, how many of those are not padding.
+        stride: The kernel's stride on each axis.
+        padding: The kernel's padding on each axis.
+        kind: ``"forward"``, ``"target"``, ``"submanifold"``, ``"transposed"`` or ``"generative"``.
+    """
 
     counts: mx.array
     kernel_offsets: Offsets
@@ -251,23 +287,40 @@ def _settled(record: Any) -> Any:
 
 
 class KernelRelation(Frozen):
-    """Which input row each tap of a kernel brings to each output row.
+    """A kernel map, or rulebook: which input row each tap brings to each output row.
 
-    One from `kernel_relation` and its siblings shows the very map that convolution uses, and
-    derives its edges and each view when they are first read. Edges are sorted by output row and
-    then by tap; generative ones by output row and then by input row.
+    One from `kernel_relation` and its siblings shows the very map that convolution uses, and lists
+    its edges and views only when they are first read. Edges are sorted by output row and then by
+    tap; generative ones by output row and then by input row.
 
-    The constructor takes a relation of your own. Views that you leave out hold zeros, and indices
-    are checked when something is computed from them.
+    The constructor takes a relation of your own, whose arrays are all int32. Views that you leave
+    out hold zeros, and indices are checked when something is computed from them.
 
-    Attributes:
-        kernel_offsets: Each tap's offset, before padding.
-        out_coords: The output rows.
-        n_in_capacity: The input rows, padding included.
-        n_out_capacity: The output rows, padding included.
-        n_kernels: The number of taps.
-        implicit_gemm: None until `require_implicit_gemm` has built it.
-        sorted_implicit_gemm: None until `require_sorted_implicit_gemm` has built it.
+    Args:
+        in_rows: ``(E,)``, the input row of each edge.
+        out_rows: ``(E,)``, its output row.
+        kernel_ids: ``(E,)``, its tap.
+        row_offsets: ``(N_out + 1,)``, where the edges of each output row start.
+        counts: ``(2,)``, the numbers of edges and of active output rows.
+        in_row_offsets: ``(N_in + 1,)``, where each input row starts in ``in_edge_ids``.
+        in_edge_ids: ``(E,)``, the edges grouped by input row.
+        kernel_row_offsets: ``(K + 1,)``, where each tap starts in ``kernel_edge_ids``.
+        kernel_edge_ids: ``(E,)``, the edges grouped by tap.
+        kernel_offsets: The offset of each tap, before padding.
+        out_coords: ``(N_out, 1 + D)`` coordinates of the output.
+        n_in_capacity: The number of input rows, padding included.
+        n_out_capacity: The number of output rows, padding included. It follows from ``out_coords``.
+        n_kernels: The number of taps. It follows from ``kernel_offsets``.
+        source_coords: The coordinates of the input.
+        source_active_rows: ``(1,)``, how many of them are not padding.
+        target_coords: The coordinates of the output.
+        target_active_rows: ``(1,)``, how many of those are not padding.
+        stride: The kernel's stride on each axis.
+        padding: The kernel's padding on each axis.
+        kind: ``"forward"``, ``"target"``, ``"submanifold"``, ``"transposed"`` or ``"generative"``.
+        implicit_gemm: The map as a table. It is None until `require_implicit_gemm` builds it.
+        sorted_implicit_gemm: The sorted table. It is None until `require_sorted_implicit_gemm`
+            builds it.
     """
 
     _map: KernelMap | None = None
@@ -462,15 +515,23 @@ class KernelRelation(Frozen):
 
 
 class NeighborRelation(Frozen):
-    """Each query's neighbours, sorted by distance and then by source row.
+    """The neighbours of each query, sorted by distance and then by source row.
 
-    Attributes:
-        edges: The `NeighborEdges`, padded only where ``mx.compile`` traces the coordinates.
-        distances: For each edge, the squared distance in cells.
-        row_offsets: Query ``q`` has the edges ``row_offsets[q]:row_offsets[q + 1]``.
-        counts: ``[edges, active queries]``.
-        n_query_capacity: The query rows, padding included.
-        n_source_capacity: The source rows, padding included.
+    `knn_relation` and `radius_relation` return one, and the constructor takes one of your own. The
+    first three arguments become ``edges``, a `NeighborEdges`, which is padded only where
+    ``mx.compile`` traces the coordinates.
+
+    Args:
+        query_rows: ``(E,)`` int32, the query of each edge.
+        source_rows: ``(E,)`` int32, the neighbour's row.
+        neighbor_ids: ``(E,)`` int32, its rank among that query's neighbours, from 0.
+        distances: ``(E,)`` floats, the squared distances in cells.
+        row_offsets: ``(Q + 1,)`` int32. Query ``q`` has the edges
+            ``row_offsets[q]:row_offsets[q + 1]``.
+        counts: ``(2,)`` int32, the numbers of edges and of active queries.
+        n_query_capacity: The number of query rows ``Q``, padding included.
+        n_source_capacity: The number of source rows, padding included.
+        max_neighbors: The most neighbours that one query can have.
     """
 
     edges: NeighborEdges

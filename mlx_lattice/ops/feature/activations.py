@@ -60,15 +60,16 @@ def activation(
     beta: float = 1.0,
     threshold: float = 20.0,
 ) -> mx.array:
-    """An activation of a plain array, evaluated in float32 and rounded once.
+    """Apply an activation to a plain array. Half precision is computed in float32 and rounded once.
 
     Args:
-        x: The values.
-        kind: Which activation.
-        approximate: As in `gelu`.
-        alpha: The slope of ``leaky_relu`` below zero.
-        beta: As in `softplus`.
-        threshold: As in `softplus`.
+        x: An array of any shape.
+        kind: ``"relu"``, ``"sigmoid"``, ``"gelu"``, ``"silu"``, ``"leaky_relu"``, ``"tanh"`` or
+            ``"softplus"``.
+        approximate: The form of `gelu`.
+        alpha: The slope of `leaky_relu` below 0.
+        beta: The sharpness of `softplus`.
+        threshold: Where `softplus` becomes linear.
     """
     require_array(x, "x")
     require_choice(kind, get_args(Kind), "kind")
@@ -113,42 +114,81 @@ def activate_either(x: Any, kind: Kind, **options: Any) -> Any:
 
 
 def relu(x: SparseTensor) -> SparseTensor:
-    """``max(v, 0)``."""
+    """Apply ``max(v, 0)`` to each feature ``v``.
+
+    Args:
+        x: A sparse tensor.
+    """
     return activate(x, kind="relu")
 
 
 def sigmoid(x: SparseTensor) -> SparseTensor:
-    """``1 / (1 + exp(−v))``."""
+    """Apply ``1 / (1 + exp(−v))`` to each feature ``v``.
+
+    Args:
+        x: A sparse tensor.
+    """
     return activate(x, kind="sigmoid")
 
 
 def tanh(x: SparseTensor) -> SparseTensor:
-    """``tanh(v)``."""
+    """Apply ``tanh(v)`` to each feature ``v``.
+
+    Args:
+        x: A sparse tensor.
+    """
     return activate(x, kind="tanh")
 
 
 def silu(x: SparseTensor) -> SparseTensor:
-    """``v · sigmoid(v)``."""
+    """Apply ``v · sigmoid(v)`` to each feature ``v``.
+
+    Args:
+        x: A sparse tensor.
+    """
     return activate(x, kind="silu")
 
 
 def gelu(x: SparseTensor, *, approximate: Approximation = "none") -> SparseTensor:
-    """GELU: exact for ``none`` and ``precise``, or in its ``tanh`` or ``fast`` (sigmoid) form."""
+    """Apply ``v · Φ(v)`` to each feature ``v``, where ``Φ`` is the standard normal CDF.
+
+    Args:
+        x: A sparse tensor.
+        approximate: ``"none"`` and ``"precise"`` are exact. ``"tanh"`` is the tanh form, and
+            ``"fast"`` is ``v · sigmoid(1.702·v)``.
+    """
     return activate(x, kind="gelu", approximate=approximate)
 
 
 def leaky_relu(x: SparseTensor, *, negative_slope: float = 0.01) -> SparseTensor:
-    """``v`` where it is at least 0, and ``negative_slope · v`` elsewhere."""
+    """Multiply the negative features by a slope, and keep the others.
+
+    Args:
+        x: A sparse tensor.
+        negative_slope: The slope below 0.
+    """
     return activate(x, kind="leaky_relu", alpha=negative_slope)
 
 
 def softplus(x: SparseTensor, *, beta: float = 1.0, threshold: float = 20.0) -> SparseTensor:
-    """``log(1 + exp(beta · v)) / beta``, and ``v`` itself once ``beta · v > threshold``."""
+    """Apply ``log(1 + exp(beta · v)) / beta`` to each feature ``v``.
+
+    Args:
+        x: A sparse tensor.
+        beta: The sharpness of the bend. It must be positive.
+        threshold: Where ``beta · v`` exceeds this, the result is ``v`` itself.
+    """
     return activate(x, kind="softplus", beta=beta, threshold=threshold)
 
 
 def dropout(x: SparseTensor, *, p: float = 0.5, training: bool = True) -> SparseTensor:
-    """Zero each element with probability ``p`` and scale the rest, by MLX's global random state."""
+    """Zero features at random, by MLX's global random state, and scale the rest by ``1 / (1 − p)``.
+
+    Args:
+        x: A sparse tensor.
+        p: The probability of zeroing each element, at least 0 and below 1.
+        training: If false, ``x`` is returned as it is.
+    """
     layout_of(x)
     if not 0 <= p < 1:
         raise ValueError(f"p must be at least 0 and below 1, got {p!r}.")

@@ -50,16 +50,32 @@ def _promoted(x: Any, weight: Any) -> Any:
 
 
 def linear(x: SparseTensor, weight: AnyWeight, bias: mx.array | None = None) -> SparseTensor:
-    """``feats @ weight.T + bias``.
+    """Mix the channels of each voxel: ``feats @ weight.T + bias``.
 
-    ``weight`` is ``(C_out, C_in)``, and two float dtypes promote as in ``@``. Or it is a
-    `QuantizedWeight` with one tap, and the result has the features' dtype.
+    Args:
+        x: A sparse tensor with ``C_in`` channels.
+        weight: A ``(C_out, C_in)`` array, or a `QuantizedWeight` with one tap. A float dtype other
+            than that of the features promotes the result, as in ``@``.
+        bias: A ``(C_out,)`` vector to add, or None.
+
+    Returns:
+        A tensor with ``C_out`` channels on the coordinates of ``x``.
     """
     layout_of(x)
     return project(_promoted(x, weight), weight, bias)
 
 
 def linear_features(x: mx.array, weight: AnyWeight, bias: mx.array | None = None) -> mx.array:
-    """`linear` of a plain ``(N, C_in)`` array."""
+    """Compute ``x @ weight.T + bias`` for a plain array, with the kernel that `linear` uses.
+
+    Args:
+        x: An ``(N, C_in)`` array.
+        weight: A ``(C_out, C_in)`` array, or a `QuantizedWeight` with one tap. A float dtype other
+            than that of the features promotes the result, as in ``@``.
+        bias: A ``(C_out,)`` vector to add, or None.
+
+    Returns:
+        An ``(N, C_out)`` array.
+    """
     require_matrix(x)
     return project(_promoted(x, weight), weight, bias)

@@ -121,9 +121,15 @@ def batch_norm(
     var: mx.array | None = None,
     eps: float = 1e-5,
 ) -> SparseTensor:
-    """``(v − mean) / sqrt(var + eps) · weight + bias`` for each channel.
+    """Normalise each channel over the batch: ``(v − mean) / sqrt(var + eps) · weight + bias``.
 
-    A missing statistic is taken over all active rows, in float32, with the biased variance.
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        weight: A ``(C,)`` scale for the result, or None.
+        bias: A ``(C,)`` shift for the result, or None.
+        mean: ``(C,)`` means. The default is the mean over all voxels, padding excluded.
+        var: ``(C,)`` variances. The default is the biased variance over the same voxels.
+        eps: Added to the variance.
     """
     if mean is None and var is None:
         return normalize_batch(x, weight, bias, eps)[0]
@@ -147,7 +153,16 @@ def batch_norm_features(
     *,
     eps: float = 1e-5,
 ) -> mx.array:
-    """`batch_norm` of a plain ``(N, C)`` array, by given statistics."""
+    """Normalise a plain array by given statistics: ``(x − mean) / sqrt(var + eps) · scale + bias``.
+
+    Args:
+        x: An ``(N, C)`` array.
+        scale: A ``(C,)`` scale for the result.
+        bias: A ``(C,)`` shift for the result.
+        mean: ``(C,)`` means.
+        var: ``(C,)`` variances.
+        eps: Added to the variance.
+    """
     require_matrix(x)
     require_eps(eps)
     scale, bias, mean, var = _wide_vectors(x, scale=scale, bias=bias, mean=mean, var=var)
@@ -181,13 +196,26 @@ def _normalize_rows(x: mx.array, eps: float, *, centered: bool, **vectors: Any) 
 def layer_norm_features(
     x: mx.array, scale: mx.array | None, bias: mx.array | None, *, eps: float = 1e-5
 ) -> mx.array:
-    """`layer_norm` of a plain ``(N, C)`` array."""
+    """Normalise each row of a plain array to mean 0 and variance 1 over its channels.
+
+    Args:
+        x: An ``(N, C)`` array.
+        scale: A ``(C,)`` scale for the result, or None.
+        bias: A ``(C,)`` shift for the result, or None.
+        eps: Added to the variance.
+    """
     return _normalize_rows(x, eps, centered=True, scale=scale, bias=bias)
 
 
 @interceptable
 def rms_norm_features(x: mx.array, scale: mx.array | None, *, eps: float = 1e-5) -> mx.array:
-    """`rms_norm` of a plain ``(N, C)`` array."""
+    """Divide each row of a plain array by the root mean square of its channels.
+
+    Args:
+        x: An ``(N, C)`` array.
+        scale: A ``(C,)`` scale for the result, or None.
+        eps: Added to the mean square.
+    """
     return _normalize_rows(x, eps, centered=False, scale=scale)
 
 
@@ -199,7 +227,14 @@ def layer_norm(
     bias: mx.array | None = None,
     eps: float = 1e-5,
 ) -> SparseTensor:
-    """Normalise each row over its channels."""
+    """Normalise each voxel to mean 0 and variance 1 over its channels.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        weight: A ``(C,)`` scale for the result, or None.
+        bias: A ``(C,)`` shift for the result, or None.
+        eps: Added to the variance.
+    """
     return map_feats(x, lambda v: _normalize_rows(v, eps, centered=True, weight=weight, bias=bias))
 
 
@@ -212,7 +247,13 @@ def layer_norm_either(x: Any, weight: mx.array | None, bias: mx.array | None, ep
 
 @interceptable
 def rms_norm(x: SparseTensor, *, weight: mx.array | None = None, eps: float = 1e-5) -> SparseTensor:
-    """Divide each row by its root mean square."""
+    """Divide each voxel's features by their root mean square.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        weight: A ``(C,)`` scale for the result, or None.
+        eps: Added to the mean square.
+    """
     return map_feats(x, lambda v: _normalize_rows(v, eps, centered=False, weight=weight))
 
 
@@ -225,7 +266,15 @@ def group_norm(
     bias: mx.array | None = None,
     eps: float = 1e-5,
 ) -> SparseTensor:
-    """Normalise each batch item over its rows and each group of consecutive channels."""
+    """Normalise each group of consecutive channels, over all the voxels of each batch item.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        num_groups: The number of groups. It must divide ``C``.
+        weight: A ``(C,)`` scale for the result, or None.
+        bias: A ``(C,)`` shift for the result, or None.
+        eps: Added to the variance.
+    """
     layout = layout_of(x)
     require_eps(eps)
     weight, bias = _wide_vectors(x, weight=weight, bias=bias)
@@ -260,6 +309,13 @@ def instance_norm(
     bias: mx.array | None = None,
     eps: float = 1e-5,
 ) -> SparseTensor:
-    """Normalise each channel of each batch item over that item's rows."""
+    """Normalise each channel over the voxels of each batch item.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        weight: A ``(C,)`` scale for the result, or None.
+        bias: A ``(C,)`` shift for the result, or None.
+        eps: Added to the variance.
+    """
     layout_of(x)
     return group_norm(x, x.channels, weight=weight, bias=bias, eps=eps)

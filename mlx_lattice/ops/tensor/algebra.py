@@ -1,4 +1,4 @@
-"""Arithmetic and concatenation between tensors, on one support or on a join of two."""
+"""Arithmetic and concatenation between tensors, whose voxels may differ."""
 
 from collections.abc import Sequence
 
@@ -43,25 +43,58 @@ __all__ = [
 
 
 def replace_feature(x: SparseTensor, feats: mx.array) -> SparseTensor:
-    """``x`` with other ``(N, C)`` features, and the same identity."""
+    """Give a tensor other features, and keep its coordinates and cached kernel maps.
+
+    Args:
+        x: A sparse tensor of ``N`` rows.
+        feats: ``(N, C)`` features, with any number of channels.
+    """
     return with_feats(x, feats)
 
 
 def align_sparse(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "inner") -> SparseAlignment:
-    """`build_sparse_alignment` of two tensors of one stride."""
+    """Join the voxels of two tensors, and match their rows.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+
+    Returns:
+        The voxels of the join, with each one's row on either side, or −1.
+    """
     left, right = comparable(lhs, rhs)
     return alignment_of(left.geometry, right.geometry, join, lhs.coords.dtype)
 
 
 @interceptable
 def gather_aligned_features(x: SparseTensor, rows: mx.array, *, fill: float = 0.0) -> mx.array:
-    """``(len(rows), C)``: the features of the listed rows, and ``fill`` for a negative one."""
+    """Gather rows of features, such as one side of a `SparseAlignment`.
+
+    Args:
+        x: A sparse tensor with ``C`` channels.
+        rows: ``(M,)`` int32 row numbers. A negative one stands for an absent voxel.
+        fill: The value of an absent voxel.
+
+    Returns:
+        An ``(M, C)`` array.
+    """
     return gather_filled(x.feats, active_row_numbers(layout_of(x), rows, absent=True), fill)
 
 
 @interceptable
 def reindex_sparse(input: SparseTensor, target: SparseTensor, *, fill: float = 0.0) -> SparseTensor:
-    """``input`` at the rows of ``target``, with its identity, and ``fill`` where absent."""
+    """Move a tensor's features onto the voxels of another.
+
+    Args:
+        input: The tensor whose features are read.
+        target: A tensor of the same stride. Only its coordinates matter.
+        fill: The value at the voxels that ``input`` lacks.
+
+    Returns:
+        A tensor that shares the coordinates and cached kernel maps of ``target``.
+    """
     source, layout = comparable(input, target, ("input", "target"))
     if source.identity is layout.identity:
         return wrap(layout, input.feats)
@@ -78,10 +111,18 @@ def sparse_binary_op(
     lhs_fill: float = 0.0,
     rhs_fill: float = 0.0,
 ) -> SparseTensor:
-    """Combine two tensors of one stride and width, row by matching row.
+    """Combine the features of two tensors, voxel by matching voxel.
 
-    Operands of one identity keep it, and cost no lookup. Otherwise the result has a new key and
-    the rows of ``join``, as in `build_sparse_alignment`, and an absent side takes its fill.
+    Tensors of one identity keep it, and need no lookup. Otherwise the result has a new identity.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride and number of channels.
+        op: ``"add"``, ``"sub"``, ``"mul"``, ``"div"``, ``"maximum"`` or ``"minimum"``.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+        lhs_fill: The value of a voxel that ``lhs`` lacks.
+        rhs_fill: The value of a voxel that ``rhs`` lacks.
     """
     return combine(lhs, rhs, op, join, lhs_fill, rhs_fill)
 
@@ -90,27 +131,62 @@ sparse_binary = sparse_binary_op
 
 
 def sparse_add(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "outer") -> SparseTensor:
-    """``lhs + rhs``, reading an absent row as 0."""
+    """Add two tensors voxel by voxel. An absent voxel counts as 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride and number of channels.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     return sparse_binary_op(lhs, rhs, "add", join=join)
 
 
 def sparse_sub(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "outer") -> SparseTensor:
-    """``lhs - rhs``, reading an absent row as 0."""
+    """Subtract ``rhs`` from ``lhs`` voxel by voxel. An absent voxel counts as 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride and number of channels.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     return sparse_binary_op(lhs, rhs, "sub", join=join)
 
 
 def sparse_mul(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "inner") -> SparseTensor:
-    """``lhs * rhs``, reading an absent row as 0."""
+    """Multiply two tensors voxel by voxel. An absent voxel counts as 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride and number of channels.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     return sparse_binary_op(lhs, rhs, "mul", join=join)
 
 
 def sparse_maximum(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "inner") -> SparseTensor:
-    """The larger of each pair, reading an absent row as 0."""
+    """Take the larger of two tensors' features, voxel by voxel. An absent voxel counts as 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride and number of channels.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     return sparse_binary_op(lhs, rhs, "maximum", join=join)
 
 
 def sparse_minimum(lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "inner") -> SparseTensor:
-    """The smaller of each pair, reading an absent row as 0."""
+    """Take the smaller of two tensors' features, voxel by voxel. An absent voxel counts as 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride and number of channels.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     return sparse_binary_op(lhs, rhs, "minimum", join=join)
 
 
@@ -124,7 +200,14 @@ def _side_by_side(layout: Layout, tensors: Sequence[SparseTensor]) -> SparseTens
 def sparse_cat_aligned(
     lhs: SparseTensor, rhs: SparseTensor, *, join: Join = "inner"
 ) -> SparseTensor:
-    """The channels of ``lhs`` and then those of ``rhs`` on the rows of a join; 0 where absent."""
+    """Put the channels of ``rhs`` after those of ``lhs``. An absent voxel counts as 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: A sparse tensor of the same stride.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     layout, lhs, rhs = aligned(lhs, rhs, join)
     return _side_by_side(layout, (lhs, rhs))
 
@@ -140,7 +223,16 @@ def _require_tensors(tensors: Sequence[SparseTensor]) -> list[SparseTensor]:
 
 @interceptable
 def cat(tensors: Sequence[SparseTensor], *, join: Join = "inner") -> SparseTensor:
-    """Concatenate channels. Tensors of different identity are joined, from left to right."""
+    """Concatenate the channels of tensors, as a skip connection does.
+
+    Tensors of one identity keep it, and need no lookup. Others are joined from left to right, and
+    an absent voxel counts as 0.
+
+    Args:
+        tensors: One or more sparse tensors of the same stride.
+        join: Which voxels the result has: ``"inner"`` those in both, ``"outer"`` those in either,
+            and ``"left"`` or ``"right"`` those of one side.
+    """
     first, *others = _require_tensors(tensors)
     for other in others:
         first = sparse_cat_aligned(first, other, join=join)
@@ -149,7 +241,14 @@ def cat(tensors: Sequence[SparseTensor], *, join: Join = "inner") -> SparseTenso
 
 @interceptable
 def union(tensors: Sequence[SparseTensor]) -> SparseTensor:
-    """The sum of tensors on the union of their rows, in first-seen order, under a new key."""
+    """Add tensors on the union of their voxels.
+
+    Args:
+        tensors: One or more sparse tensors of the same stride and number of channels.
+
+    Returns:
+        A tensor with a new identity, whose voxels come in the order in which they first occur.
+    """
     items = _require_tensors(tensors)
     require_same_channels(items)
     geometry = united(*(layout_of(x).geometry for x in items))

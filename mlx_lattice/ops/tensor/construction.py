@@ -47,10 +47,17 @@ def sparse_from_coordinates(
     batch_counts: Sequence[int] | None = None,
     duplicate_reduction: DuplicateReduction = "none",
 ) -> SparseTensor:
-    """A tensor from rows that may repeat.
+    """Build a sparse tensor from coordinates that may repeat.
 
-    Equal coordinates merge by ``first``, ``mean``, ``sum`` or ``max``, differentiably and in
-    first-seen order. With ``none`` they must be unique.
+    Merging is differentiable, and the voxels come in the order in which they first occur.
+
+    Args:
+        coords: ``(N, 1 + D)`` int32 or int64 coordinates, the batch index first.
+        feats: ``(N, C)`` features.
+        stride: The size of a cell, by which the coordinates are already divided.
+        batch_counts: The number of rows of each batch item, before merging.
+        duplicate_reduction: How the features of equal coordinates merge: ``"first"``, ``"mean"``,
+            ``"sum"`` or ``"max"``. With ``"none"`` the coordinates must be unique.
     """
     require_choice(duplicate_reduction, ("none", *get_args(Merge)), "duplicate_reduction")
     x = SparseTensor(coords, feats, stride, batch_counts=batch_counts)
@@ -98,7 +105,14 @@ def _stacked(
 
 
 def batched_coordinates(coords: Sequence[mx.array]) -> mx.array:
-    """Join ``(n, D)`` arrays into one ``(N, 1 + D)``, with the list position as batch index."""
+    """Concatenate the coordinates of samples, with each one's list position as its batch index.
+
+    Args:
+        coords: One ``(n, D)`` array for each sample, from MLX or NumPy, all of one dtype.
+
+    Returns:
+        An ``(N, 1 + D)`` array, the batch index first.
+    """
     arrays = _stacked(coords, "coords")
     if arrays[0].ndim != 2:
         raise ValueError(f"coords[0] must have shape (n, D), got {arrays[0].shape}.")
@@ -115,9 +129,17 @@ def sparse_collate(
     stride: PerAxis = 1,
     duplicate_reduction: DuplicateReduction = "none",
 ) -> SparseTensor:
-    """One batch from each sample's ``(n, D)`` integer coordinates and ``(n, C)`` features.
+    """Join samples, which may be empty, into one batch. The list position is the batch index.
 
-    The list position becomes the batch index, and ``batch_counts`` is set. A sample may be empty.
+    Args:
+        coords: One ``(n, D)`` array of integer coordinates for each sample, from MLX or NumPy.
+        feats: One ``(n, C)`` array of features for each sample.
+        stride: The size of a cell, by which the coordinates are already divided.
+        duplicate_reduction: How the features of equal coordinates merge: ``"first"``, ``"mean"``,
+            ``"sum"`` or ``"max"``. With ``"none"`` the coordinates must be unique.
+
+    Returns:
+        A sparse tensor with ``batch_counts`` set.
     """
     rows = batched_coordinates(coords)
     lengths = [sample.shape[0] for sample in coords]
@@ -137,7 +159,17 @@ def sparse_collate_with_labels(
     *,
     stride: PerAxis = 1,
 ) -> tuple[SparseTensor, mx.array]:
-    """`sparse_collate`, and the samples' per-row labels in the order of the tensor's rows."""
+    """Join labelled samples into one batch, as `sparse_collate` does.
+
+    Args:
+        coords: One ``(n, D)`` array of unique integer coordinates for each sample.
+        feats: One ``(n, C)`` array of features for each sample.
+        labels: One array of ``n`` labels for each sample.
+        stride: The size of a cell, by which the coordinates are already divided.
+
+    Returns:
+        The sparse tensor, and the labels in the order of its rows.
+    """
     x = sparse_collate(coords, feats, stride=stride)
     return x, mx.concatenate(_stacked(labels, "labels", x.batch_counts))
 
@@ -146,13 +178,16 @@ def sparse_collate_with_labels(
 def from_dense(
     dense: mx.array, *, mask: mx.array | None = None, min_coord: PerAxis = 0, stride: PerAxis = 1
 ) -> SparseTensor:
-    """The cells of a ``(B, n₁, …, n_D, C)`` array that have a non-zero channel, in array order.
+    """Make a sparse tensor of the cells of a dense array that have a non-zero channel.
 
     Args:
-        dense: Channels last, as in ``mlx.nn``.
-        mask: ``(B, n₁, …, n_D)`` bool, to choose the cells instead.
+        dense: A ``(B, n₁, …, n_D, C)`` array, with the channels last as in ``mlx.nn``.
+        mask: ``(B, n₁, …, n_D)`` bool, to choose the cells yourself.
         min_coord: The coordinates of the array's first cell.
-        stride: The result's stride.
+        stride: The stride that the result is labelled with.
+
+    Returns:
+        The chosen cells, in the order of the array.
     """
     require_array(dense, "dense")
     if dense.ndim < 3:
@@ -177,13 +212,16 @@ def from_dense(
 def to_dense(
     x: SparseTensor, *, shape: PerAxis | None = None, min_coord: PerAxis = 0, fill: float = 0.0
 ) -> mx.array:
-    """The tensor as a ``(B, n₁, …, n_D, C)`` array, in its own cells.
+    """Scatter a sparse tensor into a dense array, with one element for each of its cells.
 
     Args:
-        x: The tensor. A row outside the array is an error; `crop` first to drop it.
-        shape: ``(n₁, …, n_D)``; by default just large enough.
+        x: A sparse tensor. A voxel outside the array is an error, so `crop` first to drop it.
+        shape: The spatial sizes ``(n₁, …, n_D)``. The default is just large enough.
         min_coord: The coordinates of the array's first cell.
-        fill: The value of absent cells.
+        fill: The value of the empty cells.
+
+    Returns:
+        A ``(B, n₁, …, n_D, C)`` array.
     """
     layout = layout_of(x)
     geometry, corner = layout.geometry, per_axis(min_coord, x.ndim, name="min_coord")

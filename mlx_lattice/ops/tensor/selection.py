@@ -36,13 +36,29 @@ def _kept(
 
 @interceptable
 def prune(x: SparseTensor, rows: mx.array) -> SparseTensor:
-    """Keep the listed active rows, in the listed order, under a new key."""
+    """Keep the listed voxels, and drop the others.
+
+    Args:
+        x: A sparse tensor.
+        rows: ``(M,)`` int32 numbers of the rows to keep, none of which may be padding.
+
+    Returns:
+        A tensor with a new identity, whose ``M`` rows are in the listed order.
+    """
     return _kept(x, active_row_numbers(layout_of(x), rows), None, may_repeat=True)
 
 
 @interceptable
 def prune_mask(x: SparseTensor, mask: mx.array) -> SparseTensor:
-    """Keep the rows where the ``(capacity,)`` bool mask is true, in order, under a new key."""
+    """Keep the voxels where a mask is true, and drop the others.
+
+    Args:
+        x: A sparse tensor of ``N`` rows.
+        mask: ``(N,)`` bool. It must be false in padding.
+
+    Returns:
+        A tensor with a new identity, whose rows keep their order.
+    """
     geometry = layout_of(x).geometry
     require_array(mask, "mask")
     if mask.shape != (x.capacity,) or mask.dtype != mx.bool_:
@@ -62,7 +78,16 @@ def prune_mask(x: SparseTensor, mask: mx.array) -> SparseTensor:
 
 @interceptable
 def crop(x: SparseTensor, *, min_coord: PerAxis, max_coord: PerAxis) -> SparseTensor:
-    """Keep the rows inside a box, both ends included, in the tensor's own cells."""
+    """Keep the voxels inside a box, which is measured in the tensor's own cells.
+
+    Args:
+        x: A sparse tensor.
+        min_coord: The lowest cell to keep, as one int or one for each axis.
+        max_coord: The highest cell to keep. It is included.
+
+    Returns:
+        A tensor with a new identity, whose rows keep their order.
+    """
     geometry = layout_of(x).geometry
     low = per_axis(min_coord, x.ndim, name="min_coord")
     high = per_axis(max_coord, x.ndim, name="max_coord")
@@ -75,9 +100,15 @@ def crop(x: SparseTensor, *, min_coord: PerAxis, max_coord: PerAxis) -> SparseTe
 
 @interceptable
 def topk_rows(x: SparseTensor, counts: Sequence[int], *, rho: float = 1.0) -> mx.array:
-    """The rows with the largest channel 0: up to ``int(counts[b] · rho)`` of each batch item.
+    """Choose the voxels with the highest scores in each batch item.
 
-    Items come in turn, each in ascending order of score. Pass the result to `prune`.
+    Args:
+        x: A sparse tensor with ``batch_counts``. Its channel 0 is the score.
+        counts: How many voxels to choose from each item.
+        rho: A factor on the counts. Item ``b`` gives up to ``int(counts[b] · rho)`` rows.
+
+    Returns:
+        int32 row numbers for `prune`. The items come in turn, each in ascending order of score.
     """
     layout = layout_of(x)
     if np.ndim(counts) != 1:

@@ -53,7 +53,19 @@ class _Residual(nn.Module):
 
 
 class BasicBlock(_Residual):
-    """Two convolutions of size 3, added to the input or to ``downsample`` of it."""
+    """ResNet's basic block: two convolutions of size 3 with norms, added to a shortcut.
+
+    Its layers run fused.
+
+    Args:
+        inplanes: The number of input channels.
+        planes: The number of output channels.
+        stride: The stride of the first convolution of size 3.
+        dilation: The dilation of the convolutions of size 3.
+        downsample: The module that makes the shortcut. The default is the input itself.
+        bn_momentum: The momentum of the batch norms.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     expansion = 1
 
@@ -62,7 +74,19 @@ class BasicBlock(_Residual):
 
 
 class Bottleneck(_Residual):
-    """Convolutions of size 1, 3 and 1 that give ``4 * planes`` channels, added likewise."""
+    """ResNet's bottleneck block: convolutions of size 1, 3 and 1 with norms, added to a shortcut.
+
+    Its layers run fused.
+
+    Args:
+        inplanes: The number of input channels.
+        planes: The width inside the block. The output has ``4 * planes`` channels.
+        stride: The stride of the first convolution of size 3.
+        dilation: The dilation of the convolutions of size 3.
+        downsample: The module that makes the shortcut. The default is the input itself.
+        bn_momentum: The momentum of the batch norms.
+        dimension: The number of spatial axes, ``D``.
+    """
 
     expansion = 4
 

@@ -14,7 +14,13 @@ __all__ = ["SEBasicBlock", "SEBottleneck", "SELayer"]
 
 
 class SELayer(nn.Module):
-    """Scales each channel of each batch item by a gate on that item's mean."""
+    """Squeeze and excitation: scales each item's channels by a gate on that item's mean.
+
+    Args:
+        channel: The number of channels.
+        reduction: The factor by which the gate's hidden layer is narrower.
+        D: Has no effect.
+    """
 
     def __init__(self, channel: int, reduction: int = 16, D: int = -1) -> None:
         super().__init__()
@@ -48,8 +54,28 @@ class _Gated(_Residual):
 
 
 class SEBasicBlock(_Gated, BasicBlock):
-    """A `BasicBlock` whose branch ends in an `SELayer`."""
+    """A `BasicBlock` whose branch ends in an `SELayer`.
+
+    Args:
+        inplanes: The number of input channels.
+        planes: The number of output channels.
+        stride: The stride of the first convolution of size 3.
+        dilation: The dilation of the convolutions of size 3.
+        downsample: The module that makes the shortcut. The default is the input itself.
+        reduction: The factor by which the gate's hidden layer is narrower.
+        D: The number of spatial axes.
+    """
 
 
 class SEBottleneck(_Gated, Bottleneck):
-    """A `Bottleneck` whose branch ends in an `SELayer`."""
+    """A `Bottleneck` whose branch ends in an `SELayer`.
+
+    Args:
+        inplanes: The number of input channels.
+        planes: The width inside the block. The output has ``4 * planes`` channels.
+        stride: The stride of the first convolution of size 3.
+        dilation: The dilation of the convolutions of size 3.
+        downsample: The module that makes the shortcut. The default is the input itself.
+        reduction: The factor by which the gate's hidden layer is narrower.
+        D: The number of spatial axes.
+    """

@@ -23,9 +23,15 @@ def _samples(values: Any, name: str) -> Sequence[Any]:
 def batched_coordinates(
     coords: Sequence[Any], dtype: Any = mx.int32, device: Any = None
 ) -> mx.array:
-    """Join ``(n, D)`` arrays into one ``(N, 1 + D)``, with the list position as batch index.
+    """Concatenate the coordinates of samples, with each one's list position as its batch index.
 
-    Floats are floored, unless ``dtype`` is ``mx.float32``, as a `TensorField` needs.
+    Args:
+        coords: One ``(n, D)`` array of coordinates for each sample.
+        dtype: ``mx.int32``, which floors the coordinates, or ``mx.float32`` for a `TensorField`.
+        device: Has no effect.
+
+    Returns:
+        An ``(N, 1 + D)`` array, the batch index first.
     """
     name = dtype_name(dtype)
     if name not in ("int32", "float32"):
@@ -54,10 +60,19 @@ def sparse_collate(
     coordinates: Sequence[Any] | None = None,
     features: Sequence[Any] | None = None,
 ) -> tuple[Any, ...]:
-    """`batched_coordinates`, the joined features and, if given, the labels.
+    """Join the coordinates, features and labels of samples into one batch.
 
-    Labels that are arrays are joined too; others stay a list. ``coordinates`` and ``features`` are
-    other names for ``coords`` and ``feats``.
+    Args:
+        coords: One ``(n, D)`` array of coordinates for each sample.
+        feats: One ``(n, C)`` array of features for each sample.
+        labels: One entry for each sample. Arrays are concatenated, and anything else stays a list.
+        dtype: ``mx.int32``, which floors the coordinates, or ``mx.float32`` for a `TensorField`.
+        device: Has no effect.
+        coordinates: Another name for ``coords``.
+        features: Another name for ``feats``.
+
+    Returns:
+        The ``(N, 1 + D)`` coordinates, the ``(N, C)`` features and, if there are any, the labels.
     """
     if (coords is None) == (coordinates is None) or (feats is None) == (features is None):
         raise ValueError("Pass coords or coordinates, and feats or features, each once.")
@@ -79,12 +94,25 @@ def sparse_collate(
 def batch_sparse_collate(
     data: Sequence[Sequence[Any]], dtype: Any = mx.int32, device: Any = None
 ) -> tuple[Any, ...]:
-    """`sparse_collate` of a list of ``(coords, feats)`` or ``(coords, feats, labels)``."""
+    """Join a data loader's samples into one batch, as `sparse_collate` does.
+
+    Args:
+        data: A list of ``(coords, feats)`` or of ``(coords, feats, labels)``.
+        dtype: ``mx.int32``, which floors the coordinates, or ``mx.float32`` for a `TensorField`.
+        device: Has no effect.
+    """
     return sparse_collate(*zip(*_samples(data, "data"), strict=True), dtype=dtype)  # type: ignore[misc]
 
 
 class SparseCollation:
-    """`batch_sparse_collate` that drops the samples past a positive ``limit_numpoints``."""
+    """A collate function like `batch_sparse_collate`, which can limit the size of a batch.
+
+    Args:
+        limit_numpoints: If positive, the samples that do not fit in this many points are dropped,
+            with a warning.
+        dtype: ``mx.int32``, which floors the coordinates, or ``mx.float32`` for a `TensorField`.
+        device: Has no effect.
+    """
 
     def __init__(
         self, limit_numpoints: int = -1, dtype: Any = mx.int32, device: Any = None

@@ -10,7 +10,16 @@ __all__ = ["kaiming_normal_"]
 def kaiming_normal_(
     tensor: mx.array, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> mx.array:
-    """He's normal initialisation, in place. A matrix is read as ``(out, in)``, as it is there."""
+    """Fill a kernel in place by He's initialisation, from a normal distribution, and return it.
+
+    Args:
+        tensor: A ``(K, C_in, C_out)`` kernel. A matrix is read as ``(out, in)``, as in
+            MinkowskiEngine.
+        a: The slope of the leaky ReLU that follows.
+        mode: ``"fan_in"`` keeps the variance of the forward pass, and ``"fan_out"`` that of the
+            gradient.
+        nonlinearity: The activation that follows, such as ``"relu"``.
+    """
     if tensor.ndim < 3:
         return init.kaiming_normal_(tensor, a, mode, nonlinearity)
     volume, reads, writes = tensor.shape[:3]

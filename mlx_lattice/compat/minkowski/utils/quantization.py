@@ -33,18 +33,39 @@ def _voxel_labels(labels: Any, index: np.ndarray, inverse: np.ndarray, ignore_la
 
 
 def quantize(coords: Any) -> tuple[Any, Any]:
-    """The first row of each distinct coordinate, in order; and each row's place among those."""
+    """Find the distinct rows among some coordinates.
+
+    Args:
+        coords: ``(N, D)`` coordinates, which are floored. NumPy input gives NumPy results.
+
+    Returns:
+        The first row of each distinct coordinate, in order, and each row's place among those.
+    """
     index, inverse = _unique(floored(coords, "coords"))
     return _like(index, coords), _like(inverse, coords)
 
 
 def unique_coordinate_map(coordinates: Any, tensor_stride: Any = 1) -> tuple[Any, Any]:
-    """Another name for `quantize`; ``tensor_stride`` has no effect."""
+    """Find the distinct rows among some coordinates. This is another name for `quantize`.
+
+    Args:
+        coordinates: ``(N, D)`` coordinates, which are floored.
+        tensor_stride: Has no effect.
+    """
     return quantize(coordinates)
 
 
 def quantize_label(coords: Any, labels: Any, ignore_label: int) -> tuple[Any, Any, Any]:
-    """`quantize`, and each voxel's label: ``ignore_label`` where its points disagree."""
+    """Find the distinct rows among some coordinates, and give each voxel a label.
+
+    Args:
+        coords: ``(N, D)`` coordinates, which are floored. NumPy input gives NumPy results.
+        labels: ``(N,)`` integers.
+        ignore_label: The label of a voxel whose points disagree.
+
+    Returns:
+        The two results of `quantize`, and the voxels' labels.
+    """
     index, inverse = quantize(coords)
     return index, inverse, _voxel_labels(labels, on_host(index), on_host(inverse), ignore_label)
 

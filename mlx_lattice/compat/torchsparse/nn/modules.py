@@ -17,18 +17,22 @@ __all__ = ["BatchNorm", "Conv3d", "GlobalAvgPool", "GlobalMaxPool", "GroupNorm",
 
 
 class Conv3d(Packable):
-    """A convolution. ``kernel`` is ``(K, C_in, C_out)``; with one tap and stride 1, a matrix.
+    """A sparse convolution: submanifold at stride 1, and otherwise strided or transposed.
+
+    ``kernel`` is ``(K, C_in, C_out)``, or ``(C_in, C_out)`` with one tap and stride 1.
 
     Args:
-        in_channels: Input features.
-        out_channels: Output features.
-        kernel_size: Taps per axis.
-        stride: At 1 the output has the input's rows. Otherwise coordinates are divided by it.
-        padding: Shifts a strided window. An axis of odd size and stride 1 is always centred.
-        dilation: Has no effect, as in TorchSparse, and gives a warning.
-        bias: Whether to add a learned vector.
-        transposed: Return to the input of the earlier layer of this size and stride.
-        generative: With ``transposed``, make new coordinates instead.
+        in_channels: The number of input channels, ``C_in``.
+        out_channels: The number of output channels, ``C_out``.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        stride: At 1 the output has the input's voxels. Otherwise the coordinates are divided by it,
+            or multiplied if ``transposed``.
+        padding: Moves a strided window towards negative coordinates. An axis of odd size and stride
+            1 is always centred.
+        dilation: Has no effect, as in TorchSparse. A value other than 1 gives a warning.
+        bias: Whether to add a learned bias.
+        transposed: Upsample, back onto the input of the earlier layer of this size and stride.
+        generative: With ``transposed``, create new voxels instead.
         config: A `ConvConfig`, in place of the global one.
     """
 
@@ -101,11 +105,18 @@ class Conv3d(Packable):
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """`mlx_lattice.compat.nn.BatchNorm1d` of the features."""
+    """`mlx_lattice.compat.nn.BatchNorm1d` of the features, with the same arguments."""
 
 
 class GroupNorm(nn.Module):
-    """Normalises each batch item over its rows and each group of consecutive channels."""
+    """Normalises each group of consecutive channels, over all the voxels of each batch item.
+
+    Args:
+        num_groups: The number of groups. It must divide ``num_channels``.
+        num_channels: The number of channels, ``C``.
+        eps: Added to the variance.
+        affine: Whether to learn a ``(C,)`` scale and shift.
+    """
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
@@ -136,7 +147,12 @@ class GlobalMaxPool(nn.Module):
 
 
 class SparseCrop(nn.Module):
-    """`functional.spcrop` as a module."""
+    """Keeps the voxels inside a box.
+
+    Args:
+        coords_min: The lowest cell to keep. The default is no limit.
+        coords_max: The first cell past the box. The default is no limit.
+    """
 
     def __init__(
         self, coords_min: PerAxis | None = None, coords_max: PerAxis | None = None

@@ -14,5 +14,12 @@ __all__ = ["fapply"]
 def fapply(
     input: SparseTensor, fn: Callable[..., mx.array], *args: Any, **kwargs: Any
 ) -> SparseTensor:
-    """The tensor whose features are ``fn(input.feats, *args, **kwargs)``."""
+    """Apply a function to the features of a sparse tensor, and keep its coordinates.
+
+    Args:
+        input: A sparse tensor.
+        fn: Takes the ``(N, C)`` features, and returns ``N`` rows.
+        *args: More arguments for ``fn``.
+        **kwargs: Keyword arguments for ``fn``.
+    """
     return on_features(input, lambda feats: fn(feats, *args, **kwargs))

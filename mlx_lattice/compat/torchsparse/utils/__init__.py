@@ -16,5 +16,10 @@ __all__ = [
 
 
 def make_ntuple(x: PerAxis, ndim: int) -> tuple[int, ...]:
-    """``x`` as one int for each of ``ndim`` axes."""
+    """Turn one int, or several, into a tuple with one for each axis.
+
+    Args:
+        x: One int for all axes, or one for each.
+        ndim: The number of axes.
+    """
     return per_axis(x, ndim, name="x")

@@ -14,7 +14,11 @@ __all__ = ["sparse_collate", "sparse_collate_fn"]
 
 
 def sparse_collate(inputs: Sequence[SparseTensor]) -> SparseTensor:
-    """Join tensors of ``(n, 3)`` coordinates, with the list position as the first column."""
+    """Join samples into one batch, with each one's list position as its batch index.
+
+    Args:
+        inputs: Tensors of one stride, whose ``(n, 3)`` coordinates have no batch column.
+    """
     strides = {x.stride for x in inputs}
     if len(strides) != 1:
         raise ValueError(f"inputs has the strides {sorted(strides)}; pass samples of one stride.")
@@ -37,7 +41,12 @@ def _collated(values: list[Any], name: Any) -> Any:
 
 
 def sparse_collate_fn(inputs: list[Any]) -> Any:
-    """Join dicts key by key: tensors are collated, arrays stacked and the rest listed."""
+    """Join a data loader's samples into one batch, key by key.
+
+    Args:
+        inputs: One dict for each sample. Sparse tensors in them are collated, arrays are stacked,
+            and anything else becomes a list.
+    """
     if not (inputs and isinstance(inputs[0], Mapping)):
         return inputs
     return {name: _collated([sample[name] for sample in inputs], name) for name in inputs[0]}

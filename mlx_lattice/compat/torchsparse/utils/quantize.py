@@ -14,10 +14,17 @@ __all__ = ["sparse_quantize"]
 def sparse_quantize(
     coords: Any, voxel_size: Any = 1, *, return_index: bool = False, return_inverse: bool = False
 ) -> Any:
-    """The distinct ``floor(coords / voxel_size)`` of ``(N, 3)`` points, in sorted order.
+    """Find the distinct voxels ``floor(coords / voxel_size)`` of some points, in sorted order.
 
-    They are followed, if asked for, by each voxel's first point and by each point's voxel. The
-    results are NumPy arrays, unless ``coords`` is an MLX one.
+    Args:
+        coords: ``(P, 3)`` positions.
+        voxel_size: The size of a voxel, as one number or one for each axis.
+        return_index: Also return the first point of each voxel.
+        return_inverse: Also return the voxel of each point.
+
+    Returns:
+        The ``(N, 3)`` voxels, followed by what was asked for. The results are NumPy arrays, unless
+        ``coords`` is an MLX one.
     """
     points = on_host(coords)
     if points.ndim != 2 or points.shape[1] != 3:

@@ -30,19 +30,35 @@ __all__ = [
 
 
 def relu(input: SparseTensor, inplace: bool = True) -> SparseTensor:
-    """``max(x, 0)``, in place by default."""
+    """Apply ``max(x, 0)`` to each feature.
+
+    Args:
+        input: A sparse tensor.
+        inplace: Whether to change the tensor in place, which is the default.
+    """
     return _relu(input, inplace)
 
 
 def silu(input: SparseTensor, inplace: bool = True) -> SparseTensor:
-    """``x · sigmoid(x)``, in place by default."""
+    """Apply ``x · sigmoid(x)`` to each feature.
+
+    Args:
+        input: A sparse tensor.
+        inplace: Whether to change the tensor in place, which is the default.
+    """
     return _silu(input, inplace)
 
 
 def leaky_relu(
     input: SparseTensor, negative_slope: float = 0.1, inplace: bool = True
 ) -> SparseTensor:
-    """``x``, times ``negative_slope`` below 0; in place by default."""
+    """Multiply the negative features by a slope, and keep the others.
+
+    Args:
+        input: A sparse tensor.
+        negative_slope: The slope below 0.
+        inplace: Whether to change the tensor in place, which is the default.
+    """
     return _leaky_relu(input, negative_slope, inplace)
 
 
@@ -52,19 +68,33 @@ def _global_pool(inputs: SparseTensor, mode: PoolMode) -> mx.array:
 
 
 def global_avg_pool(inputs: SparseTensor) -> mx.array:
-    """The mean of each batch item, as a ``(B, C)`` array."""
+    """Average all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    Args:
+        inputs: A sparse tensor with ``C`` channels and ``B`` batch items.
+    """
     return _global_pool(inputs, "avg")
 
 
 def global_max_pool(inputs: SparseTensor) -> mx.array:
-    """The maximum of each batch item, as a ``(B, C)`` array."""
+    """Take the maximum over all the voxels of each batch item, giving a ``(B, C)`` array.
+
+    Args:
+        inputs: A sparse tensor with ``C`` channels and ``B`` batch items.
+    """
     return _global_pool(inputs, "max")
 
 
 def spcrop(
     input: SparseTensor, coords_min: PerAxis | None = None, coords_max: PerAxis | None = None
 ) -> SparseTensor:
-    """The rows from ``coords_min`` up to, but not including, ``coords_max``."""
+    """Keep the voxels inside a box.
+
+    Args:
+        input: A sparse tensor.
+        coords_min: The lowest cell to keep. The default is no limit.
+        coords_max: The first cell past the box. The default is no limit.
+    """
     x = as_sparse(input)
     ends = None if coords_max is None else per_axis(coords_max, 3, name="coords_max")
     low = INT32_MIN if coords_min is None else coords_min
@@ -79,14 +109,26 @@ def _set(name: str, value: str) -> None:
 
 
 def set_kmap_mode(kmap_mode: str) -> None:
-    """Set ``kmap_mode`` in the global `conv_config.ConvConfig`."""
+    """Choose where the windows of strided convolutions lie, in the global `ConvConfig`.
+
+    Args:
+        kmap_mode: ``"hashmap_on_the_fly"`` or ``"hashmap"``.
+    """
     _set("kmap_mode", kmap_mode)
 
 
 def set_downsample_mode(downsample_mode: str) -> None:
-    """Set ``downsample_mode`` in the global `conv_config.ConvConfig`."""
+    """Choose the output voxels of strided convolutions, in the global `ConvConfig`.
+
+    Args:
+        downsample_mode: ``"spconv"`` or ``"minkowski"``.
+    """
     _set("downsample_mode", downsample_mode)
 
 
 def set_conv_mode(conv_mode: Any) -> None:
-    """Accepted, with no effect on results."""
+    """Do nothing. This exists so that programs that call it still run.
+
+    Args:
+        conv_mode: Has no effect.
+    """

@@ -104,7 +104,22 @@ def conv3d(
     generative: bool = False,
     training: bool = False,
 ) -> SparseTensor:
-    """What `Conv3d` computes. ``weight`` is ``(K, C_in, C_out)``, or ``(C_in, C_out)``."""
+    """Convolve a sparse tensor, as the `Conv3d` layer does.
+
+    Args:
+        input: A sparse tensor with ``C_in`` channels.
+        weight: ``(K, C_in, C_out)``, or ``(C_in, C_out)`` for one tap.
+        kernel_size: The kernel's size, as one int or one for each axis.
+        bias: A ``(C_out,)`` vector to add, or None.
+        stride: At 1 the output has the input's voxels. Otherwise the coordinates are divided by it,
+            or multiplied if ``transposed``.
+        padding: Moves a strided window towards negative coordinates.
+        dilation: Has no effect, as in TorchSparse. A value other than 1 gives a warning.
+        config: A `ConvConfig`, in place of the global one.
+        transposed: Upsample, back onto the input of the earlier layer of this size and stride.
+        generative: With ``transposed``, create new voxels instead.
+        training: Has no effect.
+    """
     x = as_sparse(input)
     size = per_axis(kernel_size, 3, name="kernel_size", minimum=1)
     steps = per_axis(stride, 3, name="stride", minimum=1)

@@ -52,7 +52,12 @@ class _Global:
 
 
 def get_default_conv_config(conv_mode: Any = None, training: bool = False) -> ConvConfig:
-    """A new `ConvConfig`. The arguments have no effect on results."""
+    """Make a new `ConvConfig` with the default settings.
+
+    Args:
+        conv_mode: Has no effect.
+        training: Has no effect.
+    """
     return ConvConfig()
 
 
@@ -62,7 +67,11 @@ def get_global_conv_config() -> ConvConfig | None:
 
 
 def set_global_conv_config(conv_config: ConvConfig | None) -> None:
-    """Give settings to all layers that have none of their own."""
+    """Give settings to all layers that have none of their own.
+
+    Args:
+        conv_config: The settings, or None for the defaults.
+    """
     _Global.config = conv_config
 
 
