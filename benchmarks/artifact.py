@@ -1,67 +1,52 @@
 """MinkUNet18 as an artifact against the module that it was exported from.
 
-Run ``python -m benchmarks.artifact``. The target is a time ratio of at most 1.1. Every call gets
-fresh arrays, so both sides build all their relations.
+Run ``python -m benchmarks.artifact``. Every call gets fresh arrays, so both sides build all their
+relations.
 """
 
-import argparse
+import functools
 import sys
-import tempfile
 import time
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn
-import numpy as np
 
-from mlx_lattice import SparseTensor, artifact, backend, io, ops
+from benchmarks import harness
+from benchmarks.harness import Bench, Result, milliseconds
+from benchmarks.network import _case
+from mlx_lattice import SparseTensor, artifact
 from mlx_lattice.models import MinkUNet18
 
 TARGET = 1.1
 
 
-def main() -> int:
-    """Print both times; the status is 1 if the ratio misses the target."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scan", nargs="?", default=Path("../shared/data/scans/kitti_sweep.bin"))
-    parser.add_argument("--voxel-size", type=float, default=0.05)
-    parser.add_argument("--bits", type=int, choices=(4, 8))
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
+def _on_a_copy(network: Callable[[SparseTensor], Any], x: SparseTensor) -> mx.array:
+    return network(SparseTensor(mx.array(x.coords), x.feats)).feats
 
-    points = np.random.default_rng(0).permutation(io.read_points(args.scan).xyz)
-    voxels = ops.voxelize(points, mx.random.normal((len(points), 4)), args.voxel_size)
-    model = MinkUNet18(4, 20).eval()
-    if args.bits:
-        mlx.nn.quantize(model, bits=args.bits)
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        artifact.export_lattice_artifact(model, voxels, folder)
-        exported = time.perf_counter()
-        program = artifact.load_lattice_program(folder)
-        loaded = time.perf_counter()
 
-    calls = {
-        "module": lambda coords, feats, _: model(SparseTensor(coords, feats)),
-        "artifact": program,
-    }
-    best = dict.fromkeys(calls, float("inf"))
-    for _ in range(args.repeats):
-        for name, call in calls.items():
-            arrays = [mx.array(a) for a in (voxels.coords, voxels.feats, voxels.active_rows)]
-            mx.eval(arrays)
-            begin = time.perf_counter()
-            mx.eval(call(*arrays))
-            best[name] = min(best[name], time.perf_counter() - begin)
-
-    ratio = best["artifact"] / best["module"]
-    print(
-        f"{voxels.capacity:,} voxels, {len(program.plan.ops)} ops, {backend.current_route().name}"
-    )
-    print(f"export and check {exported - start:.1f} s, load {loaded - exported:.2f} s")
-    print(f"module {best['module']:.3f} s, artifact {best['artifact']:.3f} s, ratio {ratio:.3f}")
-    return int(ratio > TARGET)
+def exported(bench: Bench) -> Iterator[Result]:
+    """The artifact's time over the module's, with float32 and with 4-bit weights."""
+    for scan, coords in bench.scans.items():
+        x, model = harness.random_tensor(coords, 4), MinkUNet18(4, 20).eval()
+        for weights in ("float32", "int4"):
+            if weights == "int4":
+                mlx.nn.quantize(model, bits=4)
+            start = time.perf_counter()
+            artifact.export_lattice_artifact(model, x, bench.folder / weights)
+            saved = time.perf_counter()
+            program = artifact.load_lattice_program(bench.folder / weights)
+            setup = f"export {saved - start:.1f} s, load {time.perf_counter() - saved:.2f} s"
+            works = [functools.partial(_on_a_copy, each, x) for each in (program, model)]
+            ours, module = harness.time_together(works, bench.repeats)
+            case = _case(scan, coords, weights)
+            measured = f"{milliseconds(ours.best)}; {setup}"
+            ratio = ours.best / module.best
+            yield Result(
+                "MinkUNet18 artifact", case, measured, ratio, "× the module's time", TARGET, True
+            )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(harness.main(__doc__, [exported]))

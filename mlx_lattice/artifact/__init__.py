@@ -1,4 +1,8 @@
-"""Portable model artifacts: MLIR IR version 2 with safetensors weights."""
+"""Artifacts: models that run without their Python source.
+
+An artifact is a directory that holds a graph in MLIR text (IR version 2) and safetensors weights.
+`export_lattice_artifact` writes one from a model, and `load_lattice_program` makes it callable.
+"""
 
 from mlx_lattice.artifact.export import export_lattice_artifact
 from mlx_lattice.artifact.io import LatticeArtifact, load_lattice_artifact, save_lattice_artifact
@@ -7,7 +11,6 @@ from mlx_lattice.artifact.runtime import (
     LatticeProgram,
     compile_lattice_artifact,
     load_lattice_program,
-    native_artifact_execution_available,
 )
 from mlx_lattice.artifact.validation import (
     LatticeMLIRStatus,
@@ -33,7 +36,6 @@ __all__ = [
     "lattice_graph_status",
     "load_lattice_artifact",
     "load_lattice_program",
-    "native_artifact_execution_available",
     "save_lattice_artifact",
     "validate_lattice_artifact",
     "validate_lattice_graph",

@@ -9,15 +9,20 @@ import mlx.core as mx
 from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
 from mlx_lattice._util.tensor_files import read_tensors, write_tensors
-from mlx_lattice.artifact import _limits
-from mlx_lattice.artifact._dialect import HOW_TO_CONVERT
+from mlx_lattice.artifact.format import limits
+from mlx_lattice.artifact.format.dialect import HOW_TO_CONVERT
 
 __all__ = ["LatticeArtifact", "load_lattice_artifact", "save_lattice_artifact"]
 
 
 @dataclass(frozen=True)
 class LatticeArtifact:
-    """An artifact in memory: the graph's MLIR text, and its weights by storage key."""
+    """An artifact in memory.
+
+    Attributes:
+        graph: The MLIR text of ``graph.mlir``.
+        weights: The arrays of ``weights.safetensors``, by storage key.
+    """
 
     graph: str
     weights: dict[str, mx.array]
@@ -26,9 +31,12 @@ class LatticeArtifact:
 def save_lattice_artifact(
     path: PathLike, graph: str, weights: Mapping[str, mx.array] | None = None
 ) -> None:
-    """Write ``graph.mlir`` and ``weights.safetensors`` into a directory, made if need be.
+    """Write ``graph.mlir`` and ``weights.safetensors``. Neither is replaced until both are written.
 
-    The graph is not validated. Neither file is replaced until both are written.
+    Args:
+        path: The directory, which is created if it does not exist.
+        graph: MLIR text. It is not validated.
+        weights: Arrays by storage key. Without them, the weights file holds no tensors.
     """
     if not isinstance(graph, str):
         raise ValueError(f"graph must be MLIR text; got {type(graph).__name__}.")
@@ -43,14 +51,18 @@ def save_lattice_artifact(
 def load_lattice_artifact(path: PathLike) -> LatticeArtifact:
     """Read an artifact directory, without validating the graph.
 
+    Args:
+        path: A directory that holds ``graph.mlir`` and ``weights.safetensors``.
+
     Raises:
         ValueError: A file is missing, truncated or unreadable, or the directory holds a legacy
             JSON artifact.
     """
-    return LatticeArtifact(_read_graph(path), read_tensors(Path(path, WEIGHTS)))
+    return LatticeArtifact(read_graph(path), read_tensors(Path(path, WEIGHTS)))
 
 
-def _read_graph(path: PathLike) -> str:
+def read_graph(path: PathLike) -> str:
+    """The graph's text, from a directory that has both of an artifact's files."""
     folder = Path(path)
     if folder.is_file() and folder.suffix.lower() == ".json":
         raise ValueError(f"{folder} is a legacy JSON manifest. {HOW_TO_CONVERT}")
@@ -62,13 +74,13 @@ def _read_graph(path: PathLike) -> str:
         raise ValueError(f"{folder} has no {GRAPH}.{_what_it_holds(folder)}")
     if not (folder / WEIGHTS).is_file():
         raise ValueError(f"{folder} has no {WEIGHTS}, which is required even if empty.")
-    if fault := _limits.size_fault(graph_file.stat().st_size):
+    if fault := limits.size_fault(graph_file.stat().st_size):
         raise ValueError(f"{graph_file}: {fault}")
     try:
         return graph_file.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode()
-        line, column = _limits.position_at(before, len(before))
+        line, column = limits.position_at(before, len(before))
         raise ValueError(
             f"{graph_file}, line {line}, column {column}: the text is not UTF-8. Save it as UTF-8."
         ) from None

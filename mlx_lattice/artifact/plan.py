@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from mlx_lattice._util import folders
-from mlx_lattice.artifact import _dialect, _syntax
+from mlx_lattice.artifact.format import dialect, syntax
+from mlx_lattice.artifact.format.verifier import verified
 
 __all__ = ["PlanArgument", "PlanOperation", "PlanOutput", "RuntimePlan"]
 
@@ -21,12 +22,19 @@ class _Port:
 
 @dataclass(frozen=True)
 class PlanArgument(_Port):
-    """One input: its value label ``name``, public ``abi_name``, MLIR ``type`` and ``role``."""
+    """One input of a graph.
+
+    Attributes:
+        name: The label by which operations refer to it, such as ``arg0``.
+        abi_name: The keyword by which a caller passes it.
+        type: Its type, as MLIR text.
+        role: ``tensor``, ``sparse_coords``, ``sparse_features`` or ``sparse_active``.
+    """
 
 
 @dataclass(frozen=True)
 class PlanOutput(_Port):
-    """One result, with the same fields as `PlanArgument`."""
+    """A result, with the fields of `PlanArgument`; its role is ``tensor`` or ``sparse_tensor``."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class PlanOperation:
     """
 
     name: str
-    definition: _dialect.OpDefinition
+    definition: dialect.OpDefinition
     operands: tuple[str, ...]
     results: tuple[str, ...]
     attrs: Mapping[str, Any]
@@ -54,7 +62,18 @@ class PlanOperation:
 
 @dataclass(frozen=True)
 class RuntimePlan:
-    """The entry function of a graph: arguments, operations in order, and returned labels."""
+    """The entry function of a graph, as a `LatticeProgram` runs it.
+
+    Attributes:
+        ir_version: The format's version, which is 2.
+        schema_digest: The constant that identifies that version's operations.
+        weight_file: The name of the weights file.
+        name: The function's name, which is ``forward``.
+        args: The inputs, in order.
+        ops: The operations, in the order in which they run.
+        returns: The labels of the values that are returned.
+        outputs: The name, type and role of each of those values.
+    """
 
     ir_version: int
     schema_digest: str
@@ -67,22 +86,25 @@ class RuntimePlan:
 
     @classmethod
     def from_native(cls, raw: Mapping[str, Any]) -> "RuntimePlan":
-        """Build a plan from nested dicts and lists with the records' field names.
+        """Build a plan without graph text.
+
+        Args:
+            raw: Nested dicts and lists, with the field names of the plan and of its records.
 
         Raises:
             KeyError: A field is missing. Only ``attrs``, ``operand_types`` and ``result_types``
                 are optional.
             ValueError: The plan is not valid IR version 2.
         """
-        if raw["ir_version"] != _dialect.IR_VERSION:
-            raise ValueError(_dialect.version_fault(raw["ir_version"]))
+        if raw["ir_version"] != dialect.IR_VERSION:
+            raise ValueError(dialect.version_fault(raw["ir_version"]))
         for key, expected in (
-            ("schema_digest", _dialect.SCHEMA_DIGEST),
+            ("schema_digest", dialect.SCHEMA_DIGEST),
             ("weight_file", folders.WEIGHTS),
         ):
             if raw[key] != expected:
                 raise ValueError(f"unsupported {key} {raw[key]!r}; expected {expected!r}.")
-        if raw["name"] != _dialect.ENTRY:
+        if raw["name"] != dialect.ENTRY:
             raise ValueError(f"the plan's entry must be forward; got {raw['name']!r}.")
         plan = cls(
             raw["ir_version"],
@@ -102,7 +124,7 @@ class RuntimePlan:
         raw = vars(self) | {
             "args": [vars(port) for port in self.args],
             "outputs": [vars(port) for port in self.outputs],
-            "ops": [vars(op) | {"definition": None, "attrs": _thawed(op.attrs)} for op in self.ops],
+            "ops": [vars(op) | {"definition": None, "attrs": thawed(op.attrs)} for op in self.ops],
         }
         return self.from_native, (raw,)
 
@@ -117,19 +139,20 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def _thawed(value: Any) -> Any:
+def thawed(value: Any) -> Any:
+    """Read-only attributes as plain dicts."""
     if isinstance(value, Mapping):
-        return {key: _thawed(entry) for key, entry in value.items()}
+        return {key: thawed(entry) for key, entry in value.items()}
     return value
 
 
 def _operation(raw: Mapping[str, Any]) -> PlanOperation:
     name = raw["name"]
-    if name not in _dialect.DEFINITIONS:
+    if name not in dialect.DEFINITIONS:
         raise ValueError(f"unknown lattice operation {name!r}.")
     op = PlanOperation(
         name,
-        _dialect.DEFINITIONS[name],
+        dialect.DEFINITIONS[name],
         tuple(raw["operands"]),
         tuple(raw["results"]),
         _frozen(raw.get("attrs", {})),
@@ -180,16 +203,17 @@ def _check_labels(plan: RuntimePlan) -> None:
     use("return", plan.returns)
 
 
-def _plan_of(module: _syntax.Module) -> RuntimePlan:
-    """The plan of a verified module."""
+def plan_of(graph: str) -> RuntimePlan:
+    """Parse and verify the text of a graph, and return its plan."""
+    module = verified(graph)
     (entry,) = module.functions
     assert entry.returns is not None
     labels = {name.text: f"arg{index}" for index, (name, _) in enumerate(entry.arguments)}
 
-    def labelled(names: Iterable[_syntax.Name]) -> list[str]:
+    def labelled(names: Iterable[syntax.Name]) -> list[str]:
         return [labels.setdefault(name.text, f"v{len(labels)}") for name in names]
 
-    def ports(side: str, values: list[str], types: Iterable[_syntax.Type]) -> list[dict[str, str]]:
+    def ports(side: str, values: list[str], types: Iterable[syntax.Type]) -> list[dict[str, str]]:
         names, roles = (module.attributes[f"lattice.{side}_{k}"].value for k in ("names", "roles"))
         return [
             {"name": value, "abi_name": name, "type": str(type_), "role": role}
@@ -212,10 +236,10 @@ def _plan_of(module: _syntax.Module) -> RuntimePlan:
     returns = labelled(entry.returns.values)
     return RuntimePlan.from_native(
         {
-            "ir_version": _dialect.IR_VERSION,
-            "schema_digest": _dialect.SCHEMA_DIGEST,
+            "ir_version": dialect.IR_VERSION,
+            "schema_digest": dialect.SCHEMA_DIGEST,
             "weight_file": folders.WEIGHTS,
-            "name": _dialect.ENTRY,
+            "name": dialect.ENTRY,
             "args": args,
             "ops": ops,
             "returns": returns,

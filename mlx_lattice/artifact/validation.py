@@ -1,13 +1,10 @@
-"""Checking a graph without running it. Weights are checked when a program is built and called.
-
-``lattice_opt``, elsewhere the path of an external verifier, is accepted and has no effect.
-"""
+"""Checking a graph without running it. Weights are checked when a program is built and called."""
 
 from dataclasses import dataclass
 
 from mlx_lattice._util.files import PathLike
-from mlx_lattice.artifact._verifier import verified
-from mlx_lattice.artifact.io import LatticeArtifact, _read_graph
+from mlx_lattice.artifact.format.verifier import verified
+from mlx_lattice.artifact.io import LatticeArtifact, read_graph
 
 __all__ = [
     "LatticeMLIRStatus",
@@ -21,30 +18,48 @@ __all__ = [
 
 @dataclass(frozen=True)
 class LatticeMLIRStatus:
-    """The verifier's verdict. ``diagnostics`` has one line per fault."""
+    """The verifier's verdict on a graph.
+
+    Attributes:
+        valid: Whether the graph is valid IR version 2.
+        diagnostics: One line for each fault, with its line, column and cause.
+    """
 
     valid: bool
     diagnostics: str = ""
 
 
 def _graph_of(artifact: LatticeArtifact | PathLike) -> str:
-    return artifact.graph if isinstance(artifact, LatticeArtifact) else _read_graph(artifact)
+    return artifact.graph if isinstance(artifact, LatticeArtifact) else read_graph(artifact)
 
 
-def validate_lattice_graph(graph: str, *, lattice_opt: PathLike | None = None) -> None:
-    """Raise a ValueError with the line, column and cause of each fault in ``graph``."""
+def validate_lattice_graph(graph: str) -> None:
+    """Check that a graph is valid IR version 2.
+
+    Args:
+        graph: MLIR text.
+
+    Raises:
+        ValueError: It is not. The message gives the line, column and cause of up to 20 faults.
+    """
     verified(graph)
 
 
-def validate_lattice_artifact(
-    artifact: LatticeArtifact | PathLike, *, lattice_opt: PathLike | None = None
-) -> None:
-    """`validate_lattice_graph` on the graph of a loaded artifact or of a directory."""
+def validate_lattice_artifact(artifact: LatticeArtifact | PathLike) -> None:
+    """Check an artifact's graph as `validate_lattice_graph` does. Its weights are not read.
+
+    Args:
+        artifact: A loaded artifact, or the path of its directory.
+    """
     verified(_graph_of(artifact))
 
 
-def lattice_graph_status(graph: str, *, lattice_opt: PathLike | None = None) -> LatticeMLIRStatus:
-    """The verdict on ``graph``, returned instead of raised."""
+def lattice_graph_status(graph: str) -> LatticeMLIRStatus:
+    """Check a graph, and return its faults instead of raising them.
+
+    Args:
+        graph: MLIR text.
+    """
     try:
         verified(graph)
     except ValueError as error:
@@ -52,13 +67,22 @@ def lattice_graph_status(graph: str, *, lattice_opt: PathLike | None = None) -> 
     return LatticeMLIRStatus(True)
 
 
-def lattice_artifact_status(
-    artifact: LatticeArtifact | PathLike, *, lattice_opt: PathLike | None = None
-) -> LatticeMLIRStatus:
-    """`lattice_graph_status` on the graph of a loaded artifact or of a directory."""
+def lattice_artifact_status(artifact: LatticeArtifact | PathLike) -> LatticeMLIRStatus:
+    """Check an artifact's graph, and return its faults. A missing file is still a ValueError.
+
+    Args:
+        artifact: A loaded artifact, or the path of its directory.
+    """
     return lattice_graph_status(_graph_of(artifact))
 
 
 def lattice_graph_operation_names(graph: str) -> tuple[str, ...]:
-    """Verify ``graph`` and list its operations' full names in order, without ``return``."""
+    """Verify a graph and list its operations.
+
+    Args:
+        graph: MLIR text.
+
+    Returns:
+        Full names such as ``lattice.conv3d``, in the graph's order and without ``return``.
+    """
     return tuple(op.name.text for op in verified(graph).functions[0].operations)

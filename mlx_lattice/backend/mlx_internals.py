@@ -7,8 +7,13 @@ breaks one fails there by name.
 import copy
 import functools
 import importlib
+import io
 import os
+import re
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
@@ -178,3 +183,97 @@ class Described:
 
     def _extra_repr(self) -> str:
         return self.extra_repr()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Turn ``mx.compile`` off for a while. MLX has no getter, so a probe counts its own traces."""
+    traces: list[None] = []
+
+    @mx.compile
+    def probe(x: mx.array) -> mx.array:
+        traces.append(None)
+        return x
+
+    probe(probe(mx.array(0)))
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        if len(traces) == 1:
+            mx.enable_compile()
+
+
+@dataclass(eq=False)
+class GraphNode:
+    """One array of MLX's lazy graph: the result of the primitive ``name``, or else a leaf.
+
+    A leaf has an ``array``, and a ``label`` if it was watched. ``labels`` holds those of all the
+    watched leaves that the node depends on, in order.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+    inputs: Sequence["GraphNode"] = ()
+    arguments: dict[str | int, Any] = field(default_factory=dict)
+    array: mx.array | None = None
+    label: Any = None
+    labels: dict[Any, None] = field(default_factory=dict)
+
+
+# MLX lists a primitive's arguments by position. Those without a name here keep their number.
+_ARGUMENT_NAMES = {
+    "AddMM": {0: "alpha", 1: "beta"},
+    "Concatenate": {0: "axis"},
+    "Gather": {0: "axes"},
+    "QuantizedMatmul": {0: "group_size", 1: "bits", 3: "transpose"},
+    "Slice": {0: "start", 1: "stop", 2: "strides"},
+    "Sqrt": {0: "reciprocal"},
+    "Transpose": {0: "axes"},
+}
+
+
+def graph_of(array: mx.array, watched: Sequence[tuple[Any, mx.array]]) -> GraphNode:
+    """The operations that lead to ``array``, less copies. ``watched`` labels evaluated arrays.
+
+    A compiled function hides its operations, so build ``array`` inside `uncompiled`.
+    """
+    records: list[dict[str, Any]] = []
+    try:
+        mx.export_function(records.append, lambda: [array, *(each for _, each in watched)])
+    except (ValueError, RuntimeError) as error:
+        primitive = re.search(r"primitive (\w+)", str(error))
+        return _opaque_node(primitive[1] if primitive else str(error), array, watched)
+    sections = {record["type"]: record for record in records}
+    root, *watched_names = (name for name, *_ in sections["outputs"]["outputs"])
+    labels = {name: label for name, (label, _) in zip(watched_names, watched, strict=True)}
+    leaves = dict(sections["constants"]["constants"])
+    nodes: dict[str, GraphNode] = {}
+
+    def node(name: str) -> GraphNode:
+        if name not in nodes:
+            leaf, label = leaves[name], labels.get(name)
+            depends = {} if label is None else {label: None}
+            nodes[name] = GraphNode("", leaf.shape, leaf.dtype, (), {}, leaf, label, depends)
+        return nodes[name]
+
+    for record in (record for record in records if record["type"] == "primitive"):
+        kind, inputs = record["name"], [node(name) for name, *_ in record["inputs"]]
+        names = _ARGUMENT_NAMES.get(kind, {})
+        arguments = {names.get(i, i): value for i, value in enumerate(record["arguments"])}
+        depends = {label: None for each in inputs for label in each.labels}
+        for name, shape, dtype in record["outputs"]:
+            is_copy = kind in ("AsType", "Copy", "StopGradient") and inputs[0].dtype == dtype
+            result = GraphNode(kind, shape, dtype, inputs, arguments, labels=depends)
+            nodes[name] = inputs[0] if is_copy else result
+    return node(root)
+
+
+def _opaque_node(name: str, array: mx.array, watched: Sequence[tuple[Any, mx.array]]) -> GraphNode:
+    """A graph that MLX cannot list, as one node. Its drawing still shows what it depends on."""
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, array, **{f"leaf{i}": each for i, (_, each) in enumerate(watched)})
+    used = re.findall(r'"leaf(\d+)" ->', drawing.getvalue())
+    labels = {watched[int(i)][0]: None for i in used}
+    return GraphNode(name, array.shape, array.dtype, labels=labels)

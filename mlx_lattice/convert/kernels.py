@@ -22,7 +22,16 @@ _FIELDS = ("kernel_size", "stride", "region")
 
 @dataclass(frozen=True)
 class ConvertedKernel:
-    """How one kernel was converted: tap ``j`` came from row ``row_permutation[j]``."""
+    """How one kernel was converted.
+
+    Attributes:
+        source_key: Its name in the checkpoint.
+        target_key: Its new name.
+        kernel_size: Its size along each spatial axis.
+        source_layout: The name of the order in which the checkpoint stored its offsets.
+        row_permutation: Our offset ``j``, counted with the last axis fastest, was the checkpoint's
+            row ``row_permutation[j]``.
+    """
 
     source_key: str
     target_key: str
@@ -77,6 +86,7 @@ def read_kernels(kernels: Kernels, ndim: int) -> dict[str, KernelSpec]:
 
 
 def cube_of(volume: int, ndim: int) -> KernelSpec | None:
+    """The cubic kernel that has ``volume`` offsets, if there is one."""
     side = round(volume ** (1 / ndim))
     return KernelSpec(side, ndim=ndim) if side > 0 and side**ndim == volume else None
 

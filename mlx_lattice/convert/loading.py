@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn
 import numpy as np
 
+from mlx_lattice.artifact.export.comparison import by_coordinate
 from mlx_lattice.convert.kernels import Source
 from mlx_lattice.convert.minkunet import STEM, minkunet_names
 from mlx_lattice.convert.names import LoadReport, assign_all, slots_of
@@ -15,15 +16,9 @@ from mlx_lattice.core import SparseTensor
 from mlx_lattice.models import MinkUNet
 
 
-def _by_coordinate(x: SparseTensor) -> tuple[np.ndarray, mx.array]:
-    coords = np.asarray(x.physical_coords)[: x.active_rows.item()]
-    order = np.lexsort(coords.T[::-1])
-    return coords[order], x.feats[mx.array(order)]
-
-
 def _mismatch(found: Any, expected: Any, tolerance: float) -> str | None:
     if isinstance(found, SparseTensor) and isinstance(expected, SparseTensor):
-        (ours, found), (theirs, expected) = _by_coordinate(found), _by_coordinate(expected)
+        (ours, found), (theirs, expected) = by_coordinate(found), by_coordinate(expected)
         if not np.array_equal(ours, theirs):
             return f"its {len(ours)} rows lie at other coordinates than the {len(theirs)} expected"
     found, expected = (
@@ -37,13 +32,14 @@ def _mismatch(found: Any, expected: Any, tolerance: float) -> str | None:
 
 
 def _check(model: mlx.nn.Module, inputs: Any, expected: Any, tolerance: float) -> None:
-    modes = [(module, module.training) for module in model.modules()]
+    # Parents come first, since train() also sets the mode of a module's children.
+    modes = [(each, each.training) for _, each in sorted(dict(model.named_modules()).items())]
     model.eval()
     try:
         found = model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
     finally:
         for module, training in modes:
-            module._set_training_mode(training)
+            module.train(training)
     if fault := _mismatch(found, expected, tolerance):
         raise ValueError(
             f"The model's output does not match the known one: {fault}. Its weights are unchanged. "
@@ -54,6 +50,7 @@ def _check(model: mlx.nn.Module, inputs: Any, expected: Any, tolerance: float) -
 def convert_for(
     model: mlx.nn.Module, checkpoint: Checkpoint, source: Source, rename: Rename | None = None
 ) -> Conversion:
+    """A checkpoint's weights under the names and in the shapes that ``model`` has."""
     state = read_checkpoint(checkpoint)
     if rename is None and isinstance(model, MinkUNet) and f"{STEM}.kernel" in state:
         rename = minkunet_names(model)

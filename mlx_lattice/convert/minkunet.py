@@ -19,6 +19,7 @@ STEM = "conv0p1s1"
 def build_architecture(
     name: str, in_channels: int, num_classes: int, stem_kernel_size: int
 ) -> MinkUNet:
+    """An untrained network, by one of the names in `ARCHITECTURES` in any letter case."""
     known = {each.lower(): each for each in ARCHITECTURES}
     if name.lower() not in known:
         raise ValueError(f"The architecture {name!r} is unknown; use {', '.join(ARCHITECTURES)}.")

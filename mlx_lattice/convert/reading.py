@@ -22,6 +22,7 @@ _NESTS = ("model_state_dict", "state_dict", "model")
 
 
 def is_array(value: Any) -> bool:
+    """Whether ``value`` is an MLX, NumPy or PyTorch array."""
     return isinstance(value, mx.array | np.ndarray | np.generic) or hasattr(value, "is_cuda")
 
 

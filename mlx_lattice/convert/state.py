@@ -53,7 +53,11 @@ class Conversion:
     notes: tuple[str, ...]
 
     def manifest(self, source_checkpoint: str) -> dict[str, Any]:
-        """A record of the conversion, ready for JSON. No loader reads it."""
+        """A record of the conversion, ready for JSON. No loader reads it.
+
+        Args:
+            source_checkpoint: The path to record as the origin of the weights.
+        """
         return {
             "schema": f"{SCHEMA_NAME}/v2",
             "source_checkpoint": source_checkpoint,

@@ -62,9 +62,20 @@ def convert_checkpoint(
     rename: Rename | None = None,
     manifest: PathLike | None = None,
 ) -> Conversion:
-    """Write `convert_state_dict` as safetensors, which ``model.load_weights`` reads.
+    """Convert a checkpoint, and write it as a file that ``model.load_weights`` reads.
 
-    The manifest goes to ``manifest``, by default beside ``out`` with the suffix ``.json``.
+    Args:
+        checkpoint: A file or a state dict, as for `read_checkpoint`.
+        out: The ``.safetensors`` file to write.
+        source: ``minkowski``, ``spconv`` or ``torchsparse``.
+        kernels: Kernel sizes by key, or a JSON file of them, as for `convert_state_dict`.
+        cubic: States that every other kernel is a cube.
+        ndim: The number of spatial axes, where no size tells it.
+        rename: Maps the checkpoint's module names to the model's.
+        manifest: Where the record of the conversion goes; by default beside ``out``, as ``.json``.
+
+    Returns:
+        What was written. Its ``notes`` list what the checkpoint left in doubt.
     """
     if Path(out).suffix != ".safetensors":
         raise ValueError(f"The output is {out}; end its name in .safetensors, as MLX requires.")

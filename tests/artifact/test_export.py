@@ -5,7 +5,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, artifact, fused, nn, ops, quantize_weight
-from mlx_lattice.artifact import export
+from mlx_lattice.backend.mlx_internals import uncompiled
 from mlx_lattice.models import MinkUNet, MinkUNet18
 from tests.artifact.clouds import assert_same, cloud, trained
 
@@ -141,7 +141,7 @@ def test_an_mlx_nn_head(make, name, tmp_path):
     program = exported(model, cloud(channels=32), tmp_path)
     assert op_names(program) == ["global_pool", name]
     x = cloud(1, channels=32, items=5)
-    with export.uncompiled():  # Compiling for the CPU takes a second.
+    with uncompiled():  # Compiling for the CPU takes a second.
         assert_same(program(x), model(x))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import SparseTensor, artifact, backend, dequantize_weight, ops, quantize_weight
-from mlx_lattice.artifact import _dialect
+from mlx_lattice.artifact.format import dialect
 from mlx_lattice.models import MinkUNet
 from tests.artifact.clouds import assert_same, cloud, trained
 
@@ -40,7 +40,7 @@ STORED_DIVIDED = {
 
 def program_of(operations, returns, args=("x_coords", "x_features", "x_active"), weights=None):
     """A program from ``(name, operands, results, attrs)`` rows, with labels split at spaces."""
-    roles = dict(zip(_dialect.SPARSE_PARTS, _dialect.SPARSE_ROLES, strict=True))
+    roles = dict(zip(dialect.SPARSE_PARTS, dialect.SPARSE_ROLES, strict=True))
 
     def ports(names):
         return [
@@ -50,7 +50,7 @@ def program_of(operations, returns, args=("x_coords", "x_features", "x_active"),
 
     raw = {
         "ir_version": 2,
-        "schema_digest": _dialect.SCHEMA_DIGEST,
+        "schema_digest": dialect.SCHEMA_DIGEST,
         "weight_file": "weights.safetensors",
         "name": "forward",
         "args": ports(args),
@@ -77,7 +77,7 @@ def grammar_weights():
     packed = quantize_weight(
         mx.array(np.random.default_rng(0).normal(size=(2, 3, 1, 1, 3)), mx.float16), bits=8
     )
-    parts = {f"stem.weight.{part}": getattr(packed, part) for part in _dialect.PACKED_PARTS}
+    parts = {f"stem.weight.{part}": getattr(packed, part) for part in dialect.PACKED_PARTS}
     return packed, parts | {"stem.bias": mx.array([0.5, -0.5]), "unused": mx.zeros(3)}
 
 
@@ -106,7 +106,7 @@ def test_samples_exported_on_cuda(shared, route, name):
 
 def test_the_stored_artifact_with_every_operation():
     program = artifact.load_lattice_program(FIXTURES / "every_op")
-    assert {op.name for op in program.plan.ops} == set(_dialect.DEFINITIONS)
+    assert {op.name for op in program.plan.ops} == set(dialect.DEFINITIONS)
     inputs, expected = (
         mx.load(str(FIXTURES / "every_op" / f"{name}.safetensors"))
         for name in ("inputs", "expected")
@@ -211,7 +211,7 @@ def test_calling_conventions():
     x, program = cloud(), round_trip(1)
     assert_same(program(x.coords, x_active=x.active_rows, x_features=x.feats)[0], x)
     assert_same(program(x=x)[0], x)
-    assert program_of([], "features", args=_dialect.SPARSE_PARTS)(input=x) is x.feats
+    assert program_of([], "features", args=dialect.SPARSE_PARTS)(input=x) is x.feats
     for call, error, message in [
         (lambda: program(*[x.feats] * 4), ValueError, "too many positional"),
         (lambda: program(x, x), ValueError, "too many positional"),

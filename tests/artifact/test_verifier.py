@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from mlx_lattice import artifact
-from mlx_lattice.artifact import _dialect, _limits
-from mlx_lattice.artifact._verifier import verified
-from mlx_lattice.artifact.plan import RuntimePlan, _plan_of
+from mlx_lattice.artifact.format import dialect, limits
+from mlx_lattice.artifact.plan import RuntimePlan, plan_of
 
 GRAPH = (Path(__file__).parents[1] / "fixtures/artifact/grammar/graph.mlir").read_text()
 OLD_LAYOUT = GRAPH.replace("conv3d_o_xyz_i", "conv3d_o_zyx_i")
@@ -24,11 +23,11 @@ def diagnostics(graph):
 
 
 def test_the_dialect_has_31_operations():
-    assert len(_dialect.DEFINITIONS) == 31
+    assert len(dialect.DEFINITIONS) == 31
 
 
 def test_a_plan_holds_plain_read_only_values():
-    plan = _plan_of(verified(GRAPH))
+    plan = plan_of(GRAPH)
     assert [argument.name for argument in plan.args] == ["arg0", "arg1", "arg2"]
     assert plan.returns == ("v11", "v13")
     assert [output.abi_name for output in plan.outputs] == ["voxels", "scores"]
@@ -61,7 +60,7 @@ def test_a_plan_holds_plain_read_only_values():
     ],
 )
 def test_spelling_does_not_matter(respell):
-    assert _plan_of(verified(respell(GRAPH))) == _plan_of(verified(GRAPH))
+    assert plan_of(respell(GRAPH)) == plan_of(GRAPH)
 
 
 @pytest.mark.parametrize(
@@ -129,9 +128,9 @@ def test_legacy_graphs_are_told_how_to_convert(graph, found):
 @pytest.mark.parametrize(
     ("graph", "cause"),
     [
-        (lambda: GRAPH + " " * _limits.MAX_GRAPH_BYTES, "size limit of 16 MiB"),
-        (lambda: GRAPH + "%a = b\n" * _limits.MAX_OPERATIONS, "operations, over the limit"),
-        (lambda: GRAPH.replace("3, 1, 1", "1," * _limits.MAX_LIST_ENTRIES), "list entries"),
+        (lambda: GRAPH + " " * limits.MAX_GRAPH_BYTES, "size limit of 16 MiB"),
+        (lambda: GRAPH + "%a = b\n" * limits.MAX_OPERATIONS, "operations, over the limit"),
+        (lambda: GRAPH.replace("3, 1, 1", "1," * limits.MAX_LIST_ENTRIES), "list entries"),
         (lambda: GRAPH.replace('["voxels"', "[" * 100_000), "line 7.*nesting limit of 32"),
         (lambda: GRAPH.replace("3, 1, 1", "9" * 100_000), "at most 18 digits"),
         (lambda: GRAPH + '"\\' * 100_000, "syntax error"),
@@ -183,7 +182,7 @@ def native_plan(op=(), **fields):
     softmax = {"name": "lattice.softmax", "operands": ["x"], "results": ["y"], "attrs": {"axis": 1}}
     return {
         "ir_version": 2,
-        "schema_digest": _dialect.SCHEMA_DIGEST,
+        "schema_digest": dialect.SCHEMA_DIGEST,
         "weight_file": "weights.safetensors",
         "name": "forward",
         "args": [port],

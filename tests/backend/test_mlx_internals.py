@@ -1,5 +1,6 @@
 """One test for each thing that `mlx_internals` assumes of MLX."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -125,3 +126,80 @@ def test_a_module_is_shown_by_a_private_method():
             return "size=3"
 
     assert repr(Shown()) == "Shown(size=3)"
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_a_probe_tells_whether_compiling_is_on(was_enabled):
+    def is_compiling():
+        traces = []
+        function = mx.compile(lambda x: traces.append(None) or x)
+        function(function(mx.array(0)))
+        return len(traces) == 1
+
+    with contextlib.nullcontext() if was_enabled else internals.uncompiled():
+        with internals.uncompiled():
+            assert not is_compiling()
+        assert is_compiling() == was_enabled
+
+
+def graph_after(function):
+    x = mx.ones((2, 32))
+    mx.eval(x)
+    return internals.graph_of(function(x), [("x", x), ("unused", mx.array(1))])
+
+
+PRIMITIVES = {
+    "Add": (lambda x: x + x, {}),
+    "AddMM": (lambda x: mx.addmm(x[:, :2], x, x.T, 2, 3), {"alpha": 2, "beta": 3}),
+    "AsType": (lambda x: x.astype(mx.float16), {}),
+    "Broadcast": (lambda x: mx.broadcast_to(x, (3, 2, 32)), {}),
+    "Concatenate": (lambda x: mx.concatenate([x, x], axis=-1), {"axis": 1}),
+    "Divide": (lambda x: x / x, {}),
+    "Exp": (mx.exp, {}),
+    "ExpandDims": (lambda x: mx.expand_dims(x, 0), {}),
+    "Full": (lambda x: mx.full((2, 32), x), {}),
+    "Matmul": (lambda x: x @ x.T, {}),
+    "Maximum": (lambda x: mx.maximum(x, x), {}),
+    "Minimum": (lambda x: mx.minimum(x, x), {}),
+    "Multiply": (lambda x: x * x, {}),
+    "Negative": (lambda x: -x, {}),
+    "QuantizedMatmul": (
+        lambda x: mlx.nn.QuantizedLinear(32, 1, bias=False, group_size=32, bits=8)(x),
+        {"group_size": 32, "bits": 8, "transpose": True},
+    ),
+    "Reshape": (lambda x: x.reshape(4, 16), {}),
+    "Round": (mx.round, {}),
+    "Sigmoid": (mx.sigmoid, {}),
+    "Slice": (lambda x: x[:, 3:9:2], {"start": (0, 3), "stop": (2, 9), "strides": (1, 2)}),
+    "Softmax": (lambda x: mx.softmax(x, axis=-1), {}),
+    "Sqrt": (mx.rsqrt, {"reciprocal": True}),
+    "Square": (mx.square, {}),
+    "Subtract": (lambda x: x - x, {}),
+    "Transpose": (lambda x: x.T, {"axes": [1, 0]}),
+}
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_the_graph_lists_a_primitive_with_its_arguments(name):
+    function, arguments = PRIMITIVES[name]
+    node = graph_after(function)
+    assert node.name == name and list(node.labels) == ["x"] and node.inputs
+    assert {key: value for key, value in node.arguments.items() if type(key) is str} == arguments
+
+
+def test_taking_rows_is_a_gather_and_a_squeeze():
+    node = graph_after(lambda x: x[mx.array([1, 0, 1])])
+    (gather,) = node.inputs
+    assert (node.name, node.shape, gather.name) == ("Squeeze", (3, 32), "Gather")
+    assert gather.arguments["axes"] == [0] and gather.inputs[1].array.tolist() == [1, 0, 1]
+
+
+def test_evaluated_arrays_are_the_leaves_of_the_graph_and_copies_are_passed_over():
+    assert graph_after(lambda x: mx.stop_gradient(mx.array(x))).label == "x"
+    evaluated = graph_after(lambda x: (y := x + x, mx.eval(y))[0])
+    assert not evaluated.labels and evaluated.array.sum().item() == 128
+
+
+def test_an_exception_names_a_primitive_that_cannot_be_listed_and_a_drawing_its_leaves():
+    node = graph_after(lambda x: ~x.astype(mx.int32) + 1)
+    assert (node.name, node.inputs, list(node.labels)) == ("BitwiseInvert", (), ["x"])

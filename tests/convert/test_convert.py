@@ -67,8 +67,10 @@ def test_recorded_network_loads_and_passes_its_check(shared, suffix):
     with pytest.raises(ValueError, match="does not match the known one"):
         convert.load_checkpoint(model, path, "minkowski", rename=shortcuts, check=(x, y * 1.01))
     assert model.conv0.weight is before
+    model.conv0.eval()
     report = convert.load_checkpoint(model, path, "minkowski", rename=shortcuts, check=(x, y))
-    assert (report, model.training) == (([], []), True)
+    assert report == ([], [])
+    assert [name for name, module in model.named_modules() if not module.training] == ["conv0"]
 
 
 CROSS = ME.KernelGenerator((5, 3, 3), region_type=ME.RegionType.HYPER_CROSS, dimension=3)

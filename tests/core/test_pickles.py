@@ -76,6 +76,7 @@ def test_a_newer_version_is_refused(stored, monkeypatch):
     modules = [each for each in modules if issubclass(each, mlx.nn.Module)]
     assert all(issubclass(each, pickling.Versioned) for each in modules)
     values = [nn.ReLU(), stored["fine"], stored["field"][0], *stored["calls"]["spconv"][:2]]
+    values.append(stored["calls"]["program"][0])
     with monkeypatch.context() as patch:
         patch.setattr(pickling, "VERSION", 3)
         written = list(map(pickle.dumps, values))

@@ -6,8 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_lattice import artifact
-from mlx_lattice.artifact._verifier import verified
-from mlx_lattice.artifact.plan import _plan_of
+from mlx_lattice.artifact.plan import plan_of
 from tests.fuzz.runner import mutate
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "artifact"
@@ -44,12 +43,11 @@ def damaged_graph(rng, tokens):
 def case(rng):
     text = damaged_graph(rng, rng.choice(GRAPHS))
     try:
-        module = verified(text)
+        plan = plan_of(text)
     except ValueError as error:
         assert re.match(r"graph\.mlir, line \d+, column \d+: \S", str(error)), error
         assert len(str(error)) < 20_000
         return "refused"
-    plan = _plan_of(module)
     try:
         mx.eval(artifact.LatticeProgram(plan, WEIGHTS)(**INPUTS))
     except ValueError as error:

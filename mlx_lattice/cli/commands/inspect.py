@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from mlx_lattice.artifact._report import describe
+from mlx_lattice.artifact.report import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from rich.console import Console
 from mlx_lattice._util.folders import GRAPH, WEIGHTS
 from mlx_lattice._util.tensor_files import read_tensors, write_tensors
 from mlx_lattice.artifact import load_lattice_program
-from mlx_lattice.artifact._replay import replay
+from mlx_lattice.artifact.runtime.replay import replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.artifact._dialect import PACKED_PARTS
+from mlx_lattice.artifact.format.dialect import PACKED_PARTS
 from mlx_lattice.core import KernelSpec, QuantizedWeight
 from mlx_lattice.core.quantized import AnyWeight, taps_of
 from mlx_lattice.engine.kernel import window_of

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.artifact._recording import is_count
+from mlx_lattice.artifact.export.recording import is_count
 from mlx_lattice.core import SparseTensor
 
 Inputs = dict[str, Any]

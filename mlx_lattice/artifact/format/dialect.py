@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
 
-from mlx_lattice.artifact._syntax import brief
+from mlx_lattice.artifact.format.syntax import brief
 
 IR_VERSION = 2
 SCHEMA_DIGEST = "1380f1e819fc0eb1af587202ecec3c14ec2c981d249333c5061f0263f82072ad"

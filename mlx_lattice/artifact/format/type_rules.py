@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from mlx_lattice.artifact import _dialect
-from mlx_lattice.artifact._syntax import Operation, TensorType, Type
+from mlx_lattice.artifact.format import dialect
+from mlx_lattice.artifact.format.syntax import Operation, TensorType, Type
 
 Faults = Iterator[str]
 _FLOATS = ("f16", "f32")
@@ -45,8 +45,8 @@ def _same_rows(**types: Type) -> Faults:
 def _weight(op: Operation) -> Faults:
     family = op.result_types[0].kind
     layout, packing = op.attributes["layout"].value, op.attributes["packing"].value
-    if layout != _dialect.LAYOUTS[family]:
-        yield f"a {family} weight must have layout {_dialect.LAYOUTS[family]}; got {layout}"
+    if layout != dialect.LAYOUTS[family]:
+        yield f"a {family} weight must have layout {dialect.LAYOUTS[family]}; got {layout}"
     if packing["kind"] != "dense" and family not in ("conv3d", "linear"):
         yield f"a {family} weight must have dense packing; only conv3d and linear may be packed"
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from mlx_lattice._util import folders
-from mlx_lattice.artifact import _dialect
-from mlx_lattice.artifact._syntax import (
+from mlx_lattice.artifact.format import dialect
+from mlx_lattice.artifact.format.syntax import (
     Function,
     GraphError,
     Module,
@@ -15,7 +15,7 @@ from mlx_lattice.artifact._syntax import (
     WeightType,
     brief,
 )
-from mlx_lattice.artifact._type_rules import TYPE_RULES
+from mlx_lattice.artifact.format.type_rules import TYPE_RULES
 
 Faults = Iterator[GraphError]
 _MAX_FAULTS = 20
@@ -30,7 +30,7 @@ _SPELLINGS = {
 
 def verified(graph: str) -> Module:
     """Parse and verify, or raise a ValueError with one line per fault."""
-    from mlx_lattice.artifact._parser import parse  # Building the parser takes 0.1 s.
+    from mlx_lattice.artifact.format.parser import parse
 
     if not isinstance(graph, str):
         raise ValueError(f"graph must be MLIR text; got {type(graph).__name__}.")
@@ -47,15 +47,15 @@ def verified(graph: str) -> Module:
 
 def _module_faults(module: Module) -> Faults:
     for name, form, expected in (
-        ("lattice.ir_version", "i64", _dialect.IR_VERSION),
-        ("lattice.schema_digest", "string", _dialect.SCHEMA_DIGEST),
+        ("lattice.ir_version", "i64", dialect.IR_VERSION),
+        ("lattice.schema_digest", "string", dialect.SCHEMA_DIGEST),
         ("lattice.weight_file", "string", folders.WEIGHTS),
     ):
         found = module.attributes.get(name)
         if found is None:
             yield GraphError(module.position, f"the module needs {name} = {expected!r}.")
         elif name == "lattice.ir_version" and found.value != expected:
-            yield GraphError(found.position, _dialect.version_fault(found.value))
+            yield GraphError(found.position, dialect.version_fault(found.value))
             # Another version has other rules; only a legacy layout is worth naming too.
             yield from _legacy_layouts(module)
             return
@@ -73,14 +73,14 @@ def _module_faults(module: Module) -> Faults:
             f"an artifact supports exactly one func.func entry; found {len(module.functions)}.",
         )
     at = entry.name.position
-    if entry.name.text != f"@{_dialect.ENTRY}":
+    if entry.name.text != f"@{dialect.ENTRY}":
         yield GraphError(at, f"the entry must be named @forward, not {brief(entry.name.text)}.")
     if not entry.result_types:
         yield GraphError(at, "the entry must return at least one value.")
     if entry.returns is None:
         yield GraphError(at, "the entry needs a body that ends in a return.")
-    yield from _abi_faults(module, "input", len(entry.arguments), _dialect.INPUT_ROLES)
-    yield from _abi_faults(module, "output", len(entry.result_types), _dialect.OUTPUT_ROLES)
+    yield from _abi_faults(module, "input", len(entry.arguments), dialect.INPUT_ROLES)
+    yield from _abi_faults(module, "output", len(entry.result_types), dialect.OUTPUT_ROLES)
     yield from _body_faults(entry)
 
 
@@ -160,9 +160,9 @@ def _listed(types: list[Type]) -> str:
 
 def _operation_faults(op: Operation) -> Faults:
     name, at = brief(op.name.text), op.name.position
-    definition = _dialect.DEFINITIONS.get(op.name.text)
-    if not name.startswith(_dialect.PREFIX):
-        yield GraphError(at, f"{name}: {_dialect.FOREIGN_OPERATION}.")
+    definition = dialect.DEFINITIONS.get(op.name.text)
+    if not name.startswith(dialect.PREFIX):
+        yield GraphError(at, f"{name}: {dialect.FOREIGN_OPERATION}.")
         return
     if definition is None:
         yield GraphError(at, f"unknown lattice operation {name}.")
@@ -184,7 +184,7 @@ def _operation_faults(op: Operation) -> Faults:
         yield GraphError(position, f"{name}: {fault}.")
 
 
-def _signature_faults(op: Operation, definition: _dialect.OpDefinition) -> Iterator[str]:
+def _signature_faults(op: Operation, definition: dialect.OpDefinition) -> Iterator[str]:
     is_weight = definition.name == "weight"
     if is_weight != (op.symbol is not None):
         yield "needs an @symbol" if is_weight else "takes no @symbol"
@@ -206,5 +206,5 @@ def _signature_faults(op: Operation, definition: _dialect.OpDefinition) -> Itera
         ):
             for index, (kind, found) in enumerate(zip(kinds, types, strict=False), start=1):
                 if found.kind != kind and not (kind == "weight" and isinstance(found, WeightType)):
-                    noun = "weight (by family)" if kind in _dialect.LAYOUTS else "value"
+                    noun = "weight (by family)" if kind in dialect.LAYOUTS else "value"
                     yield f"{role} {index} must be a {kind} {noun}, got {found}"

@@ -1,16 +1,16 @@
 """The graph that a trace builds, and which of its values each array and tensor stands for."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.artifact import _dialect
-from mlx_lattice.artifact._arguments import component_names
-from mlx_lattice.artifact._builder import GraphBuilder, InexpressibleError, Value, element_of
-from mlx_lattice.artifact._mlx_graph import Node, folded, graph_of
-from mlx_lattice.artifact._syntax import SparseType, TensorType
+from mlx_lattice.artifact.export.builder import GraphBuilder, InexpressibleError, Value, element_of
+from mlx_lattice.artifact.export.patterns import folded
+from mlx_lattice.artifact.format import dialect
+from mlx_lattice.artifact.format.syntax import SparseType, TensorType
+from mlx_lattice.artifact.runtime.arguments import component_names
+from mlx_lattice.backend.mlx_internals import GraphNode, graph_of, snapshot
 from mlx_lattice.core import QuantizedWeight, SparseTensor
 from mlx_lattice.core.tensor import layout_of
 
@@ -38,7 +38,7 @@ def channels_of(value: Value) -> int:
     return shape[1]
 
 
-def is_traced(node: Node) -> bool:
+def is_traced(node: GraphNode) -> bool:
     """Whether ``node`` depends on the model's input."""
     return any(isinstance(label, Value) for label in node.labels)
 
@@ -67,10 +67,9 @@ class Recording:
     def watch(self, array: mx.array, label: Value | str) -> None:
         """Recognise ``array`` from now on, wherever it is a leaf of MLX's graph."""
         mx.eval(array)
-        # Writing to an mx.array rebinds that Python object, so a shallow copy keeps this value.
-        self._watched.append((label, copy.copy(array)))
+        self._watched.append((label, snapshot(array)))
 
-    def graph(self, array: mx.array) -> Node:
+    def graph(self, array: mx.array) -> GraphNode:
         """How ``array`` was computed from the watched ones."""
         return graph_of(array, self._watched)
 
@@ -81,7 +80,7 @@ class Recording:
 
     def sparse_input(self, name: str, x: SparseTensor) -> None:
         types = (COORDS_TYPE, TensorType((None, x.channels), element_of(x.dtype)), COUNT_TYPE)
-        ports = zip(component_names(name), types, _dialect.SPARSE_ROLES, strict=True)
+        ports = zip(component_names(name), types, dialect.SPARSE_ROLES, strict=True)
         self.define(x, self.make([self.builder.argument(*port) for port in ports], x.stride))
 
     def make(self, components: Sequence[Value], stride: Sequence[int]) -> Value:
@@ -168,7 +167,7 @@ class Recording:
         stored = self.builder.weight(key, "linear", weight)
         return self.rowwise("linear", x, stored, *filter(None, [bias]), channels=channels)
 
-    def vector(self, node: Node | None, family: str, channels: int) -> Value:
+    def vector(self, node: GraphNode | None, family: str, channels: int) -> Value:
         """A ``channel`` or ``bias`` weight; without ``node``, the one that has no effect."""
         if node is not None:
             return self.builder.weight(self.key(node), family, folded(node))
@@ -177,7 +176,7 @@ class Recording:
         return self.builder.weight(f"ones{channels}", family, mx.ones(channels))
 
     @staticmethod
-    def key(node: Node) -> str:
+    def key(node: GraphNode) -> str:
         """The storage key of a weight: the name of the parameter that it comes from."""
         if is_traced(node):
             raise InexpressibleError("a weight that is computed from the input")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_lattice.artifact._dialect import LAYOUTS, PACKED_BITS, PACKED_PARTS
+from mlx_lattice.artifact.format.dialect import LAYOUTS, PACKED_BITS, PACKED_PARTS
 from mlx_lattice.artifact.plan import PlanOperation, RuntimePlan
 from mlx_lattice.core import QuantizedWeight
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lattice._util.files import PathLike
-from mlx_lattice.artifact import _weights
-from mlx_lattice.artifact._verifier import verified
 from mlx_lattice.artifact.io import load_lattice_artifact
-from mlx_lattice.artifact.plan import RuntimePlan, _plan_of, _thawed
+from mlx_lattice.artifact.plan import RuntimePlan, plan_of, thawed
+from mlx_lattice.artifact.runtime import weights
 
 
 def _graph_report(plan: RuntimePlan) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def _graph_report(plan: RuntimePlan) -> dict[str, Any]:
                 # JSON has no infinity, so scalar floats that are not finite become text.
                 "attrs": {
                     key: str(value) if isinstance(value, float) and not isfinite(value) else value
-                    for key, value in _thawed(op.attrs).items()
+                    for key, value in thawed(op.attrs).items()
                 },
             }
             for op in plan.ops
@@ -42,10 +41,10 @@ def describe(path: PathLike) -> dict[str, Any]:
     artifact = load_lattice_artifact(path)
     graph: dict[str, Any] = {}
     try:
-        plan = _plan_of(verified(artifact.graph))
+        plan = plan_of(artifact.graph)
         graph = _graph_report(plan)
-        stored = _weights.resolve_weights(plan, artifact.weights)
-        faults = _weights.declared_shape_faults(plan, stored)
+        stored = weights.resolve_weights(plan, artifact.weights)
+        faults = weights.declared_shape_faults(plan, stored)
     except ValueError as error:
         faults = str(error).splitlines()
     return {

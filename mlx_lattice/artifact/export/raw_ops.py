@@ -6,10 +6,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_lattice.artifact._builder import InexpressibleError, Value, element_of
-from mlx_lattice.artifact._mlx_graph import WILDCARD, Node, folded, match, unbroadcast
-from mlx_lattice.artifact._recording import Recording, is_traced
-from mlx_lattice.artifact._syntax import TensorType
+from mlx_lattice.artifact.export.builder import InexpressibleError, Value, element_of
+from mlx_lattice.artifact.export.patterns import WILDCARD, folded, match, unbroadcast
+from mlx_lattice.artifact.export.recording import Recording, is_traced
+from mlx_lattice.artifact.format.syntax import TensorType
+from mlx_lattice.backend.mlx_internals import GraphNode
 from mlx_lattice.core import QuantizedWeight
 
 # MLX builds each of these from several primitives, so they are matched whole.
@@ -53,9 +54,9 @@ class RawOps:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._values: dict[Node, Value] = {}
+        self._values: dict[GraphNode, Value] = {}
 
-    def value(self, node: Node) -> Value:
+    def value(self, node: GraphNode) -> Value:
         """The value that equals ``node``, which must come from the model's input."""
         if isinstance(node.label, Value):
             return node.label
@@ -75,7 +76,7 @@ class RawOps:
             self._values[node] = found
         return self._values[node]
 
-    def _express(self, node: Node) -> Value | None:
+    def _express(self, node: GraphNode) -> Value | None:
         recording = self._recording
         if not mx.issubdtype(node.dtype, mx.floating):
             return None
@@ -96,7 +97,7 @@ class RawOps:
             return self._embedding(node)
         return self._combination(node)
 
-    def _activation(self, node: Node) -> Value | None:
+    def _activation(self, node: GraphNode) -> Value | None:
         for function, kind, options in _ACTIVATIONS:
             found = match(node, function, 0)
             # MLX's leaky ReLU is max(slope * x, x), which is the format's only up to slope 1.
@@ -106,7 +107,7 @@ class RawOps:
                 )
         return None
 
-    def _norm(self, node: Node) -> Value | None:
+    def _norm(self, node: GraphNode) -> Value | None:
         for function, name, count in _NORMS:
             found = match(node, function, count)
             if found and all(found[i].shape == node.shape[1:] for i in range(1, count + 1)):
@@ -119,20 +120,20 @@ class RawOps:
                 return self._recording.rowwise(name, source, *weights, eps=found[WILDCARD])
         return None
 
-    def _linear(self, node: Node) -> Value | None:
+    def _linear(self, node: GraphNode) -> Value | None:
         recording, (x, *others) = self._recording, node.inputs
         if any(map(is_traced, others)) or len(x.shape) != 2:
             return None
         if node.name == "Slice":
-            rows, columns = map(slice, *node.arguments)
+            rows, columns = map(slice, *(node.arguments[k] for k in ("start", "stop", "strides")))
             if range(x.shape[0])[rows] != range(x.shape[0]):
                 return None
             return recording.linear(
                 self.value(x), "select", mx.eye(x.shape[1], dtype=x.dtype)[columns]
             )
         if node.name == "QuantizedMatmul":
-            group_size, bits, _, is_transposed = node.arguments
-            if len(others) != 3 or not is_transposed or bits not in (4, 8):
+            group_size, bits = node.arguments["group_size"], node.arguments["bits"]
+            if len(others) != 3 or not node.arguments["transpose"] or bits not in (4, 8):
                 return None
             words, scales, biases = (folded(part)[None] for part in others)
             sizes = (group_size, bits, x.shape[1], node.shape[1])
@@ -141,17 +142,17 @@ class RawOps:
         bias = None
         if node.name == "AddMM":
             vector = unbroadcast(others[1])
-            if list(node.arguments) != [1, 1] or vector.shape != node.shape[1:]:
+            if node.arguments != {"alpha": 1, "beta": 1} or vector.shape != node.shape[1:]:
                 return None
             bias = recording.vector(vector, "bias", node.shape[1])
         return recording.linear(self.value(x), recording.key(others[0]), folded(others[0]).T, bias)
 
-    def _embedding(self, node: Node) -> Value | None:
+    def _embedding(self, node: GraphNode) -> Value | None:
         (gather,) = node.inputs
         if gather.name != "Gather" or len(gather.inputs) != 2:
             return None
         table, indices = gather.inputs
-        takes_rows = list(gather.arguments[0]) == [0] and table.shape[1:] == node.shape[1:]
+        takes_rows = list(gather.arguments["axes"]) == [0] and table.shape[1:] == node.shape[1:]
         if is_traced(table) or not takes_rows or indices.shape != node.shape[:1]:
             return None
         builder = self._recording.builder
@@ -159,14 +160,14 @@ class RawOps:
         type_ = TensorType((None, node.shape[1]), element_of(node.dtype))
         return builder.add("embedding_lookup", [self.value(indices), weight], type_)[0]
 
-    def _combination(self, node: Node) -> Value | None:
+    def _combination(self, node: GraphNode) -> Value | None:
         if not all(is_traced(each) and each.name != "Broadcast" for each in node.inputs):
             return None
         combine = self._recording.combine
         if node.name in _BINARY:
             lhs, rhs = map(self.value, node.inputs)
             return combine("sparse.binary", lhs, rhs, node.shape[1], op=_BINARY[node.name])
-        if node.name != "Concatenate" or node.arguments[0] != 1:
+        if node.name != "Concatenate" or node.arguments["axis"] != 1:
             return None
         result, channels = self.value(node.inputs[0]), node.inputs[0].shape[1]
         for part in node.inputs[1:]:
@@ -175,7 +176,7 @@ class RawOps:
         return result
 
 
-def _affine_chain(node: Node) -> tuple[Node, Any, Any]:
+def _affine_chain(node: GraphNode) -> tuple[GraphNode, Any, Any]:
     """``source, scale, shift`` such that ``node`` is ``source * scale + shift`` by channel."""
     if node.name == "Negative":
         source, scale, shift = _affine_chain(node.inputs[0])

@@ -11,8 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice._util import folders
-from mlx_lattice.artifact import _dialect
-from mlx_lattice.artifact._syntax import Type, WeightType
+from mlx_lattice.artifact.format import dialect
+from mlx_lattice.artifact.format.syntax import Type, WeightType
 from mlx_lattice.artifact.io import LatticeArtifact
 from mlx_lattice.core import QuantizedWeight
 
@@ -129,7 +129,7 @@ class GraphBuilder:
         """Store a weight, which must be in its family's layout, once under about that name."""
         if isinstance(weight, QuantizedWeight):
             element = element_of(weight.scales.dtype)
-            parts = {f".{part}": getattr(weight, part) for part in _dialect.PACKED_PARTS}
+            parts = {f".{part}": getattr(weight, part) for part in dialect.PACKED_PARTS}
             packing = {
                 "kind": f"int{weight.bits}",
                 "group_size": weight.group_size,
@@ -145,7 +145,7 @@ class GraphBuilder:
 
         key = self._keys.fresh(name)
         value = Value(key, WeightType(family, element))
-        attributes = {"storage_key": key, "layout": _dialect.LAYOUTS[family], "packing": packing}
+        attributes = {"storage_key": key, "layout": dialect.LAYOUTS[family], "packing": packing}
         tensors = {key + suffix: array for suffix, array in parts.items()}
         statement = _Statement(
             "weight", [], [value], self._attributes("weight", attributes), tensors
@@ -161,7 +161,7 @@ class GraphBuilder:
         text = self._attributes(name, attributes)
         signature = (name, *operands, text, *types)
         if signature not in self._results:
-            hints = _dialect.SPARSE_PARTS if len(types) > 1 else [name.rpartition(".")[2]]
+            hints = dialect.SPARSE_PARTS if len(types) > 1 else [name.rpartition(".")[2]]
             results = [Value(hint, type_) for hint, type_ in zip(hints, types, strict=True)]
             self._results[signature] = results
             self._statements.append(_Statement(name, operands, results, text))
@@ -169,7 +169,7 @@ class GraphBuilder:
 
     @staticmethod
     def _attributes(name: str, values: Mapping[str, Any]) -> str:
-        definition = _dialect.DEFINITIONS[_dialect.PREFIX + name]
+        definition = dialect.DEFINITIONS[dialect.PREFIX + name]
         entries = []
         for key, attribute in definition.attributes.items():
             if fault := definition.value_fault(key, values[key]):
@@ -206,7 +206,7 @@ class GraphBuilder:
                 operands, types = f"@{labels[step.results[0]]}", _types(step.results)
             elif step.name == "sparse.decompose":
                 types = f"{_types(step.operands)} -> {_results(step.results)}"
-            head = f"{listed(step.results)} = {_dialect.PREFIX}{step.name}"
+            head = f"{listed(step.results)} = {dialect.PREFIX}{step.name}"
             return f"    {head} {operands}{step.attributes} : {types}"
 
         lists = {
@@ -219,12 +219,12 @@ class GraphBuilder:
         }
         lines = [
             "module attributes {",
-            f"  lattice.ir_version = {_dialect.IR_VERSION},",
-            f'  lattice.schema_digest = "{_dialect.SCHEMA_DIGEST}",',
+            f"  lattice.ir_version = {dialect.IR_VERSION},",
+            f'  lattice.schema_digest = "{dialect.SCHEMA_DIGEST}",',
             *(f"  lattice.{k} = [{', '.join(map(_quoted, v))}]," for k, v in lists.items()),
             f'  lattice.weight_file = "{folders.WEIGHTS}"',
             "} {",
-            f"  func.func @{_dialect.ENTRY}(",
+            f"  func.func @{dialect.ENTRY}(",
             ",\n".join(f"    %{labels[value]}: {value.type}" for value in arguments),
             f"  ) -> {_results(returned)} {{",
             *map(line, statements),

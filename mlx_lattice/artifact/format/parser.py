@@ -9,8 +9,8 @@ import lark
 import numpy as np
 from lark import Token
 
-from mlx_lattice.artifact import _dialect, _limits
-from mlx_lattice.artifact._syntax import (
+from mlx_lattice.artifact.format import dialect, limits
+from mlx_lattice.artifact.format.syntax import (
     Function,
     GraphError,
     Literal,
@@ -222,8 +222,8 @@ class _Builder(lark.Transformer[Token, Module]):
         return SparseType(dtype)
 
     def weight(self, start: Token, family: str, element: str) -> WeightType:
-        if family not in _dialect.LAYOUTS:
-            families = ", ".join(_dialect.LAYOUTS)
+        if family not in dialect.LAYOUTS:
+            families = ", ".join(dialect.LAYOUTS)
             raise GraphError(_at(start), f"weight family {brief(family)} is not one of {families}.")
         return WeightType(family, element)
 
@@ -271,7 +271,7 @@ _PARSER = lark.Lark(_GRAMMAR, start="module", parser="lalr", transformer=_Builde
 def parse(text: str) -> Module:
     """Parse a graph, or raise `GraphError`."""
     text = text.removeprefix("\ufeff")
-    _limits.check_limits(text)
+    limits.check_limits(text)
     try:
         module: Any = _PARSER.parse(text)
     except (lark.UnexpectedToken, lark.UnexpectedCharacters) as error:
@@ -287,18 +287,18 @@ def _explain(error: lark.UnexpectedToken | lark.UnexpectedCharacters, text: str)
         offset, found = len(text), _DESCRIPTIONS["$END"]
     else:
         offset, found = error.token.start_pos or 0, repr(brief(error.token))
-    position = _limits.position_at(text, offset)
+    position = limits.position_at(text, offset)
 
     if re.match(r'\s*+\{\s*+"', text):
-        return GraphError(position, f"found a legacy JSON manifest. {_dialect.HOW_TO_CONVERT}")
-    code = _limits.without_strings_and_comments(text[:offset])
+        return GraphError(position, f"found a legacy JSON manifest. {dialect.HOW_TO_CONVERT}")
+    code = limits.without_strings_and_comments(text[:offset])
     version = re.search(r"lattice\.ir_version\s*=\s*([0-9]{1,9})\b", code)
-    if version and int(version[1]) != _dialect.IR_VERSION:
-        at = _limits.position_at(text, version.start())
-        return GraphError(at, _dialect.version_fault(int(version[1])))
+    if version and int(version[1]) != dialect.IR_VERSION:
+        at = limits.position_at(text, version.start())
+        return GraphError(at, dialect.version_fault(int(version[1])))
     for name in re.finditer(r"%[\w.$]++\s*+=\s*+(?!lattice\.)([A-Za-z_]\w*+\.[\w.]++)", code):
-        at = _limits.position_at(text, name.start(1))
-        return GraphError(at, f"{brief(name[1])}: {_dialect.FOREIGN_OPERATION}.")
+        at = limits.position_at(text, name.start(1))
+        return GraphError(at, f"{brief(name[1])}: {dialect.FOREIGN_OPERATION}.")
 
     expected = sorted(
         _DESCRIPTIONS.get(name) or repr(_PARSER.get_terminal(name).pattern.value)

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.artifact._dialect import SPARSE_PARTS, SPARSE_ROLES
+from mlx_lattice.artifact.format.dialect import SPARSE_PARTS, SPARSE_ROLES
 from mlx_lattice.artifact.plan import PlanArgument
 from mlx_lattice.core import QuantizedWeight, SparseTensor
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.artifact._builder import InexpressibleError, Value
-from mlx_lattice.artifact._canonical import cube_weight, enclosing_cube, storable
-from mlx_lattice.artifact._mlx_graph import Node
-from mlx_lattice.artifact._raw_ops import RawOps, compose_affine
-from mlx_lattice.artifact._recording import COUNT_TYPE, Recording, is_traced
-from mlx_lattice.artifact._syntax import TensorType
+from mlx_lattice.artifact.export.builder import InexpressibleError, Value
+from mlx_lattice.artifact.export.canonical import cube_weight, enclosing_cube, storable
+from mlx_lattice.artifact.export.raw_ops import RawOps, compose_affine
+from mlx_lattice.artifact.export.recording import COUNT_TYPE, Recording, is_traced
+from mlx_lattice.artifact.format.syntax import TensorType
+from mlx_lattice.backend.mlx_internals import GraphNode
 from mlx_lattice.core import KernelSpec, QuantizedWeight, SparseTensor
 from mlx_lattice.core.tensor import layout_of, wrap
 from mlx_lattice.core.types import triple
@@ -59,7 +59,7 @@ class Tracer:
         self._recording = recording
         self._raw = RawOps(recording)
         self._infer_batch_size = infer_batch_size
-        self._nodes: dict[int, Node] = {}
+        self._nodes: dict[int, GraphNode] = {}
         self._added_inputs: dict[str, Value] = {}
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.artifact._kernels import Coords, plain
-from mlx_lattice.artifact.runtime import LatticeProgram
+from mlx_lattice.artifact.runtime.kernels import Coords, plain
+from mlx_lattice.artifact.runtime.program import LatticeProgram
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.core.tensor import layout_of
 

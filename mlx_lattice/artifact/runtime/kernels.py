@@ -13,8 +13,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend, ops
-from mlx_lattice.artifact._weights import Weight
 from mlx_lattice.artifact.plan import PlanOperation
+from mlx_lattice.artifact.runtime.weights import Weight
 from mlx_lattice.core import KernelSpec, SparseTensor
 from mlx_lattice.core.coords.quantization import point_map
 from mlx_lattice.core.tensor import layout_of
@@ -224,12 +224,3 @@ def kernel_for(op: PlanOperation) -> Kernel:
     kernel = _KERNELS[name]
     attrs = {key: value for key, value in op.attrs.items() if key != "coord_order"}
     return lambda *operands, **options: kernel(*operands, **attrs, **options)
-
-
-def reads_only_support(op: PlanOperation, index: int) -> bool:
-    """Whether operand ``index`` lends its rows and not its features."""
-    name = op.definition.name
-    if name == "sparse.with_features":
-        return index == 0
-    has_target = name in ("sparse.reindex", "pool_transpose3d", "trilinear_upsample3d")
-    return index == 1 and (has_target or name.startswith("target_"))

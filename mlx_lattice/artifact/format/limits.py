@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from mlx_lattice.artifact._syntax import GraphError, Position
+from mlx_lattice.artifact.format.syntax import GraphError, Position
 
 MAX_GRAPH_BYTES = 16 * 2**20
 MAX_OPERATIONS = 25_000
