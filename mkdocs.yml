@@ -11,6 +11,7 @@ validation:
   omitted_files: warn
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.snippets: { check_paths: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 plugins:
@@ -19,6 +20,9 @@ plugins:
       handlers:
         python:
           options:
+            # griffe cannot see the constructors that modules inherit from mlx.nn.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
             show_bases: false
@@ -65,3 +69,4 @@ nav:
       - api/convert.md
       - api/compat.md
       - api/least-squares.md
+  - Changelog: changelog.md
