@@ -52,6 +52,7 @@ def merge_colour(columns: Columns, peak: float) -> np.ndarray | None:
 
 
 def stored_colour(rgb: np.ndarray, deep: np.ndarray | None) -> np.ndarray:
+    """The colour to write: the 16-bit original if ``rgb`` still matches it, or else ``rgb``."""
     if rgb.shape[1:] != (3,) or not np.isin(rgb, np.arange(256)).all():
         raise ValueError("field 'rgb' must have shape (N, 3) and hold whole numbers from 0 to 255")
     unchanged = deep is not None and np.array_equal(deep >> 8, rgb) and rgb.any()

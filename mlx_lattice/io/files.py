@@ -11,7 +11,7 @@ from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.io.cloud import PointCloud, cloud_from_table, table_from_cloud
 from mlx_lattice.io.colour import with_colour_peak
 from mlx_lattice.io.formats import format_of, las, sweep
-from mlx_lattice.io.formats.label import label_file, pack_labels, read_label_columns
+from mlx_lattice.io.formats.label import label_file, read_label_columns, write_labels
 from mlx_lattice.io.table import Layout, Table, standard_columns
 
 
@@ -31,6 +31,7 @@ def naming(action: str, path: Path) -> Iterator[None]:
 
 
 def read_table(path: Path, labels: PathLike | None = None) -> Table:
+    """A file's own columns, with the labels that lie beside it or in ``labels``."""
     reader = format_of(path).read
     with naming("read", path):
         table = reader(path)
@@ -69,9 +70,13 @@ def read_points(path: PathLike, *, labels: PathLike | None = None) -> PointCloud
 
 
 def iter_points(path: PathLike, chunk_size: int = 500_000) -> Iterator[PointCloud]:
-    """Read what :func:`read_points` reads, in at least one piece of at most ``chunk_size`` points.
+    """Read the points that :func:`read_points` reads, a piece at a time.
 
     LAS, LAZ, binary PLY and ``.npy`` files are streamed, and may be larger than memory.
+
+    Args:
+        path: Any file that :func:`read_points` reads.
+        chunk_size: The most points in a piece. An empty file gives one piece with none.
     """
     path = Path(path)
     if chunk_size < 1:
@@ -89,18 +94,18 @@ def iter_points(path: PathLike, chunk_size: int = 500_000) -> Iterator[PointClou
 
 
 def read_labels(path: PathLike) -> np.ndarray:
-    """Read the classes of a SemanticKITTI ``.label`` file, or of a ``.npy`` vector."""
+    """Read the ``(N,)`` classes of a SemanticKITTI ``.label`` file, or of a ``.npy`` vector."""
     with naming("read", Path(path)):
         return read_label_columns(Path(path))["label"]
 
 
 def write_table(path: Path, table: Table) -> None:
+    """Write a table atomically, in the format that the suffix names."""
     file_format = format_of(path)
     with naming("write", path), atomic_path(path) as scratch:
         file_format.write(scratch, table)
         if file_format is sweep and "label" in table.columns:
-            with atomic_path(path.with_suffix(".label")) as label_scratch:
-                pack_labels(table.columns).tofile(label_scratch)
+            write_labels(path.with_suffix(".label"), table.columns)
 
 
 def write_points(

@@ -11,7 +11,7 @@ from mlx_lattice._util.files import PathLike, atomic_path
 from mlx_lattice.io.cloud import table_from_cloud
 from mlx_lattice.io.files import iter_points, naming, read_points, read_table, write_table
 from mlx_lattice.io.formats import Format, format_of, las, sweep
-from mlx_lattice.io.formats.label import label_file, pack_labels
+from mlx_lattice.io.formats.label import label_file, pack_labels, write_labels
 from mlx_lattice.io.names import AXES, CHANNELS, find_column, find_label_field, standard_names
 from mlx_lattice.io.table import Table, finite_rows, holds, standard_columns
 
@@ -123,9 +123,8 @@ def write_predictions(
     with naming("write", path):
         table = _with_field(table, field, labels, fill=0 if target in (None, sweep) else -1)
     if target is None:
-        with naming("write", path), atomic_path(path) as scratch:
-            classes = table.columns[find_column(table.columns, field) or field]
-            pack_labels({"label": classes}).tofile(scratch)
+        with naming("write", path):
+            write_labels(path, {"label": table.columns[find_column(table.columns, field) or field]})
     else:
         write_table(path, table)
     return field

@@ -44,6 +44,7 @@ class Table:
         return len(next(iter(self.columns.values()), ()))
 
     def rows(self, start: int, stop: int) -> "Table":
+        """A view of some of the rows."""
         return replace(self, columns={k: v[start:stop] for k, v in self.columns.items()})
 
     def records(self) -> np.ndarray:

@@ -19,7 +19,12 @@ def rank_and_size(group: Group) -> tuple[int, int]:
 
 
 def shard(items: Sequence[T], group: Group) -> Sequence[T]:
-    """This process's share of ``items``. Every item goes to exactly one process."""
+    """Take this process's share of some work. Every item goes to exactly one process.
+
+    Args:
+        items: The same sequence on every process.
+        group: The processes, or ``None`` for one on its own.
+    """
     rank, size = rank_and_size(group)
     return items[rank::size]
 

@@ -100,7 +100,7 @@ def quantized_layers(network: nn.Module) -> dict[str, dict[str, int]]:
     return {
         path: {"bits": module.bits, "group_size": module.group_size}
         for path, module in sorted(network.named_modules())
-        if "scales" in module
+        if hasattr(module, "bits")
     }
 
 

@@ -93,7 +93,12 @@ def artifact_conflict(folder: PathLike) -> str:
 
 
 def save_model(model: SegmentationModel, folder: PathLike) -> None:
-    """Write ``config.json`` and ``weights.safetensors`` into a folder, each atomically."""
+    """Write a model as ``config.json`` and ``weights.safetensors``, each atomically.
+
+    Args:
+        model: The model, float or quantised.
+        folder: Created if need be. A model that is already there is replaced.
+    """
     if conflict := artifact_conflict(folder):
         raise ValueError(conflict)
     with atomic_path(Path(folder, WEIGHTS)) as scratch:
@@ -102,7 +107,11 @@ def save_model(model: SegmentationModel, folder: PathLike) -> None:
 
 
 def load_model(folder: PathLike) -> SegmentationModel:
-    """Read what :func:`save_model` wrote. The network is in evaluation mode."""
+    """Read a model, with its network in evaluation mode.
+
+    Args:
+        folder: One that :func:`train` or :func:`save_model` wrote, in this or an earlier release.
+    """
     config, weights = Path(folder, CONFIG), Path(folder, WEIGHTS)
     if not config.is_file() and Path(folder, CHECKPOINT).is_file():
         raise FileNotFoundError(f"{folder} holds an unfinished run; end it with 'train --resume'.")

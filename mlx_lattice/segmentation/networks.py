@@ -15,7 +15,13 @@ MODEL_SIZES = tuple(_SIZES)
 
 
 def build_network(size: str, in_channels: int, num_classes: int) -> MinkUNet:
-    """An untrained U-Net of one of the ``MODEL_SIZES``; ``large`` is MinkUNet18."""
+    """Build an untrained U-Net of one of the sizes that ``train`` offers.
+
+    Args:
+        size: ``tiny``, ``small``, ``medium`` or ``large``, which is MinkUNet18.
+        in_channels: The total width of the features.
+        num_classes: The number of output channels.
+    """
     if size not in _SIZES:
         raise ValueError(f"size is {size!r}; use one of {', '.join(MODEL_SIZES)}.")
     return MinkUNet(in_channels, num_classes, **_SIZES[size])

@@ -1,14 +1,13 @@
 """Scores of predicted classes, per point."""
 
+import functools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from mlx_lattice.segmentation.data.voxels import (
-    unique_rows,
-)
-from mlx_lattice.segmentation.distributed import Group, gather
+from mlx_lattice.segmentation.data.voxels import unique_rows
 
 
 class ConfusionMatrix:
@@ -24,7 +23,7 @@ class ConfusionMatrix:
         self.counts: Counter[tuple[int, int]] = Counter()
 
     def update(self, truth: np.ndarray, predicted: np.ndarray) -> "ConfusionMatrix":
-        """Count more points. Those with a negative true class are left out."""
+        """Count ``(N,)`` true and predicted classes, but for points whose true one is negative."""
         truth, predicted = np.asarray(truth), np.asarray(predicted)
         if truth.shape != predicted.shape or truth.ndim != 1:
             raise ValueError(
@@ -89,9 +88,6 @@ class ConfusionMatrix:
         return self
 
 
-def merged(own: ConfusionMatrix, group: Group) -> ConfusionMatrix:
-    """The sum of every process's scores."""
-    scores = ConfusionMatrix()
-    for summary in gather(own.summary(), group):
-        scores.add_summary(summary)
-    return scores
+def summed(summaries: Iterable[dict[str, Any]]) -> ConfusionMatrix:
+    """The counts behind several summaries, such as those of files or of processes."""
+    return functools.reduce(ConfusionMatrix.add_summary, summaries, ConfusionMatrix())

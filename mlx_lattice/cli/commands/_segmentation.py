@@ -10,7 +10,10 @@ import mlx.core as mx
 from rich.console import Console
 from rich.table import Table
 
-from mlx_lattice import segmentation
+from mlx_lattice.segmentation import SegmentationModel, Tiling, load_model
+
+# For an option that takes several values, and may be repeated.
+MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def memory_size(text: str) -> int:
@@ -33,6 +36,7 @@ def words(values: list[str]) -> list[str]:
 
 
 def class_number(text: str, option: str) -> int:
+    """A class as typed in ``option``."""
     try:
         return int(text)
     except ValueError:
@@ -59,7 +63,7 @@ def pairs(values: list[str], option: str, example: str) -> dict[int, str]:
 
 
 def add_label_options(parser: Any, default: str) -> None:
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    """The options that say how true classes are read. ``default`` describes the field."""
     parser.add_argument(
         "--label-field", metavar="NAME", help=f"the field of true classes (default: {default})"
     )
@@ -67,13 +71,13 @@ def add_label_options(parser: Any, default: str) -> None:
         "--ignore-label",
         metavar="CLASS",
         help="classes to leave out; negative ones and withheld points always are",
-        **many,
+        **MANY,
     )
     parser.add_argument(
         "--class-map",
         metavar="FROM=TO",
         help="merge or renumber classes: 3=5 4=5, or 3,4=5",
-        **many,
+        **MANY,
     )
 
 
@@ -89,13 +93,14 @@ def label_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_inference_options(parser: argparse.ArgumentParser) -> None:
+    """The arguments that ``segment`` and ``evaluate`` share."""
     parser.add_argument("model", metavar="MODEL", help="a model folder")
     parser.add_argument("files", metavar="FILE", nargs="+", help="point clouds, or folders of them")
     parser.add_argument(
         "--memory",
         type=memory_size,
         metavar="SIZE",
-        default=segmentation.Tiling().memory,
+        default=Tiling().memory,
         help="cut large clouds into tiles to stay under this, such as 800MB or 4GB; a bare number "
         "is MB, or from a million up bytes (default: 1.5GB)",
     )
@@ -114,24 +119,27 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
     add_label_options(parser, "the model's")
 
 
-def inference_arguments(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+def inference_arguments(args: argparse.Namespace) -> tuple[SegmentationModel, dict[str, Any]]:
     """The model, and the keywords that ``segment_files`` and ``evaluate`` share."""
-    model = segmentation.load_model(args.model)
+    model = load_model(args.model)
     return replace(model, labels=replace(model.labels, **label_options(args))), {
-        "tiling": segmentation.Tiling(args.memory, args.halo),
+        "tiling": Tiling(args.memory, args.halo),
         "convert_units": args.convert_units,
         "group": mx.distributed.init(),
         "progress": True,
     }
 
 
-def finish(report: dict[str, Any], model: Any, group: Any) -> dict[str, Any] | None:
-    """Only the first process prints."""
+def finish(
+    report: dict[str, Any], model: SegmentationModel, group: mx.distributed.Group
+) -> dict[str, Any] | None:
+    """Add the names of the classes to a report. Only the first process gets one to print."""
     names = {str(value): name for value, name in model.names.items()}
     return {**report, "class_names": names} if group.rank() == 0 else None
 
 
 def show_notes(report: dict[str, Any], console: Console) -> None:
+    """Say which files lost points, or may have exceeded the memory limit."""
     for file in report["files"]:
         if file["dropped"]:
             console.print(f"{file['input']}: {file['dropped']:,} points have no finite position.")

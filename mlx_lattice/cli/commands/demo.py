@@ -21,13 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", "-o", default="demo.png", metavar="PATH", help="the picture (default: demo.png)")
     add("--steps", type=int, default=150, metavar="N", help="training steps (default: 150)")
-    add(
-        "--seed",
-        type=int,
-        default=0,
-        metavar="N",
-        help="of the towns and the training (default: 0)",
-    )
+    add("--seed", type=int, default=0, metavar="N", help="of every random choice (default: 0)")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:

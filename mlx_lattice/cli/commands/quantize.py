@@ -13,7 +13,6 @@ from rich.console import Console
 
 from mlx_lattice import segmentation
 from mlx_lattice._util.folders import CONFIG
-from mlx_lattice.segmentation.model_folder import artifact_conflict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +31,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     model = segmentation.load_model(args.model)
     if Path(args.out, CONFIG).exists() and not segmentation.load_model(args.out).is_quantized:
         raise ValueError(f"Writing {args.out} would overwrite a float model; name another folder.")
-    if conflict := artifact_conflict(args.out):
-        raise ValueError(conflict)
     packed = segmentation.quantize_model(model, bits=args.bits, group_size=args.group_size)
     segmentation.save_model(packed, args.out)
     return {

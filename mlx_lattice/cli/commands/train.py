@@ -9,6 +9,7 @@ curves and the confusion matrix. Start it with mlx.launch to train on several ma
 
 import argparse
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -17,9 +18,9 @@ from rich.console import Console
 from mlx_lattice import segmentation
 from mlx_lattice.cli.commands import _segmentation as shared
 from mlx_lattice.segmentation import TrainSettings
+from mlx_lattice.segmentation.training.batches import WEIGHTINGS
 from mlx_lattice.segmentation.training.loop import stored_settings
-
-_MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
+from mlx_lattice.segmentation.training.settings import DTYPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", help="labelled point clouds, or folders of them")
     add("--out", "-o", required=True, metavar="DIR", help="the model folder to write")
-    add("--val", metavar="FILE", help="files or folders on which to pick the best weights", **_MANY)
+    add(
+        "--val",
+        metavar="FILE",
+        help="files or folders on which to pick the best weights",
+        **shared.MANY,
+    )
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
     add("--overwrite", action="store_true", help="replace a model that is already in --out")
 
@@ -40,10 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="fields, and normals, height, ones, x, y or z (default: ones, height, and the "
         "intensity, returns and rgb that all files have)",
-        **_MANY,
+        **shared.MANY,
     )
     shared.add_label_options(data, "label or classification")
-    add("--class-names", metavar="CLASS=NAME", help="for tables and legends: 2=ground", **_MANY)
+    add(
+        "--class-names",
+        metavar="CLASS=NAME",
+        help="for tables and legends: 2=ground",
+        **shared.MANY,
+    )
     add(
         "--convert-units",
         action="store_true",
@@ -59,64 +70,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: {default.model_size}; large is MinkUNet18",
     )
     add("--init", metavar="MODEL", help="fine-tune this model, with a new head for other classes")
-    add(
-        "--dtype",
-        choices=("float32", "float16", "bfloat16"),
-        help=f"of the activations (default: {default.dtype})",
-    )
+    add("--dtype", choices=DTYPES, help=f"of the activations (default: {default.dtype})")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--seed", type=int, metavar="N", help=f"of every random choice (default: {default.seed})")
-    add("--steps", type=int, metavar="N", help="default: 40 passes over the data, and at least 300")
-    add(
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help=f"crops a step and process (default: {default.batch_size})",
-    )
-    add(
-        "--crop-voxels",
-        type=int,
-        metavar="N",
-        help=f"voxels a crop (default: {default.crop_voxels})",
-    )
-    add(
-        "--learning-rate",
-        "--lr",
-        type=float,
-        metavar="RATE",
-        help=f"AdamW's peak (default: {default.learning_rate})",
-    )
-    add(
-        "--weight-decay",
-        type=float,
-        metavar="RATE",
-        help=f"AdamW's (default: {default.weight_decay})",
-    )
+    count = partial(add, type=int, metavar="N")
+    rate = partial(add, type=float, metavar="RATE")
+    count("--seed", help=f"of every random choice (default: {default.seed})")
+    count("--steps", help="default: 40 passes over the data, and at least 300")
+    count("--batch-size", help=f"crops a step and process (default: {default.batch_size})")
+    count("--crop-voxels", help=f"voxels a crop (default: {default.crop_voxels})")
+    rate("--learning-rate", "--lr", help=f"AdamW's peak (default: {default.learning_rate})")
+    rate("--weight-decay", help=f"AdamW's (default: {default.weight_decay})")
     add(
         "--class-weighting",
-        choices=("sqrt", "inverse", "none"),
+        choices=tuple(WEIGHTINGS),
         help=f"of each class's loss by its rarity (default: {default.class_weighting})",
     )
-    add(
-        "--no-augment", action="store_true", help="do not rotate, mirror, stretch or thin the crops"
-    )
-    add(
-        "--val-every",
-        type=int,
-        metavar="N",
-        help="steps between validations (default: a tenth of all)",
-    )
-    add(
-        "--checkpoint-every",
-        type=int,
-        default=25,
-        metavar="N",
-        help="steps between checkpoints (default: 25)",
-    )
-    add(
-        "--no-plots", action="store_true", help="draw no pictures, so that matplotlib is not needed"
-    )
+    flag = partial(add, action="store_true")
+    flag("--no-augment", help="do not rotate, mirror, stretch or thin the crops")
+    count("--val-every", help="steps between validations (default: a tenth of all)")
+    count("--checkpoint-every", default=25, help="steps between checkpoints (default: 25)")
+    flag("--no-plots", help="draw no pictures, so that matplotlib is not needed")
 
 
 def _given_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -8,7 +8,11 @@ from mlx_lattice.io.table import Table
 
 
 class Format(Protocol):
-    """What a format's module defines. Its errors give the cause; the caller adds the file name."""
+    """What a format's module defines: reading a file into a table, and the reverse.
+
+    Either raises ``ValueError`` with the cause alone. The caller adds the file's name, and makes
+    the write atomic.
+    """
 
     def read(self, path: Path) -> Table: ...
     def write(self, path: Path, table: Table) -> None: ...

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlx_lattice._util.files import atomic_path
 from mlx_lattice.io.formats.npy import load_array
 from mlx_lattice.io.table import Columns, holds
 
@@ -24,6 +25,7 @@ def label_file(path: Path) -> Path | None:
 
 
 def read_label_columns(path: Path) -> Columns:
+    """The column ``label``, and from a .label file ``instance`` too."""
     if path.suffix.lower() == ".npy":
         values = load_array(path)
         if values.ndim == 0 or values.shape[1:] not in ((), (1,)):
@@ -43,3 +45,9 @@ def pack_labels(columns: Columns) -> np.ndarray:
             worst = values.min() if values.min() < 0 else values.max()
             raise ValueError(f"a .label file holds 0 to 65535, not class {worst}; write .ply")
     return np.stack(halves, axis=1).astype("<u2")
+
+
+def write_labels(path: Path, columns: Columns) -> None:
+    """Write the columns ``label`` and ``instance`` as a .label file, atomically."""
+    with atomic_path(path) as scratch:
+        pack_labels(columns).tofile(scratch)

@@ -13,6 +13,7 @@ _USUAL_COLUMNS = 16
 
 
 def check_header(file: IO[bytes], size: int) -> None:
+    """Refuse a pickle, or an array larger than the ``size`` bytes that should hold it."""
     formats = np.lib.format
     version = formats.read_magic(file)
     read = formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0
@@ -23,12 +24,14 @@ def check_header(file: IO[bytes], size: int) -> None:
 
 
 def load_array(path: Path) -> np.ndarray:
+    """The file's array, mapped rather than read into memory."""
     with path.open("rb") as file:
         check_header(file, path.stat().st_size)
     return np.load(path, mmap_mode="r")
 
 
 def point_columns(array: np.ndarray) -> Columns:
+    """Name the columns of a matrix of points, or of an array of records."""
     if array.dtype.names:
         return columns_of(array.reshape(-1))
     if array.ndim != 2 or not 3 <= array.shape[1] <= 1024 or array.dtype.kind not in "fiu":

@@ -1,4 +1,4 @@
-"""Files and clouds in memory, treated alike."""
+"""Files and clouds in memory, treated alike, and whether one suits a model."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,7 +58,7 @@ def unit_factors(cloud: PointCloud, unit: str, where: str, *, convert: bool) -> 
 def check_input(
     sample: PointCloud, where: str, features: Sequence[Feature], unit: str, *, convert_units: bool
 ) -> None:
-    """Refuse a cloud that lacks a feature or is in another unit."""
+    """Refuse a cloud that lacks a feature or is in another unit, before any work is done on it."""
     unit_factors(sample, unit, where, convert=convert_units)
     for feature in features:
         if feature.name not in DERIVED:

@@ -23,10 +23,14 @@ _TOO_MANY_POINTS = 8
 
 
 def voxel_statistics(xyz: np.ndarray, voxel_size: float) -> dict[str, Any]:
-    """Count the ``voxels`` of these points and the ``edges`` of a 3³ convolution on them.
+    """Count the voxels of some points, and the edges of a 3³ submanifold convolution on them.
+
+    Args:
+        xyz: ``(N, 3)`` coordinates.
+        voxel_size: The edge of a voxel.
 
     Returns:
-        Those, the ``voxel_size``, and the means ``neighbours`` and ``points_per_voxel``.
+        ``voxel_size``, ``voxels``, ``edges``, ``points_per_voxel`` and the mean ``neighbours``.
     """
     voxels, _ = unique_rows(voxel_indices(xyz, voxel_size))
     ones = SparseTensor(mx.array(network_coords(voxels)), mx.ones((len(voxels), 1)))

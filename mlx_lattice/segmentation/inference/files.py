@@ -12,6 +12,7 @@ import numpy as np
 from mlx_lattice._util.files import PathLike, check_writable
 from mlx_lattice._util.progress import log_line, passing_bar, say
 from mlx_lattice.io import check_predictions, find_point_files, write_predictions
+from mlx_lattice.io.formats import FORMATS, format_of, las
 from mlx_lattice.segmentation.data.sources import (
     Source,
     check_input,
@@ -27,9 +28,7 @@ from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.plots.charts import plot_confusion
 from mlx_lattice.segmentation.plots.clouds import MAX_DRAWN_POINTS, plot_segmentation
 from mlx_lattice.segmentation.plots.figures import check_picture_path
-from mlx_lattice.segmentation.scores import ConfusionMatrix
-
-_LAS = (".las", ".laz")
+from mlx_lattice.segmentation.scores import summed
 
 
 @dataclass(frozen=True)
@@ -138,11 +137,8 @@ def _run(
                 reports.append((index, report | scores.summary()))
             bar.advance(task)
     files = [report for _, report in sorted(r for part in gather(reports, group) for r in part)]
-    total = ConfusionMatrix()
-    for report in files:
-        total.add_summary(report)
     counts = {key: sum(report[key] for report in files) for key in ("points", "dropped", "tiles")}
-    return {**total.summary(), **counts, "files": files}
+    return {**summed(files).summary(), **counts, "files": files}
 
 
 def segment_files(
@@ -194,7 +190,7 @@ def segment_files(
         check_writable(path)
         if picture:
             check_picture_path(picture)
-        becomes_las = path.suffix.lower() in _LAS and file.suffix.lower() not in _LAS
+        becomes_las = FORMATS.get(path.suffix.lower()) is las and format_of(file) is not las
         trained_on = model.labels.find(sample) if model.labels.field and not becomes_las else None
         target = trained_on if field is None else sample.find_field(field) or field
         check_predictions(file, path, model.classes, field=target)
@@ -212,10 +208,19 @@ def evaluate(
     group: Group = None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Score a model on labelled files, folders or clouds.
+    """Score a model against the true classes, per point and over all the inputs together.
 
-    The arguments and the result are those of :func:`segment_files`, except that ``plot`` is a
-    picture of the confusion matrix.
+    Args:
+        model: The model. Its ``labels`` say how the true classes are read.
+        inputs: Labelled files, folders or clouds.
+        plot: Where to draw the confusion matrix.
+        tiling: The memory limit and the halo.
+        convert_units: Scale a file that declares another length unit, rather than refuse it.
+        group: Processes that share the work.
+        progress: Show a bar on stderr.
+
+    Returns:
+        The report that :func:`segment_files` gives.
     """
     if plot and rank_and_size(group)[0] == 0:
         check_picture_path(plot)
@@ -231,5 +236,5 @@ def evaluate(
     if "accuracy" not in report:
         raise ValueError("No point has a label to score; check --label-field and --ignore-label.")
     if plot and rank_and_size(group)[0] == 0:
-        plot_confusion(plot, ConfusionMatrix().add_summary(report), names=model.names)
+        plot_confusion(plot, summed([report]), names=model.names)
     return report

@@ -16,10 +16,10 @@ from mlx_lattice.segmentation.data.voxels import (
     voxel_indices,
     voxel_means,
 )
-from mlx_lattice.segmentation.distributed import Group, rank_and_size, shard, sum_over
+from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size, shard, sum_over
 from mlx_lattice.segmentation.inference.tiles import Tile, Tiling
 from mlx_lattice.segmentation.model import SegmentationModel
-from mlx_lattice.segmentation.scores import ConfusionMatrix, merged
+from mlx_lattice.segmentation.scores import ConfusionMatrix, summed
 
 
 class TileResult(NamedTuple):
@@ -50,7 +50,13 @@ def _evaluating(model: SegmentationModel) -> Iterator[None]:
 
 
 def predict_tile(model: SegmentationModel, scene: Scene, tile: Tile) -> TileResult:
-    """Run the network on a tile with its halo."""
+    """Run the network on a tile with its halo, and keep the results inside the tile.
+
+    Args:
+        model: The model.
+        scene: From ``model.scene``.
+        tile: One of those that :meth:`Tiling.plan` gives for this model and scene.
+    """
     patch = scene.read([v - tile.halo for v in tile.low], [v + tile.halo for v in tile.high])
     voxels, inverse = unique_rows(voxel_indices(patch.xyz, model.voxel_size))
     owned = within(voxels, tile.low, tile.high)[inverse]
@@ -105,7 +111,7 @@ def predict_scene(
         own.update(_scored_labels(model, scene, labels), classes[outputs])
         if on_tile:
             on_tile()
-    return sum_over(predicted, group), merged(own, group)
+    return sum_over(predicted, group), summed(gather(own.summary(), group))
 
 
 def predict(
@@ -115,7 +121,17 @@ def predict(
     tiling: Tiling | None = None,
     convert_units: bool = False,
 ) -> np.ndarray:
-    """The class of each point of a file or a cloud, as int64."""
+    """Predict the class of each point, in tiles if the cloud is large.
+
+    Args:
+        model: The model.
+        source: A file or a cloud, with the fields that the model takes as features.
+        tiling: The memory limit and the halo.
+        convert_units: Scale a file that declares another length unit, rather than refuse it.
+
+    Returns:
+        ``(N,)`` int64 classes, one for each point that ``read_points`` gives.
+    """
     # Without labels, so that a field of some other kind under that name does no harm.
     scene = Scene(
         source, model.voxel_size, model.features, unit=model.unit, convert_units=convert_units

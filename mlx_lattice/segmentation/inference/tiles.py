@@ -8,10 +8,7 @@ import numpy as np
 
 from mlx_lattice.segmentation.data.ground import COLUMN
 from mlx_lattice.segmentation.data.scene import Scene, column_sizes, within
-from mlx_lattice.segmentation.data.voxels import (
-    bounds,
-    unique_rows,
-)
+from mlx_lattice.segmentation.data.voxels import bounds, unique_rows
 from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.networks import bytes_per_voxel
 
@@ -59,7 +56,7 @@ class Tiling:
             )
 
     def tile_memory(self, model: SegmentationModel, scene: Scene) -> int:
-        """What is left for one tile."""
+        """The bytes left for one tile, beside the process, the weights and the predictions."""
         left = self.memory - _BASE_BYTES - 2 * model.nbytes - 4 * scene.points
         return max(left, self.memory // 4, 1)
 

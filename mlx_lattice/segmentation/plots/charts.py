@@ -11,7 +11,12 @@ from mlx_lattice.segmentation.scores import ConfusionMatrix
 
 
 def plot_curves(path: PathLike, history: Sequence[Mapping[str, Any]]) -> None:
-    """Draw the loss and the scores against the step, from the records of a metrics log."""
+    """Draw the loss and the scores of a training run against the step.
+
+    Args:
+        path: The picture to write.
+        history: ``TrainResult.history``, or the records of ``metrics.jsonl``.
+    """
     figure = new_figure(10, 3.8)
     loss_axes, score_axes = figure.subplots(1, 2)
     curves = (
@@ -33,7 +38,13 @@ def plot_curves(path: PathLike, history: Sequence[Mapping[str, Any]]) -> None:
 def plot_confusion(
     path: PathLike, scores: ConfusionMatrix, *, names: Mapping[int, str] | None = None
 ) -> None:
-    """Draw what share of each true class went to each predicted one."""
+    """Draw what share of each true class went to each predicted one.
+
+    Args:
+        path: The picture to write.
+        scores: The counts to draw.
+        names: Names of classes, for the axes.
+    """
     titles = [class_title(value, names) for value in scores.classes]
     shares = scores.matrix / np.maximum(scores.matrix.sum(axis=1, keepdims=True), 1)
     side = min(3.5 + 0.4 * len(titles), 20)

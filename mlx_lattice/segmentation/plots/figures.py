@@ -19,17 +19,21 @@ def check_picture_path(path: PathLike) -> None:
 
 
 def new_figure(width: float, height: float) -> Any:
+    """An empty Matplotlib figure of this size in inches."""
     return require("matplotlib.figure", extra="plot").Figure((width, height), layout="constrained")
 
 
 def save_figure(figure: Any, path: PathLike) -> None:
+    """Write a figure atomically, in the format that the suffix names."""
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=110)
 
 
 def literal(text: str) -> str:
+    """Keep Matplotlib from reading a user's text as mathematics."""
     return text.replace("$", r"\$")
 
 
 def class_title(value: int, names: Mapping[int, str] | None) -> str:
+    """A class's number, and its name if it has one."""
     return literal(f"{value} {(names or {}).get(value, '')}".strip())

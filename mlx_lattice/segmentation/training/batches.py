@@ -26,7 +26,8 @@ R = TypeVar("R")
 
 _FITTING_CROPS = 32
 _FITTING_VOXELS = 8000
-_WEIGHTING_POWERS = {"none": 0.0, "sqrt": 0.5, "inverse": 1.0}
+# The power of its inverse frequency by which a class is weighted.
+WEIGHTINGS = {"sqrt": 0.5, "inverse": 1.0, "none": 0.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +47,19 @@ class Batch:
     counts: tuple[int, ...]
 
     def tensor(self, dtype: mx.Dtype = mx.float32) -> SparseTensor:
-        """The network's input."""
+        """The network's input: ``V`` rows of ``C`` features in ``dtype``, an item for each crop."""
         feats = mx.array(self.feats).astype(dtype)
         return SparseTensor(mx.array(self.coords), feats, batch_counts=self.counts)
 
 
 def collate(patches: Sequence[Patch], voxel_size: float, classes: Sequence[int]) -> Batch:
-    """Voxelise one or more patches into a batch. Points of other classes are context only."""
+    """Voxelise patches, and join them into one batch.
+
+    Args:
+        patches: One or more, each of which becomes a batch item.
+        voxel_size: The edge of a voxel. Its features are the means of its points' features.
+        classes: The columns of ``targets``. Points of other classes are context only.
+    """
     coords, feats, targets = [], [], []
     for item, patch in enumerate(patches):
         voxels, inverse = unique_rows(voxel_indices(patch.xyz, voxel_size))
@@ -66,7 +73,7 @@ def collate(patches: Sequence[Patch], voxel_size: float, classes: Sequence[int])
 
 
 def count_classes(scenes: Iterable[Scene]) -> dict[int, int]:
-    """The number of labelled points of each class, in the order of the classes."""
+    """Count the labelled points of each class in ``scenes``, in the order of the classes."""
     return dict(sorted(sum((scene.class_counts for scene in scenes), Counter()).items()))
 
 
@@ -77,11 +84,11 @@ def class_weights(counts: Sequence[int], weighting: str = "sqrt") -> np.ndarray:
         counts: The number of points of each class.
         weighting: ``"inverse"`` frequency, its ``"sqrt"``, or ``"none"``.
     """
-    if weighting not in _WEIGHTING_POWERS:
-        raise ValueError(f"weighting is {weighting!r}; use one of {', '.join(_WEIGHTING_POWERS)}.")
+    if weighting not in WEIGHTINGS:
+        raise ValueError(f"weighting is {weighting!r}; use one of {', '.join(WEIGHTINGS)}.")
     shares = np.asarray(counts) / max(sum(counts), 1)
     # The floor keeps a handful of stray points from ruling the loss.
-    weights = np.maximum(shares, 0.005) ** -_WEIGHTING_POWERS[weighting]
+    weights = np.maximum(shares, 0.005) ** -WEIGHTINGS[weighting]
     return (weights / weights.min()).astype(np.float32)
 
 
@@ -133,7 +140,14 @@ class CropSampler:
 
 
 def fit_features(scenes: Sequence[Scene]) -> tuple[Feature, ...]:
-    """Standardise the unscaled features of labelled scenes on a sample, and set them on each."""
+    """Scale each feature to mean 0 and variance 1, on a sample of crops.
+
+    Args:
+        scenes: Labelled scenes with the same unscaled features. Each is given the scaled ones.
+
+    Returns:
+        The scaled features, for the model.
+    """
     sampler = CropSampler(scenes, (), crop_voxels=_FITTING_VOXELS, augmentation=None)
     crops = (sampler.crop(0, item).feats for item in range(_FITTING_CROPS))
     values = np.concatenate([feats[:: len(feats) // _FITTING_VOXELS + 1] for feats in crops])
@@ -146,7 +160,13 @@ def fit_features(scenes: Sequence[Scene]) -> tuple[Feature, ...]:
 
 
 def prefetch(load: Callable[[T], R], items: Iterable[T], *, ahead: int = 2) -> Iterator[R]:
-    """Yield ``load(item)`` for each item, while a thread works on the next ones."""
+    """Yield ``load(item)`` for each item in order, while a thread works on the next ones.
+
+    Args:
+        load: Such as a :class:`CropSampler`. It should return NumPy arrays, not lazy MLX ones.
+        items: Such as the numbers of the steps.
+        ahead: How many results may wait in memory.
+    """
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(1, thread_name_prefix="mlx-lattice-loader")
     try:

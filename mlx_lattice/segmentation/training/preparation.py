@@ -12,12 +12,7 @@ from mlx_lattice.io import PointCloud
 from mlx_lattice.segmentation.data.features import Feature, choose_features
 from mlx_lattice.segmentation.data.labels import standard_class_names
 from mlx_lattice.segmentation.data.scene import Scene
-from mlx_lattice.segmentation.data.sources import (
-    Source,
-    check_input,
-    first_points,
-    name_of,
-)
+from mlx_lattice.segmentation.data.sources import Source, check_input, first_points, name_of
 from mlx_lattice.segmentation.data.survey import choose_voxel_size
 from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.model_folder import load_model

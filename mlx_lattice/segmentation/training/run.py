@@ -11,11 +11,11 @@ from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from mlx_lattice.nn import SyncBatchNorm
 from mlx_lattice.segmentation.data.scene import Scene
-from mlx_lattice.segmentation.distributed import Group, rank_and_size, shard
+from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size, shard
 from mlx_lattice.segmentation.inference.prediction import predict_scene
 from mlx_lattice.segmentation.model import SegmentationModel, flat_weights
 from mlx_lattice.segmentation.model_folder import model_config, model_from_config
-from mlx_lattice.segmentation.scores import ConfusionMatrix, merged
+from mlx_lattice.segmentation.scores import ConfusionMatrix, summed
 from mlx_lattice.segmentation.training.batches import (
     Batch,
     CropSampler,
@@ -82,6 +82,7 @@ class Run:
         self.best_weights: dict[str, mx.array] = {}
 
     def checkpoint(self) -> Checkpoint:
+        """All that is needed to go on from this step."""
         arrays = {
             "weights": flat_weights(self.model.network),
             "optimizer": dict(tree_flatten(self.optimizer.state)),
@@ -92,6 +93,7 @@ class Run:
         return Checkpoint(arrays, {**self.identity, **state, "loss_scale": loss_scale})
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Go back to the step at which ``checkpoint`` was taken."""
         arrays, state = checkpoint.arrays, checkpoint.state
         self.model.network.load_weights(list(arrays["weights"].items()))
         stored = arrays["optimizer"]
@@ -156,7 +158,7 @@ class Run:
         own = ConfusionMatrix()
         for scene in shard(self.val_scenes, self.group):
             own.counts += predict_scene(self.model, scene)[1].counts
-        scores = merged(own, self.group)
+        scores = summed(gather(own.summary(), self.group))
         if not scores.counts:
             raise ValueError("No point of the validation files has a label.")
         if self.best is None or scores.miou >= self.best["miou"]:

@@ -8,9 +8,11 @@ from typing import Any
 from mlx_lattice.segmentation.data.labels import LabelScheme
 from mlx_lattice.segmentation.networks import MODEL_SIZES
 from mlx_lattice.segmentation.training.augmentation import Augmentation
-from mlx_lattice.segmentation.training.batches import class_weights
+from mlx_lattice.segmentation.training.batches import WEIGHTINGS
 
 DTYPES = ("float32", "float16", "bfloat16")
+_CHOICES = {"dtype": DTYPES, "model_size": MODEL_SIZES, "class_weighting": tuple(WEIGHTINGS)}
+_POSITIVE = ("voxel_size", "steps", "batch_size", "crop_voxels", "learning_rate", "val_every")
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,7 @@ class TrainSettings:
     convert_units: bool = False
 
     def __post_init__(self) -> None:
-        positive = (
-            "voxel_size",
-            "steps",
-            "batch_size",
-            "crop_voxels",
-            "learning_rate",
-            "val_every",
-        )
-        for name in positive:
+        for name in _POSITIVE:
             value = getattr(self, name)
             if value is not None and not (value > 0 and math.isfinite(value)):
                 raise ValueError(f"The {name.replace('_', ' ')} is {value}; it must be positive.")
@@ -78,14 +72,13 @@ class TrainSettings:
                 raise ValueError(
                     f"The {name.replace('_', ' ')} is {getattr(self, name)}; use 0 or more."
                 )
-        for name, allowed in (("dtype", DTYPES), ("model_size", MODEL_SIZES)):
+        for name, allowed in _CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(
                     f"{name} is {getattr(self, name)!r}; use one of {', '.join(allowed)}."
                 )
         if self.features is not None and (isinstance(self.features, str) or not self.features):
             raise ValueError(f"features is {self.features!r}; give a list of one or more names.")
-        class_weights([1], self.class_weighting)
         # One spelling of each value, so that stored settings compare equal.
         normal = {
             "features": self.features and tuple(self.features),

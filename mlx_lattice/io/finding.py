@@ -32,9 +32,11 @@ def _clouds_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def find_point_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    """Expand folders, at any depth and in sorted order, into the point clouds that they hold.
+    """List the point clouds in some files and folders, each once.
 
-    Links are followed. Hidden files, label files and text files without a table are left out.
+    Args:
+        paths: Files are kept as they are. Folders are searched at any depth, in sorted order and
+            through links, leaving out hidden files, label files and text files without a table.
     """
     found: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
