@@ -4,7 +4,7 @@ import pytest
 
 from mlx_lattice import io, segmentation as seg
 from mlx_lattice.cli import main
-from tests.segmentation.settings import quick
+from tests.segmentation.samples import quick
 
 
 @pytest.fixture(scope="session")

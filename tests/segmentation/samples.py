@@ -1,4 +1,4 @@
-"""Settings that train in about a second."""
+"""A generated town, and settings that train in about a second."""
 
 import numpy as np
 
@@ -15,3 +15,11 @@ def quick(**changes):
 
 def weights(folder):
     return {name: np.array(v) for name, v in flat_weights(seg.load_model(folder).network).items()}
+
+
+TOWN = seg.generate_scene(0, size=40, density=3)
+FEATURES = [seg.Feature("height"), seg.Feature("intensity", 100, 50), seg.Feature("xyz")]
+
+
+def scene_of(cloud=TOWN, **options):
+    return seg.Scene(cloud, 0.5, FEATURES, seg.LabelScheme(), **options)

@@ -1,19 +1,16 @@
-"""Scenes, features, labels, crops and scores, against direct computations."""
+"""Scenes, features, labels and voxels, against direct computations."""
 
-import threading
+import json
+import os
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from mlx_lattice import io, segmentation as seg
-from mlx_lattice.segmentation.data import sources
-
-TOWN = seg.generate_scene(0, size=40, density=3)
-FEATURES = [seg.Feature("height"), seg.Feature("intensity", 100, 50), seg.Feature("xyz")]
-
-
-def scene_of(cloud=TOWN, **options):
-    return seg.Scene(cloud, 0.5, FEATURES, seg.LabelScheme(), **options)
+from mlx_lattice.cli import main
+from mlx_lattice.segmentation.data import sources, survey, voxels
+from tests.segmentation.samples import TOWN, scene_of
 
 
 def test_a_box_of_a_scene_holds_its_points_however_the_file_is_chunked(monkeypatch):
@@ -61,85 +58,61 @@ def test_a_label_field_is_found_under_the_name_in_the_file():
     assert seg.LabelScheme("scalar_Classification").read(cloud).tolist() == [4]
 
 
-@pytest.mark.parametrize("names", [("nz", "nx", "ny"), ("normals",)])
-def test_augmented_normals_stay_perpendicular_to_their_surface(names):
-    normal = np.array([2, -1, 2]) / 3
-    xyz = np.random.default_rng(0).normal(size=(100, 3))
-    xyz -= np.outer(xyz @ normal, normal)
-    order = [2, 0, 1] if len(names) == 3 else [0, 1, 2]
-    features = [seg.Feature(name, 0.25, 0.5, width=3 // len(names)) for name in names]
-    feats = np.tile((normal[order] - 0.25) / 0.5, (100, 1)).astype(np.float32)
-    patch = seg.Patch(xyz, feats, np.zeros(100), np.arange(100))
-    for seed in range(4):
-        moved = seg.Augmentation(jitter=0)(patch, 1, features, np.random.default_rng(seed))
-        turned = moved.feats[0, np.argsort(order)] * 0.5 + 0.25
-        assert np.linalg.norm(turned) == pytest.approx(1)
-        np.testing.assert_allclose((moved.xyz - moved.xyz[0]) @ turned, 0, atol=1e-5)
-
-
-def test_fitted_features_are_standardised():
-    scene = seg.Scene(TOWN, 0.5, [seg.Feature("ones"), *FEATURES[:1]], seg.LabelScheme())
-    seg.fit_features([scene])
-    feats = scene.read().feats
-    np.testing.assert_allclose([feats.mean(0), feats.std(0)], [[1, 0], [0, 1]], atol=0.15)
-
-
-def test_batch_holds_voxel_means_and_votes():
-    xyz = np.array([[-0.25, 0, 0], [0.25, 0, 0], [0.75, 0, 0], [0.5, 0, 0]])
-    patch = seg.Patch(xyz, np.array([[1.0], [2], [4], [6]]), np.array([7, 5, 7, -1]), np.arange(4))
-    batch = seg.collate([patch.select(np.zeros(4, bool)), patch], 1.0, [5, 7])
-    assert batch.counts == (0, 2)
-    assert batch.feats.tolist() == [[1], [4]]
-    assert batch.targets.tolist() == [[0, 1], [1, 1]]
-    assert (batch.coords[1] - batch.coords[0]).tolist() == [0, 1, 0, 0]
-
-
-def test_batches_depend_only_on_seed_and_step():
-    scene = scene_of()
-    first, again, other = (
-        seg.CropSampler([scene], range(5), crop_voxels=500, seed=seed) for seed in (1, 1, 2)
-    )
-    first(0)
-    np.testing.assert_array_equal(first(3).feats, again(3).feats)
-    assert not np.array_equal(first(3).coords, other(3).coords)
-    plain = seg.CropSampler([scene], range(5), batch_size=2, crop_voxels=500, augmentation=None)
-    assert plain(0).counts == (500, 500)
-
-
-def test_rotation_keeps_distances_and_the_vertical():
-    patch = scene_of().crop(200, np.random.default_rng(0))
-    rigid = seg.Augmentation(scale=0, jitter=0, thin=0, shift=0)
-    moved = rigid(patch, 0.5, FEATURES, np.random.default_rng(1))
-    before, after = (np.diff(p.xyz, axis=0) for p in (patch, moved))
-    np.testing.assert_allclose(np.linalg.norm(after, axis=1), np.linalg.norm(before, axis=1))
-    np.testing.assert_allclose(after[:, 2], before[:, 2], atol=1e-9)
-    assert not np.allclose(np.abs(after), np.abs(before))
-
-
-def test_class_weights():
-    np.testing.assert_allclose(seg.class_weights([90, 10], "sqrt"), [1, 3])
-    np.testing.assert_allclose(seg.class_weights([90, 10], "inverse"), [1, 9])
-    np.testing.assert_allclose(seg.class_weights([90, 10], "none"), [1, 1])
-
-
-def test_prefetch_works_ahead_and_in_order():
-    started = [threading.Event() for _ in range(5)]
-    results = seg.prefetch(lambda item: started[item].set() or item * 2, range(5))
-    assert next(results) == 0
-    assert started[2].wait(10)
-    assert not started[4].is_set()
-    assert list(results) == [2, 4, 6, 8]
-
-
-def test_scores_by_hand():
-    scores = seg.ConfusionMatrix().update([1, 1, 2], [1, 2, 2]).update([2, 6, -1], [2, 1, 1])
-    assert scores.matrix.tolist() == [[1, 1, 0], [0, 2, 0], [1, 0, 0]]
-    assert scores.iou == {1: 1 / 3, 2: 2 / 3, 6: 0}
-    assert (scores.accuracy, scores.miou) == (3 / 5, 1 / 3)
-    assert seg.ConfusionMatrix().add_summary(scores.summary()).counts == scores.counts
-
-
 def test_voxel_size_follows_the_scale_of_the_data():
     size = seg.choose_voxel_size([TOWN])
     assert 0.4 <= size <= 1
     assert seg.choose_voxel_size([io.PointCloud(TOWN.xyz / 100)]) == pytest.approx(size / 100)
+
+
+def test_info_counts_voxels_and_neighbours(cli, capsys, tmp_path):
+    path = tmp_path / "[bold]row.csv"
+    path.write_text("x,y,z,label\n0.1,0,0,4\n0.2,0,0,4\n1.5,0,0,7\n5,0,0,7\nnan,0,0,1\n")
+    report = cli("info", path, "--voxel-size", 1)
+    assert (report["points"], report["dropped"], report["classes"]) == (4, 1, {"4": 2, "7": 2})
+    assert report["bounds"] == {"min": [0.1, 0, 0], "max": [5, 0, 0]}
+    assert (report["voxels"][0]["voxels"], report["voxels"][0]["edges"]) == (3, 5)
+    assert main(["info", str(path)]) == 0
+    assert "neighbours" in capsys.readouterr().out
+
+
+def test_info_agrees_with_the_figures_of_a_real_tile(shared, cli):
+    counts = cli("info", shared / "data/labelled/test.laz", "--voxel-size", 0.5)["voxels"][0]
+    expected = json.loads((shared / "data/expected.json").read_text())["files"]["labelled/test.laz"]
+    assert {key: counts[key] for key in ("voxels", "edges")} == expected["voxelisation"][0][
+        "float64"
+    ]
+
+
+def test_a_scene_stays_on_disk_and_reads_only_what_is_asked_for(monkeypatch):
+    town, reads, read = seg.generate_scene(0, size=120, density=3), [], os.preadv
+    tracemalloc.start()
+    scene = scene_of(town)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < town.xyz.nbytes / 4
+    monkeypatch.setattr(os, "preadv", lambda *a: reads.append(read(*a)) or reads[-1])
+    scene.read()
+    assert len(reads) == 2, "one for the index, and one for all the columns"
+    scene.read((0, 0), (16, 32))
+    assert len(reads) == 3 and reads[2] < reads[1] / 50
+    scene.crop(200, np.random.default_rng(0))
+    assert sum(reads[3:]) < reads[1] / 8
+
+
+@pytest.mark.parametrize(("step", "sorted_axes"), [(1, 1), (2**30, 2)])
+def test_rows_are_sorted_as_single_numbers_where_they_fit(monkeypatch, step, sorted_axes):
+    rows, unique, seen = np.random.default_rng(0).integers(-3, 3, (300, 3)) * step, np.unique, []
+    monkeypatch.setattr(np, "unique", lambda a, **k: seen.append(a.ndim) or unique(a, **k))
+    distinct, inverse = voxels.unique_rows(rows)
+    assert distinct.tolist() == sorted(map(list, set(map(tuple, rows.tolist()))))
+    np.testing.assert_array_equal(distinct[inverse], rows)
+    assert seen == [sorted_axes]
+
+
+def test_a_large_cloud_is_surveyed_in_one_patch_of_its_own_density(monkeypatch):
+    whole = seg.describe(TOWN, [0.6])
+    monkeypatch.setattr(survey, "_SAMPLE_POINTS", len(TOWN) // 3)
+    patch = seg.describe(TOWN, [0.6])
+    assert (patch["points"], patch["voxel_sample_points"]) == (len(TOWN), len(TOWN) // 3)
+    neighbours = [facts["voxels"][0]["neighbours"] for facts in (whole, patch)]
+    assert neighbours[1] == pytest.approx(neighbours[0], rel=0.15)

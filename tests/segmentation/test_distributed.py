@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import io, segmentation as seg
-from tests.segmentation.settings import quick
+from tests.segmentation.samples import quick
 
 
 def two_free_ports():

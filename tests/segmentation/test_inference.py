@@ -1,8 +1,6 @@
-"""The model folder, tiling, and the commands that run a model."""
+"""Tiling, scores, and the commands that run a model."""
 
 import json
-import shutil
-from pathlib import Path
 
 import laspy
 import mlx.core as mx
@@ -10,10 +8,9 @@ import numpy as np
 import pytest
 from laspy.vlrs.known import WktCoordinateSystemVlr
 
-from mlx_lattice import SparseTensor, io, segmentation as seg
+from mlx_lattice import io, segmentation as seg
 from mlx_lattice.cli import main
 
-FIXTURES = Path(__file__).parents[1] / "fixtures/segmentation"
 PNG = b"\x89PNG"
 
 
@@ -63,16 +60,6 @@ def test_tiled_logits_decide_as_the_whole_cloud_does(size):
     assert (seg.predict(model, io.PointCloud(xyz), tiling=seg.Tiling(1, halo=2)) != whole).any()
 
 
-@pytest.mark.parametrize("size", ["tiny", "small"])
-def test_receptive_field_bounds_the_gradient(size):
-    network = seg.build_network(size, 1, 2).apply(mx.abs).eval()
-    line = np.zeros((320, 4), np.int32)
-    line[:, 1] = np.arange(320)
-    gradient = mx.grad(lambda f: network(SparseTensor(mx.array(line), f)).feats[144:160].sum())
-    reached = np.flatnonzero(np.array(gradient(mx.ones((320, 1)))))
-    assert 10 < max(144 - reached[0], reached[-1] - 159) <= network.receptive_radius
-
-
 def test_tiles_fit_the_memory_and_cover_each_point_once(trained):
     model = seg.load_model(trained)
     scene = model.scene(seg.generate_scene(0, size=200, density=1))
@@ -112,64 +99,6 @@ def test_feet_are_refused_or_converted(trained, towns, cli, refusal, tmp_path):
     assert converted == pytest.approx(cli("evaluate", trained, towns[2])["accuracy"], abs=2e-3)
 
 
-@pytest.mark.parametrize(("bits", "ratio", "loss"), [(8, 0.55, 0.005), (4, 0.35, 0.02)])
-def test_quantised_model_is_smaller_and_scores_alike(
-    trained, towns, cli, tmp_path, bits, ratio, loss
-):
-    report = cli("quantize", trained, "--bits", bits, "--out", tmp_path)
-    assert report["quantized_bytes"] == seg.load_model(tmp_path).nbytes
-    assert report["ratio"] < ratio
-    before, after = (cli("evaluate", model, towns[2])["accuracy"] for model in (trained, tmp_path))
-    assert after > before - loss
-
-
-def test_version_1_folder_still_gives_its_labels():
-    model = seg.load_model(FIXTURES / "model")
-    cloud = io.read_points(FIXTURES / "labelled.npz")
-    np.testing.assert_array_equal(seg.predict(model, cloud), cloud.fields["label"])
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"version": 2}, "version 2"),
-        ({"classes": [1]}, "distinct classes"),
-        ({"features": 3}, "config"),
-    ],
-)
-def test_bad_configuration_is_refused(tmp_path, change, message):
-    config = shutil.copytree(FIXTURES / "model", tmp_path / "model") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(ValueError, match=message):
-        seg.load_model(config.parent)
-
-
-def test_truncated_weights_are_refused(tmp_path):
-    weights = shutil.copytree(FIXTURES / "model", tmp_path / "model") / "weights.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-40])
-    with pytest.raises(ValueError, match=r"weights\.safetensors"):
-        seg.load_model(weights.parent)
-
-
-def test_info_counts_voxels_and_neighbours(cli, capsys, tmp_path):
-    path = tmp_path / "[bold]row.csv"
-    path.write_text("x,y,z,label\n0.1,0,0,4\n0.2,0,0,4\n1.5,0,0,7\n5,0,0,7\nnan,0,0,1\n")
-    report = cli("info", path, "--voxel-size", 1)
-    assert (report["points"], report["dropped"], report["classes"]) == (4, 1, {"4": 2, "7": 2})
-    assert report["bounds"] == {"min": [0.1, 0, 0], "max": [5, 0, 0]}
-    assert (report["voxels"][0]["voxels"], report["voxels"][0]["edges"]) == (3, 5)
-    assert main(["info", str(path)]) == 0
-    assert "neighbours" in capsys.readouterr().out
-
-
-def test_info_agrees_with_the_figures_of_a_real_tile(shared, cli):
-    counts = cli("info", shared / "data/labelled/test.laz", "--voxel-size", 0.5)["voxels"][0]
-    expected = json.loads((shared / "data/expected.json").read_text())["files"]["labelled/test.laz"]
-    assert {key: counts[key] for key in ("voxels", "edges")} == expected["voxelisation"][0][
-        "float64"
-    ]
-
-
 @pytest.mark.parametrize(
     ("factor", "is_reported"), [(1, 0), (3, 0), (256, 1), (1 / 255, 1), (0, 1)]
 )
@@ -201,6 +130,20 @@ def test_a_picture_that_cannot_be_written_is_refused_first(trained, towns, refus
     assert "picture" in refusal("demo", "--out", "png")
 
 
-def test_an_unfinished_run_is_told_from_a_wrong_folder(trained, towns, refusal, tmp_path):
-    shutil.copytree(trained / "checkpoint", tmp_path / "checkpoint")
-    assert "--resume" in refusal("evaluate", tmp_path, towns[2])
+def test_scores_by_hand():
+    scores = seg.ConfusionMatrix().update([1, 1, 2], [1, 2, 2]).update([2, 6, -1], [2, 1, 1])
+    assert scores.matrix.tolist() == [[1, 1, 0], [0, 2, 0], [1, 0, 0]]
+    assert scores.iou == {1: 1 / 3, 2: 2 / 3, 6: 0}
+    assert (scores.accuracy, scores.miou) == (3 / 5, 1 / 3)
+    assert seg.ConfusionMatrix().add_summary(scores.summary()).counts == scores.counts
+
+
+def test_freed_buffers_do_not_pile_up_and_the_callers_limit_returns(trained, cpu_route):
+    limit = mx.set_cache_limit(1 << 32)
+    mx.clear_cache()
+    model = seg.load_model(trained)
+    for seed in range(4):
+        seg.predict(model, seg.generate_scene(0, size=100 + 20 * seed, density=3))
+    kept = mx.get_cache_memory()
+    assert mx.set_cache_limit(limit) == 1 << 32
+    assert kept < 80e6

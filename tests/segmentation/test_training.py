@@ -4,6 +4,8 @@ import json
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +16,8 @@ from mlx.utils import tree_flatten
 
 from mlx_lattice import io, segmentation as seg
 from mlx_lattice.cli import main
-from tests.segmentation.settings import QUICK_FLAGS, quick, weights
+from mlx_lattice.segmentation.data import sources
+from tests.segmentation.samples import QUICK_FLAGS, quick, weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/segmentation"
 
@@ -188,3 +191,18 @@ def test_normals_renumbered_classes_and_a_stray_validation_file(capsys, tmp_path
     assert (model.classes, model.names) == ((0, 2), {2: "ground"})
     assert "b.ply: its 'intensity'" in capsys.readouterr().err
     assert not (out / "curves.png").exists()
+
+
+def test_files_are_read_twice_into_one_scratch_file_and_cropped_ahead(towns, tmp_path, monkeypatch):
+    def threads_calling(owner, name):
+        threads, function = [], getattr(owner, name)
+        spy = lambda *a: threads.append(threading.current_thread()) or function(*a)  # noqa: E731
+        monkeypatch.setattr(owner, name, spy)
+        return threads
+
+    opened = threads_calling(sources, "iter_points")
+    scratch = threads_calling(tempfile, "TemporaryFile")
+    loaders = threads_calling(seg.CropSampler, "__call__")
+    seg.train(towns, tmp_path, quick(crop_voxels=300), plots=False)
+    assert (len(opened), len(scratch), len(loaders)) == (2 * len(towns), 1, 2)
+    assert threading.current_thread() not in loaders
