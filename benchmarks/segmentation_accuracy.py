@@ -1,6 +1,8 @@
-"""Train with the default settings on real LiDAR, and score held-out scans, also when quantised.
+"""Train with the default settings on one scan, and score another, also when quantised.
 
 python -m benchmarks.segmentation_accuracy [--data DIR] [--sets ahn semantickitti] [--seeds 0 1 2]
+
+Without the labelled scans, it runs on generated towns with the AHN tiles' density.
 """
 
 import argparse
@@ -10,7 +12,9 @@ from pathlib import Path
 
 from mlx_lattice import segmentation
 
+DATA = Path(__file__).resolve().parents[2] / "shared/data/labelled"
 SETS = {
+    "towns": (None, None, {"voxel_size": 0.5}),
     "ahn": ("train.laz", "test.laz", {"voxel_size": 0.5}),
     "semantickitti": (
         "semantickitti_000700_points.npy",
@@ -18,17 +22,22 @@ SETS = {
         {"ignore_labels": (0,)},
     ),
 }
+TOWN_DENSITY = 8.9  # 16 points a square metre, seen from above
 AHN_ACCURACY, AHN_MIOU, AHN_SECONDS = 0.96, 0.90, 120
 ACCURACY_LOSS = {8: 0.005, 4: 0.02}
 
 
 def measure(data: Path, name: str, seed: int) -> bool:
     """Print one run's figures, and say whether they meet the targets."""
-    train, test, options = SETS[name]
+    *files, options = SETS[name]
+    train, test = (
+        data / file if file else segmentation.generate_scene(index, density=TOWN_DENSITY)
+        for index, file in enumerate(files)
+    )
     with tempfile.TemporaryDirectory() as folder:
         settings = segmentation.TrainSettings(seed=seed, **options)
-        result = segmentation.train(data / train, folder, settings, plots=False, progress=True)
-    scores = segmentation.evaluate(result.model, data / test)
+        result = segmentation.train(train, folder, settings, plots=False, progress=True)
+    scores = segmentation.evaluate(result.model, test)
     print(
         f"{name}, seed {seed}: voxels of {result.model.voxel_size:g}, {result.steps} steps in "
         f"{result.seconds:.0f} s, accuracy {scores['accuracy']:.4f}, mIoU {scores['miou']:.4f}"
@@ -37,7 +46,7 @@ def measure(data: Path, name: str, seed: int) -> bool:
     met.append(result.seconds <= AHN_SECONDS)
     for bits, allowed in ACCURACY_LOSS.items():
         packed = segmentation.quantize_model(result.model, bits=bits)
-        accuracy = segmentation.evaluate(packed, data / test)["accuracy"]
+        accuracy = segmentation.evaluate(packed, test)["accuracy"]
         share = packed.nbytes / result.model.nbytes
         print(f"  int{bits}: {share:.2f} of the size, accuracy {accuracy:.4f}", flush=True)
         met.append(accuracy >= scores["accuracy"] - allowed)
@@ -46,11 +55,12 @@ def measure(data: Path, name: str, seed: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data/labelled"))
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--data", type=Path, default=DATA, help="the folder of labelled scans")
+    parser.add_argument("--sets", nargs="+", choices=SETS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     args = parser.parse_args()
-    met = [measure(args.data, name, seed) for name in args.sets for seed in args.seeds]
+    sets = args.sets or (["ahn", "semantickitti"] if args.data.is_dir() else ["towns"])
+    met = [measure(args.data, name, seed) for name in sets for seed in args.seeds]
     return int(not all(met))
 
 
