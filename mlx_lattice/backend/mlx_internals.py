@@ -5,6 +5,7 @@ breaks one fails there by name.
 """
 
 import copy
+import ctypes
 import functools
 import importlib
 import io
@@ -277,3 +278,40 @@ def _opaque_node(name: str, array: mx.array, watched: Sequence[tuple[Any, mx.arr
     used = re.findall(r'"leaf(\d+)" ->', drawing.getvalue())
     labels = {watched[int(i)][0]: None for i in used}
     return GraphNode(name, array.shape, array.dtype, labels=labels)
+
+
+class CallableArray(mx.array):
+    """An array that returns itself when called, as an ``__mlx_array__`` attribute must.
+
+    MLX takes any object with that attribute in place of an array. Its operators and unary
+    functions call the attribute, and its binary functions use it as it is.
+    """
+
+    def __call__(self) -> mx.array:
+        return self
+
+
+class HollowArray(mx.array):
+    """A base for objects that are arrays to Python, and that no MLX function can read.
+
+    MLX's operators raise on a type that they do not know, so ``array - x`` reaches ``x.__rsub__``
+    only if ``x`` is of a subclass, which Python asks first. Its ``__init__`` must not call that of
+    ``mx.array``. MLX then finds no numbers, warns, tries ``x.__dlpack__``, and raises.
+    """
+
+    def __init_subclass__(cls) -> None:
+        # MLX's buffer protocol would abort the process, and Python 3.11 cannot override it. So
+        # clear tp_as_buffer of the new class, which follows 18 fields of its PyTypeObject.
+        address = id(cls) + object.__basicsize__ + 18 * ctypes.sizeof(ctypes.c_void_p)
+        ctypes.c_void_p.from_address(address).value = None
+
+    # It is copied, pickled and formatted as a plain object is.
+    __copy__: Any = None
+    __deepcopy__: Any = None
+    __format__ = object.__format__
+
+    def __getstate__(self) -> Any:
+        return vars(self)
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state)

@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from mlx_lattice.backend.mlx_internals import CallableArray
 from mlx_lattice.core import field
 from mlx_lattice.engine.identity import Identity
 from mlx_lattice.engine.layout import Handle, layout_for
@@ -29,8 +30,8 @@ _OLD_FILES = {
     "core": "layout points support",
     "core.relations": "kernel neighbors parts",
     "io": "cloud files predictions",
-    "least_squares": "bal cg damping direct files functions jacobian lie lm losses refusals solve "
-    "tracked",
+    "least_squares": "arrays bal cg damping direct files functions jacobian lie lm losses refusals "
+    "solve tracked",
     "ops": "activations algebra construction norms positions selection",
     "segmentation": "architecture checkpoint data distributed features files inference labels "
     "metrics model plots scene settings step survey synthetic tiles training",
@@ -44,7 +45,6 @@ _OLD_MODULES = {
 _OLD_MODULES |= {
     f"mlx_lattice.least_squares._{old}": f"mlx_lattice.least_squares.{new}"
     for old, new in {
-        "arrays": "arrays",
         "bsr": "bsr",
         "g2o": "problems.g2o",
         "graph": "tracking.graph",
@@ -55,6 +55,7 @@ _OLD_MODULES |= {
     }.items()
 }
 _NOT_EXPORTED = {
+    "CallableArray": CallableArray,
     "Handle": Handle,
     "Located": Located,
     "Registry": SimpleNamespace(_insert=Identity.of_arrays),

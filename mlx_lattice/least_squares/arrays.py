@@ -7,14 +7,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.backend.mlx_internals import HollowArray
+
 Components = Sequence[mx.array]
-
-
-class CallableArray(mx.array):
-    """An array that returns itself when called, for what is a method in PyTorch."""
-
-    def __call__(self) -> mx.array:
-        return self
 
 
 def on_gpu(dtype: mx.Dtype) -> bool:
@@ -37,7 +32,7 @@ def alias(array: mx.array, kind: type[mx.array] = mx.array) -> Any:
 
 def to_mlx(data: Any) -> mx.array:
     """An MLX array of the same dtype, which later assignment to ``data`` does not change."""
-    if isinstance(data, mx.array):
+    if isinstance(data, mx.array) and not isinstance(data, HollowArray):
         return alias(data)
     host = np.asarray(data)
     if host.dtype.kind not in "biuf":

@@ -9,7 +9,8 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice._util.extras import require
-from mlx_lattice.least_squares.arrays import CallableArray, alias, stream_for, take, to_floats
+from mlx_lattice.backend.mlx_internals import CallableArray
+from mlx_lattice.least_squares.arrays import alias, stream_for, take, to_floats
 
 
 class Pattern:

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lattice.least_squares.arrays import Components, cast, stack, stream_for, to_floats, unstack
 from mlx_lattice.least_squares.lie.groups import SE2, SE3, SO3, LieGroup, Tangent
 from mlx_lattice.least_squares.tracking.graph import Leaf, Node
-from mlx_lattice.least_squares.tracking.tracked import Operand, Tracked, enable_reflected_operators
+from mlx_lattice.least_squares.tracking.tracked import Operand, Tracked
 
 
 class Parameter(Operand):
@@ -27,11 +27,11 @@ class Parameter(Operand):
     """
 
     def __new__(cls, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-        enable_reflected_operators()
         if cls is not Parameter:
             return super().__new__(cls)
         group = data._group() if isinstance(data, LieGroup) else None
-        return super().__new__(_CLASS_OF_GROUP[group])
+        kind = _CLASS_OF_GROUP[group]
+        return kind.__new__(kind)
 
     def __init__(self, data: Any, sjac: bool = True, *, trim_SE3_grad: bool = False) -> None:
         self._value = _numbers(data)

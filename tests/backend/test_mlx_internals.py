@@ -203,3 +203,40 @@ def test_evaluated_arrays_are_the_leaves_of_the_graph_and_copies_are_passed_over
 def test_an_exception_names_a_primitive_that_cannot_be_listed_and_a_drawing_its_leaves():
     node = graph_after(lambda x: ~x.astype(mx.int32) + 1)
     assert (node.name, node.inputs, list(node.labels)) == ("BitwiseInvert", (), ["x"])
+
+
+def test_mlx_takes_an_object_whose_mlx_array_attribute_is_a_callable_array():
+    class Wrapper:
+        __mlx_array__ = internals.CallableArray(mx.array([-2.0]))
+
+    x = Wrapper()
+    assert [mx.abs(x).item(), mx.minimum(x, 0).item(), (mx.ones(1) - x).item()] == [2, -2, 3]
+
+
+class Hollow(internals.HollowArray):
+    def __init__(self):
+        pass
+
+    def __rsub__(self, other):
+        return "reflected"
+
+
+def test_a_hollow_array_is_asked_first_and_has_no_buffer():
+    assert mx.ones(1) - Hollow() == "reflected"
+    with pytest.raises(TypeError):
+        memoryview(Hollow())
+    assert memoryview(mx.ones(1)).tolist() == [1]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_no_mlx_function_makes_an_array_of_a_hollow_one():
+    x, ones = Hollow(), mx.ones((2, 2))
+    functions = [f for module in (mx, mx.linalg, mx.fft) for f in vars(module).values()]
+    functions = [f for f in functions if type(f) is type(mx.sin) and "-> array" in f.__doc__]
+    accepted = set()
+    for function in functions:
+        for arguments in [(x,), ([x],), (x, ones), (ones, x), (x, 1), (ones, ones, x)]:
+            with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                if isinstance(function(*arguments), mx.array):
+                    accepted.add(function.__name__)
+    assert len(functions) > 150 and not accepted

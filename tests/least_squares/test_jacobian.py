@@ -259,13 +259,26 @@ def test_a_constant_on_the_left(wrap, sign, slope):
     np.testing.assert_array_equal(jacobian(residual, [table])[0].to_dense(), slope * np.eye(4))
 
 
-def test_in_place_arithmetic_and_plain_arrays_behave_as_before():
-    table, total = Parameter(np.ones((2, 1), np.float32)), mx.ones((2, 1))
-    same = total
-    total += 1
-    assert total is same and same.tolist() == [[2], [2]]
+@pytest.mark.parametrize("sign", [operator.sub, operator.isub])
+def test_an_untracked_logarithm_on_the_left(sign):
+    poses = Parameter(SE3.identity(2))
+    (J,) = jacobian(sign(SE3.identity(2).Log(), poses.Log()), [poses])
+    np.testing.assert_array_equal(J.to_dense(), -np.eye(12))
+
+
+def test_in_place_arithmetic_makes_a_new_tracked_value():
+    table = total = Parameter(np.ones((2, 1), np.float32))
+    total *= 3
     total -= table
-    np.testing.assert_array_equal(jacobian(total, [table])[0].to_dense(), -np.eye(2))
+    total += 1
+    assert (table.tolist(), total.tolist()) == ([[1], [1]], [[3], [3]])
+    np.testing.assert_array_equal(jacobian(total, [table])[0].to_dense(), 2 * np.eye(2))
+
+
+def test_a_tracked_value_can_be_shown_and_looked_up():
+    table, other = Parameter(np.ones((2, 3), np.float32)), Parameter(np.ones(2))
+    assert f"{table}" == repr(table) and table and (table.size, table.nbytes) == (6, 24)
+    assert [other, table].index(table) == 1 and copy.copy(table).tolist() == table.tolist()
 
 
 def test_empty_groups_and_unused_parameters_have_no_blocks():
@@ -340,17 +353,12 @@ def test_a_function_may_assign_to_its_arguments():
     assert (table.tolist(), gain.tolist(), pose.tolist()) == (start.tolist(), [1] * 3, [1] * 3)
 
 
-def test_mlx_is_left_alone_until_the_first_parameter():
+def test_mlx_is_left_alone():
     program = """
 import mlx.core as mx
-original = mx.array.__sub__
-from mlx_lattice.least_squares import SE2, Parameter, Tracked
+original = dict(vars(mx.array))
+from mlx_lattice.least_squares import Parameter, Tracked
 x = mx.ones((1, 3))
-assert (x - SE2(2 * x)).tolist() == [[-1, -1, -1]] and mx.array.__sub__ is original
-assert isinstance(x - Parameter(x), Tracked) and isinstance(x - Parameter(x), Tracked)
-assert mx.array.__sub__.__wrapped__ is original
-same = x
-x -= 3
-assert x is same and (x - 1).tolist() == [[-3, -3, -3]]
+assert isinstance(x - Parameter(x), Tracked) and vars(mx.array) == original
 """
     subprocess.run([sys.executable, "-c", program], check=True)

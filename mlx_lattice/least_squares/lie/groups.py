@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import CallableArray
 from mlx_lattice.least_squares.arrays import (
-    CallableArray,
     Components,
     alias,
     stack,
@@ -16,7 +16,13 @@ from mlx_lattice.least_squares.arrays import (
     unstack,
 )
 from mlx_lattice.least_squares.lie import formulas
-from mlx_lattice.least_squares.tracking.tracked import Operand, Tracked, combine, is_tracked
+from mlx_lattice.least_squares.tracking.tracked import (
+    Operand,
+    Tracked,
+    combine,
+    is_tracked,
+    refusal,
+)
 
 _Formula = Callable[..., Components]
 
@@ -28,6 +34,10 @@ def _vectors(data: Any, width: int, owner: str, layout: str) -> Any:
             f"{owner} needs {width} numbers on the last axis, {layout}; got shape {stored.shape}."
         )
     return stored
+
+
+def _deferring(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other: NotImplemented if is_tracked(other) else method(x, other)
 
 
 class Tangent(mx.array):
@@ -55,6 +65,11 @@ class Tangent(mx.array):
 
     def _lie_type(self) -> Any:
         return type(self)
+
+    # Python asks a tracked operand first only if the other one is exactly an mx.array.
+    __add__, __iadd__ = _deferring(mx.array.__add__), _deferring(mx.array.__iadd__)
+    __sub__, __isub__ = _deferring(mx.array.__sub__), _deferring(mx.array.__isub__)
+    __mul__, __imul__ = _deferring(mx.array.__mul__), _deferring(mx.array.__imul__)
 
 
 class LieGroup(Operand):
@@ -154,9 +169,9 @@ class LieGroup(Operand):
 
     @property
     def __mlx_array__(self) -> Any:
-        stored = self.tensor()
-        # MLX's unary functions call this attribute, and its binary functions take it as it is.
-        return stored.__mlx_array__ if isinstance(stored, Tracked) else alias(stored, CallableArray)
+        if is_tracked(self):
+            return refusal("An MLX function, or array + group in place of array + group.tensor(),")
+        return alias(self._stored, CallableArray)
 
     # A chain of untracked operations hands on components, and stacks them only when asked.
     @cached_property

@@ -1,16 +1,17 @@
 """Values that remember how they were computed from parameters."""
 
-import functools
+import inspect
 import operator
-import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.backend.mlx_internals import HollowArray
 from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_mlx, widest
-from mlx_lattice.least_squares.errors import running_operation, unsupported
+from mlx_lattice.least_squares.errors import unsupported
 from mlx_lattice.least_squares.tracking import graph
 
 _UFUNCS = {"add": "+", "subtract": "-", "multiply": "*"}
@@ -27,7 +28,7 @@ _NUMPY_READERS = {
 }
 
 
-def _refuse(operation: str) -> Callable[..., NoReturn]:
+def refusal(operation: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise unsupported(operation)
 
@@ -43,11 +44,12 @@ def _untracked_only(operation: str, function: Callable[..., Any]) -> Callable[..
     return method
 
 
-class Operand:
-    """What tracked values and Lie groups share: array properties and ``+``, ``-``, ``*``.
+def _operator_pair(sign: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return lambda x, y: _arithmetic(sign, x, y), lambda x, y: _arithmetic(sign, y, x)
 
-    Neither is an ``mx.array``, or any MLX function would accept it and drop its derivative.
-    """
+
+class Operand:
+    """What tracked values and Lie groups share: array properties and ``+``, ``-``, ``*``."""
 
     def tensor(self) -> Any:
         """The stored numbers without a Lie type, still tracked if this value is."""
@@ -84,13 +86,16 @@ class Operand:
     def __getitem__(self, key: Any) -> Any:
         raise NotImplementedError
 
+    def __bool__(self) -> bool:
+        return len(self) > 0
+
     def __len__(self) -> int:
         return len(self.detach())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__.lstrip('_')}({self.numpy()!r})"
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
@@ -101,29 +106,11 @@ class Operand:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _call_numpy(function, function.__name__, args, kwargs)
 
-    def __add__(self, other: Any) -> Any:
-        return _arithmetic("+", self, other)
-
-    def __radd__(self, other: Any) -> Any:
-        return _arithmetic("+", other, self)
-
-    def __sub__(self, other: Any) -> Any:
-        return _arithmetic("-", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return _arithmetic("-", other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return _arithmetic("*", self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return _arithmetic("*", other, self)
-
     def __neg__(self) -> Any:
         return _arithmetic("*", self, -1)
 
     def __eq__(self, other: object) -> Any:
-        if isinstance(other, int | float | mx.array | np.ndarray):
+        if isinstance(other, int | float | mx.array | np.ndarray) and not is_tracked(other):
             return _untracked_only("Comparison (==)", operator.eq)(self, other)
         return self is other
 
@@ -132,6 +119,9 @@ class Operand:
         return not equal if isinstance(equal, bool) else ~equal
 
     __hash__ = object.__hash__
+    __add__, __radd__ = _operator_pair("+")
+    __sub__, __rsub__ = _operator_pair("-")
+    __mul__, __rmul__ = _operator_pair("*")
     __truediv__ = _untracked_only("Division (/, truediv)", operator.truediv)
     __pow__ = _untracked_only("Power (**, pow)", operator.pow)
     __abs__ = _untracked_only("abs()", abs)
@@ -139,10 +129,10 @@ class Operand:
     __le__ = _untracked_only("Comparison (<=)", operator.le)
     __gt__ = _untracked_only("Comparison (>)", operator.gt)
     __ge__ = _untracked_only("Comparison (>=)", operator.ge)
-    __setitem__ = _refuse("Item assignment (setitem)")
+    __setitem__ = refusal("Item assignment (setitem)")
 
 
-class Tracked(Operand):
+class Tracked(Operand, HollowArray):
     """An array computed from parameters, which `jacobian` can differentiate.
 
     It supports indexing by an integer array, ``+``, ``-``, ``*``, `cat`, `psjac` functions and
@@ -151,7 +141,6 @@ class Tracked(Operand):
 
     # The class, such as se3, that names the group whose tangent vectors these are.
     _algebra: Any = None
-    _asked_by_mlx = False
 
     def __init__(self, node: graph.Node, algebra: Any = None) -> None:
         self._recorded = node
@@ -177,36 +166,42 @@ class Tracked(Operand):
     def __getitem__(self, key: Any) -> "Tracked":
         return Tracked(graph.index(self._node, _row_indices(key)), self._algebra)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(mx.array, name):
-            raise AttributeError(f"A tracked value has no attribute {name!r}.")
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _ARRAY_MEMBERS:
+            return super().__getattribute__(name)
         if name in ("size", "itemsize", "nbytes"):
             return getattr(self.detach(), name)
         if isinstance(getattr(mx.array, name), property):
             raise unsupported(f".{name}")
-        return _refuse(f".{name}()")
+        return refusal(f".{name}()")
 
-    @property
-    def __mlx_array__(self) -> Callable[[], NoReturn]:
-        caller = sys._getframe(1)
-        while caller.f_code.co_name == "__mlx_array__" and caller.f_back is not None:
-            caller = caller.f_back
-        operation = running_operation(caller)
-        # MLX's operators call this attribute. Its binary functions look for it, fetch it and never
-        # call it, so the fetch must raise. Out of step, MLX still refuses, only without the name.
-        if operation.endswith("()"):
-            self._asked_by_mlx = not self._asked_by_mlx
-            if not self._asked_by_mlx:
-                raise unsupported(operation)
-        return _refuse(operation)
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        error = unsupported("This MLX function or in-place operator")
+        # MLX discards this error and raises one that does not name the fix.
+        warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+        raise error
 
-    __iter__ = _refuse("Iteration")
-    __rtruediv__ = _refuse("Division (/, truediv)")
-    __rpow__ = _refuse("Power (**, pow)")
-    __matmul__ = __rmatmul__ = _refuse("Matrix multiplication (@, matmul)")
+    __iadd__, __isub__, __imul__ = Operand.__add__, Operand.__sub__, Operand.__mul__
+    __iter__ = refusal("Iteration")
+    __rtruediv__ = refusal("Division (/, truediv)")
+    __rpow__ = refusal("Power (**, pow)")
+    __matmul__ = __rmatmul__ = refusal("Matrix multiplication (@, matmul)")
+
+
+# What only mx.array provides would look for numbers that a tracked value does not give it.
+_ARRAY_MEMBERS = {
+    name
+    for name, member in vars(mx.array).items()
+    if inspect.getattr_static(Tracked, name) is member and name != "__new__"
+}
+# Python looks operators up on the class, past __getattribute__.
+for _name in _ARRAY_MEMBERS:
+    if _name.startswith("__"):
+        setattr(Tracked, _name, refusal(_name))
 
 
 def is_tracked(value: Any) -> bool:
+    """Whether ``value`` was computed from a parameter, whatever its Lie type."""
     return isinstance(value, Operand) and isinstance(value.tensor(), Tracked)
 
 
@@ -228,7 +223,9 @@ def combine(function: Callable[..., mx.array], name: str, *operands: Any) -> Any
         with stream_for(*(x.dtype for x in values if isinstance(x, mx.array))):
             return function(*values)
     dtype = widest(*(node.value.dtype for node in nodes))
-    values = [constant_like(x, dtype) if isinstance(x, mx.array) else x for x in values]
+    values = [
+        x if isinstance(x, int | float | Tracked) else constant_like(x, dtype) for x in values
+    ]
 
     def of_tracked(*arrays: mx.array) -> mx.array:
         given = iter(arrays)
@@ -266,23 +263,3 @@ def _call_numpy(function: Callable[..., Any], name: str, args: Any, kwargs: Any)
         return value.numpy() if isinstance(value, Operand) else value
 
     return function(*read(args), **{key: read(value) for key, value in kwargs.items()})
-
-
-@functools.cache
-def enable_reflected_operators() -> None:
-    """Make ``array - tracked`` reach ``tracked.__rsub__``. This waits for the first parameter.
-
-    MLX's operators raise on a type that they do not know, where Python's protocol is to return
-    ``NotImplemented``. The only other way in is to subclass ``mx.array``, and then every MLX
-    function would take a tracked value and drop its derivative.
-    """
-    for name in ("__add__", "__sub__", "__mul__", "__iadd__", "__isub__", "__imul__"):
-        setattr(mx.array, name, _deferring(getattr(mx.array, name)))
-
-
-def _deferring(original: Callable[[mx.array, Any], Any]) -> Callable[[mx.array, Any], Any]:
-    @functools.wraps(original)
-    def method(array: mx.array, other: Any) -> Any:
-        return NotImplemented if isinstance(other, Operand) else original(array, other)
-
-    return method

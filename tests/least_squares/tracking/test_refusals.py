@@ -1,5 +1,8 @@
 """What cannot be traced is an error that names it."""
 
+import operator
+import warnings
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -8,19 +11,12 @@ from mlx_lattice.least_squares import LM, SE2, SE3, Parameter, cat, jacobian, ps
 
 ONES = mx.ones((3, 7))
 UNSUPPORTED = [
-    ("sin", lambda x: mx.sin(x)),
-    ("sqrt", mx.sqrt),
-    ("maximum", lambda x: mx.maximum(x, 0)),
-    ("add", lambda x: mx.add(ONES, x)),
-    ("where", lambda x: mx.where(ONES > 0, x, 0)),
-    ("array", lambda x: mx.array(x)),
-    ("sum", lambda x: mx.sum(x)),
-    ("concatenate", lambda x: mx.concatenate([x, x])),
     ("reshape", lambda x: x.reshape(-1)),
     ("mean", lambda x: x.mean(axis=0)),
     (r"\.T", lambda x: x.T),
     ("/", lambda x: x / 2),
-    ("/", lambda x: ONES / x),
+    ("/|MLX function", lambda x: ONES / x),
+    ("__mod__", lambda x: x.tensor() % 2),
     (r"\*\*", lambda x: x**2),
     ("matmul", lambda x: ONES.T @ x),
     ("abs", abs),
@@ -48,6 +44,39 @@ def test_other_operations_are_named(kind, name, operation):
     tracked = Parameter(kind(ONES))[[0, 1, 2]]
     with pytest.raises((ValueError, TypeError), match=name):
         operation(tracked)
+
+
+MLX_FUNCTIONS = {
+    "unary": mx.sin,
+    "first": lambda x: mx.maximum(x, 0),
+    "second": lambda x: mx.add(ONES, x),
+    "third": lambda x: mx.where(ONES > 0, 0, x),
+    "in place": lambda x: operator.isub(mx.ones((3, 7)), x),
+    "assignment": lambda x: operator.setitem(mx.ones((3, 7)), slice(None), x),
+    "constructor": mx.array,
+    "nested": lambda x: mx.array([x]),
+    "reduction": mx.sum,
+    "list": lambda x: mx.concatenate([x, x]),
+    "compiled": mx.compile(lambda x: 2 * x),
+    "closure": lambda x: psjac(lambda y: y * mx.sin(x))(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", [mx.array, SE3])
+@pytest.mark.parametrize("name", MLX_FUNCTIONS)
+def test_an_mlx_function_never_makes_a_constant_of_a_tracked_value(kind, name):
+    function, table = MLX_FUNCTIONS[name], Parameter(kind(ONES))
+    function(ONES)
+    for tracked in (table, table[[0, 1, 2]]):
+        with pytest.raises((ValueError, TypeError, RuntimeError)):
+            function(tracked)
+
+
+def test_an_error_of_mlx_comes_with_the_fix_and_the_line():
+    with warnings.catch_warnings(record=True, action="always") as seen, pytest.raises(RuntimeError):
+        mx.sin(Parameter(ONES))
+    assert {each.filename for each in seen if "into a @psjac" in str(each.message)} == {__file__}
 
 
 MIXERS = {
@@ -125,6 +154,7 @@ MISTAKES = [
     (r"\(2, 3\) and \(3, 7\)", lambda: cat([TABLE, ONES])),
     ("SE2 and SE3", lambda: cat([SE2(TABLE), SE3(ONES)])),
     ("compose SE2 with SE3", lambda: SE2(TABLE) @ SE3(ONES)),
+    (r"group\.tensor\(\)", lambda: mx.ones(3) - SE2(TABLE)),
     ("7 numbers", lambda: SE3(TABLE)),
     ("6 numbers", lambda: SE3.Exp(ONES)),
     ("2 numbers", lambda: SE2(TABLE).Act(TABLE)),
