@@ -2,7 +2,8 @@
 
 Run ``python -m benchmarks.least_squares``, after ``pip install gtsam pyceres`` for the peers. The
 targets: at most twice the peer's time to the same cost, and, with ``--memory``, at most 1.5 times
-the memory per factor on ten copies of a problem. Reading the file is not timed.
+the memory per factor on ten copies of a problem. Reading the file is not timed. It takes
+BAL or g2o files, and generates three problems if it is given none and finds none.
 
 pyceres can evaluate the residuals only in Python, which flatters us. For a fair figure, build
 ``ceres_bal.cpp`` and pass it as ``--ceres``.
@@ -23,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice.least_squares import read_problem
+from mlx_lattice.least_squares import SE2, SE3, read_problem
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "optim"
 FILES = [DATA / "intel.g2o", DATA / "parking-garage.g2o", DATA / "problem-49-7776-pre.txt.bz2"]
@@ -49,6 +50,47 @@ def write_bal(path: Path, seen: np.ndarray, cameras: np.ndarray, points: np.ndar
         print(len(cameras), len(points), len(seen), file=stream)
         for table in (seen, cameras, points):
             np.savetxt(stream, table, "%.17g")
+
+
+def write_pose_graph(path: Path, group: Any, poses: int, edges: int) -> None:
+    """Laps of a circle, in which some poses also measure one from an earlier lap."""
+    rng, lap, noise = np.random.default_rng(0), 100, 0.01
+    kind, freedom = ("SE2", 3) if group is SE2 else ("SE3:QUAT", 6)
+    motion = np.r_[1, np.zeros(freedom - 2), 2 * np.pi / lap]
+    truth = group.Exp(np.arange(poses)[:, None] * motion)
+    later = rng.integers(lap + 2, poses, edges - poses + 1)
+    starts = np.r_[: poses - 1, later - lap + rng.integers(-2, 3, len(later))]
+    ends = np.r_[1:poses, later]
+    errors = group.Exp(rng.normal(scale=noise, size=(edges, freedom)))
+    measured = truth[starts].Inv() @ truth[ends] @ errors
+    guess = truth @ group.Exp(rng.normal(scale=0.2, size=(poses, freedom)))
+    information = np.eye(freedom)[np.triu_indices(freedom)] / noise**2
+    with path.open("w") as stream:
+        for vertex, pose in enumerate(guess.tolist()):
+            print(f"VERTEX_{kind}", vertex, *pose, file=stream)
+        for start, end, pose in zip(starts, ends, measured.tolist(), strict=True):
+            print(f"EDGE_{kind}", start, end, *pose, *information, file=stream)
+
+
+def write_bundle_adjustment(path: Path, cameras: int, points: int, views: int) -> None:
+    """Cameras that look at a cloud from all sides, with each point in ``views`` of them."""
+    rng = np.random.default_rng(0)
+    lenses = np.tile([0, 0, -5, 500, -0.05, 0], (cameras, 1))
+    rig, cloud = np.c_[rng.normal(size=(cameras, 3)), lenses], rng.uniform(-1, 1, (points, 3))
+    camera = rng.random((points, cameras)).argsort()[:, :views].ravel()
+    point = np.repeat(np.arange(points), views)
+    pixels = project(np.c_[rig[camera], cloud[point]].T).T + rng.normal(size=(len(point), 2))
+    rig[:, :6] += rng.normal(scale=0.02, size=(cameras, 6))
+    write_bal(path, np.c_[camera, point, pixels], rig, rng.normal(cloud, 0.05))
+
+
+def generate(folder: Path) -> list[Path]:
+    """Three problems of about the sizes of `FILES`."""
+    paths = [folder / f"generated-{name}" for name in ("2d.g2o", "3d.g2o", "bal.txt")]
+    write_pose_graph(paths[0], SE2, poses=1728, edges=2512)
+    write_pose_graph(paths[1], SE3, poses=1661, edges=6275)
+    write_bundle_adjustment(paths[2], cameras=49, points=7776, views=4)
+    return paths
 
 
 def write_copies(source: Path, target: Path, copies: int) -> None:
@@ -211,14 +253,17 @@ def compare_memory(path: Path, folder: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=FILES)
+    parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="measure memory in place of time")
     parser.add_argument("--ceres", type=Path, metavar="PROGRAM", help="ceres_bal.cpp, compiled")
     args = parser.parse_args()
     met = []
     with tempfile.TemporaryDirectory() as folder:
-        for path in args.files:
+        files = args.files or FILES
+        if not args.files and not DATA.is_dir():
+            files = in_new_process(generate, Path(folder))
+        for path in files:
             if args.memory:
                 met.append(compare_memory(path, Path(folder)))
             elif path.suffix == ".g2o":

@@ -117,11 +117,19 @@ class BSR:
             return from_blocks(pattern.cols, pattern.rows, values, pattern.grid[::-1])
 
     def matvec(self, vector: Any) -> mx.array:
-        """``J @ vector``, for a vector or a matrix with one vector a column."""
+        """Compute ``J @ vector``.
+
+        Args:
+            vector: Shape ``(J.shape[1],)``, or ``(J.shape[1], k)`` for ``k`` vectors.
+        """
         return self._product(vector, transpose=False)
 
     def rmatvec(self, vector: Any) -> mx.array:
-        """``J.T @ vector``, without forming the transpose."""
+        """Compute ``J.T @ vector`` without forming the transpose.
+
+        Args:
+            vector: Shape ``(J.shape[0],)``, or ``(J.shape[0], k)`` for ``k`` vectors.
+        """
         return self._product(vector, transpose=True)
 
     def __matmul__(self, vector: Any) -> mx.array:

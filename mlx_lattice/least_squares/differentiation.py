@@ -69,6 +69,7 @@ def jacobian(residual: Any, parameters: Sequence[Parameter]) -> list[BSR]:
 
 
 def root_of(residual: Any) -> Node:
+    """The record of a residual, which must be tracked."""
     if not is_tracked(residual):
         raise TracingError(
             f"The residual is a plain {type(residual).__name__}, not a tracked value. Compute it "

@@ -23,6 +23,7 @@ class FactorError(ValueError):
 
 
 def unsupported(operation: str) -> TracingError:
+    """The error for an operation that only a `psjac` function can differentiate."""
     return TracingError(
         f"{operation} is not supported on a tracked value outside @psjac. Move it into a @psjac "
         "function, or call .detach() to get the numbers without their derivative."
@@ -30,6 +31,7 @@ def unsupported(operation: str) -> TracingError:
 
 
 def mixes_factors(name: str, evidence: str) -> TracingError:
+    """The error for a function in which one factor's row reaches another's."""
     return TracingError(
         f"{name} mixes factors: {evidence}. Row i of its result may depend only on row i of each "
         "tracked argument: work on trailing dimensions, and choose rows by indexing outside it."

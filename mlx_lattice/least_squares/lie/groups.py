@@ -73,12 +73,9 @@ class Tangent(mx.array):
 
 
 class LieGroup(Operand):
-    """A batch of group elements, stored along the last axis.
+    """A batch of group elements, stored along the last axis. float64 stays float64.
 
     Operations broadcast over the leading axes and are recorded when an operand is tracked.
-
-    Args:
-        data: MLX array, NumPy array, nested list or tracked value. float64 stays float64.
     """
 
     _width: ClassVar[int]
@@ -100,13 +97,22 @@ class LieGroup(Operand):
 
     @classmethod
     def identity(cls, *shape: int, dtype: mx.Dtype = mx.float32) -> Self:
-        """A batch of identity elements."""
+        """A batch of identity elements.
+
+        Args:
+            *shape: The leading axes, such as ``N`` for a table of poses.
+            dtype: ``mx.float32`` or ``mx.float64``.
+        """
         with stream_for(dtype):
             return cls.Exp(mx.zeros((*shape, cls._tangent_width), dtype))
 
     @classmethod
     def Exp(cls, tangent: Any) -> Self:
-        """The exponential map. Tangent vectors hold translation first, then rotation."""
+        """The exponential map, from tangent vectors to group elements.
+
+        Args:
+            tangent: Shape ``(..., 6)`` for `SE3`, else ``(..., 3)``, with translation first.
+        """
         group = cls._group()
         return group._element(group._exp, "Exp", cls._tangents(tangent))
 
@@ -121,7 +127,11 @@ class LieGroup(Operand):
         return group._element(group._inverse, "Inv", self)
 
     def Act(self, points: Any) -> Any:
-        """Rotate and translate points."""
+        """Rotate and translate points, giving ``R p + t``.
+
+        Args:
+            points: Shape ``(..., 3)``, or ``(..., 2)`` for `SE2`. Leading axes broadcast.
+        """
         group = self._group()
         points = _vectors(points, self._point_width, f"{group.__name__}.Act", "one point each")
         return _evaluate(group._act, "Act", self, points)
@@ -173,7 +183,7 @@ class LieGroup(Operand):
             return refusal("An MLX function, or array + group in place of array + group.tensor(),")
         return alias(self._stored, CallableArray)
 
-    # A chain of untracked operations hands on components, and stacks them only when asked.
+    # A chain of untracked operations hands on components, so MLX evaluates only the last stack.
     @cached_property
     def _components(self) -> Components:
         return unstack(self._stored)
@@ -220,19 +230,35 @@ def _evaluate(formula: _Formula, name: str, *operands: Any) -> Any:
 
 
 class so3(Tangent):
-    """Rotation vectors, axis times angle, with ``Exp`` to `SO3`."""
+    """Rotation vectors, axis times angle, with ``Exp`` to `SO3`.
+
+    Args:
+        data: Array, nested list or tracked value of shape ``(..., 3)``.
+    """
 
 
 class se3(Tangent):
-    """Twists ``[v, ω]``, with ``Exp`` to `SE3`."""
+    """Twists ``[v, ω]``, with ``Exp`` to `SE3`.
+
+    Args:
+        data: Array, nested list or tracked value of shape ``(..., 6)``.
+    """
 
 
 class se2(Tangent):
-    """Planar twists ``[vx, vy, θ]``, with ``Exp`` to `SE2`."""
+    """Planar twists ``[vx, vy, θ]``, with ``Exp`` to `SE2`.
+
+    Args:
+        data: Array, nested list or tracked value of shape ``(..., 3)``.
+    """
 
 
 class SO3(LieGroup):
-    """3-D rotations, stored as unit quaternions ``[qx, qy, qz, qw]``."""
+    """3-D rotations, stored as unit quaternions ``[qx, qy, qz, qw]``.
+
+    Args:
+        data: Array, nested list or tracked value of shape ``(..., 4)``.
+    """
 
     _width, _tangent_width, _point_width = 4, 3, 3
     _layout, _quaternion, _algebra = "[qx, qy, qz, qw]", slice(0, 4), so3
@@ -242,7 +268,11 @@ class SO3(LieGroup):
 
 
 class SE3(LieGroup):
-    """3-D rigid motions, stored as ``[tx, ty, tz, qx, qy, qz, qw]`` with a unit quaternion."""
+    """3-D rigid motions, stored as ``[tx, ty, tz, qx, qy, qz, qw]`` with a unit quaternion.
+
+    Args:
+        data: Array, nested list or tracked value of shape ``(..., 7)``.
+    """
 
     _width, _tangent_width, _point_width = 7, 6, 3
     _layout, _quaternion, _algebra = "[tx, ty, tz, qx, qy, qz, qw]", slice(3, 7), se3
@@ -252,7 +282,11 @@ class SE3(LieGroup):
 
 
 class SE2(LieGroup):
-    """Planar rigid motions, stored as ``[x, y, θ]``."""
+    """Planar rigid motions, stored as ``[x, y, θ]``.
+
+    Args:
+        data: Array, nested list or tracked value of shape ``(..., 3)``.
+    """
 
     _width, _tangent_width, _point_width = 3, 3, 2
     _layout, _quaternion, _algebra = "[x, y, θ]", None, se2

@@ -35,11 +35,14 @@ def _reprojection_error(camera: mx.array, point: mx.array, pixel: mx.array) -> m
 
 
 class BundleAdjustment(Problem):
-    """The cameras and points of a BAL file, all free.
+    """The cameras and points of a BAL file, all free, as `read_problem` returns them.
+
+    Calling it gives the reprojection errors, of shape ``(observations, 2)``.
 
     Attributes:
-        cameras: A `Parameter` of rows ``[t, q, f, k1, k2]``; the pose maps world to camera.
-        points: A `Parameter` of 3-D points.
+        cameras: A `Parameter` of shape ``(cameras, 10)``. A row is an `SE3` pose that maps the
+            world to the camera, then the focal length and two radial terms.
+        points: A `Parameter` of shape ``(points, 3)``.
     """
 
     format = "bal"

@@ -20,6 +20,9 @@ def read_problem(path: PathLike, dtype: mx.Dtype = mx.float64) -> BundleAdjustme
         dtype: ``mx.float64``, which runs on the CPU, or ``mx.float32``, which runs on MLX's default
             device.
 
+    Returns:
+        The problem, at the values in the file. Its ``solve`` method minimises it in place.
+
     Raises:
         ValueError: The file is malformed; the message gives the line.
     """

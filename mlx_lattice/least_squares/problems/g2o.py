@@ -43,7 +43,10 @@ def _edge_error(dialect: _Dialect, a: mx.array, b: mx.array, undo: mx.array) -> 
 
 
 class PoseGraph(Problem):
-    """The poses of a g2o file. Those in ``FIX`` records are held; without any, the lowest id is.
+    """The poses of a g2o file, as `read_problem` returns them.
+
+    Calling it gives the errors of the edges, of shape ``(edges, 3)`` in 2-D and ``(edges, 6)`` in
+    3-D. The poses in ``FIX`` records are held; without any, the one with the lowest id is.
 
     Attributes:
         ids: The id of each vertex, in the file's order.

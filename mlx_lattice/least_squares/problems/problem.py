@@ -56,11 +56,20 @@ class Problem(ABC):
             raise FileError(self._path, self._factor_lines[first], fault) from None
 
     def save(self, path: PathLike) -> None:
-        """Write the problem at its current values, compressed if the name ends in .bz2 or .gz."""
+        """Write the problem at its current values, in the format that it was read from.
+
+        Args:
+            path: The file, which is compressed if its name ends in ``.bz2`` or ``.gz``.
+        """
         write_lines(Path(path), self._lines())
 
     def plot(self, path: PathLike, summary: Summary) -> None:
-        """Draw the problem as read and as it is now, and the costs. Needs the ``plot`` extra."""
+        """Draw the problem as read and as it is now, and the costs. Needs the ``plot`` extra.
+
+        Args:
+            path: The picture, whose suffix gives its format.
+            summary: What `solve` returned.
+        """
         figure = require("matplotlib.figure", extra="plot").Figure((13, 4.4), layout="constrained")
         before, after, history = figure.subplots(1, 3)
         stages = (

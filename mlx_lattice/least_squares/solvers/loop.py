@@ -72,6 +72,9 @@ def solve(
         target_cost: Stop when the cost is at most this.
         progress: Show the steps and the cost on stderr.
         **options: Arguments of `LM`, such as ``weight``, ``kernel`` and ``solver``.
+
+    Returns:
+        The costs along the way and the reason for stopping.
     """
     if max_steps < 0 or not 0 <= tolerance < 1:
         raise ValueError(

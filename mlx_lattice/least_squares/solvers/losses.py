@@ -12,11 +12,7 @@ from mlx_lattice.least_squares.arrays import to_host
 
 @dataclass(frozen=True)
 class Loss(ABC):
-    """A function ``ρ`` of a factor's ``s = rᵀ Ω r``. The cost becomes ``½ Σ ρ(s)``.
-
-    Args:
-        delta: The norm of a weighted residual beyond which the factor counts as an outlier.
-    """
+    """A function ``ρ`` of a factor's ``s = rᵀ Ω r``. The cost becomes ``½ Σ ρ(s)``."""
 
     delta: float = 1.0
 
@@ -26,7 +22,7 @@ class Loss(ABC):
 
     @abstractmethod
     def __call__(self, squares: Any) -> np.ndarray:
-        """``ρ(s)``."""
+        """``ρ(s)`` for an array with one ``s`` for each factor."""
 
     @abstractmethod
     def slope(self, squares: Any) -> np.ndarray:
@@ -34,7 +30,13 @@ class Loss(ABC):
 
 
 class Huber(Loss):
-    """``ρ(s) = s`` up to ``δ²``, then ``2δ√s − δ²``."""
+    """Huber's loss, which grows only linearly with an outlier's residual.
+
+    Of a factor's ``s = rᵀ Ω r`` it makes ``ρ(s) = s`` up to ``δ²``, and ``2δ√s − δ²`` beyond.
+
+    Args:
+        delta: ``δ``, the norm of a weighted residual at which the loss sets in.
+    """
 
     def __call__(self, squares: Any) -> np.ndarray:
         norms = np.sqrt(to_host(squares))
@@ -46,7 +48,13 @@ class Huber(Loss):
 
 
 class Cauchy(Loss):
-    """``ρ(s) = δ² log(1 + s / δ²)``."""
+    """Cauchy's loss, under which a distant outlier has almost no pull.
+
+    Of a factor's ``s = rᵀ Ω r`` it makes ``ρ(s) = δ² log(1 + s / δ²)``.
+
+    Args:
+        delta: ``δ``, the norm of a weighted residual at which the loss sets in.
+    """
 
     def __call__(self, squares: Any) -> np.ndarray:
         return self.delta**2 * np.log1p(to_host(squares) / self.delta**2)

@@ -41,6 +41,8 @@ class Group(NamedTuple):
 
 
 class Evaluation(NamedTuple):
+    """A model's residuals, their cost, and the parameters that they use."""
+
     groups: list[Group]
     cost: float
     parameters: list[Parameter]
@@ -100,6 +102,7 @@ def _for_each(value: Any, count: int, name: str) -> Sequence[Any]:
 
 
 def require_finite(evaluation: Evaluation) -> None:
+    """Raise an error that names the factors if the cost is infinite or NaN."""
     if math.isfinite(evaluation.cost):
         return
     # If no square is infinite, their sum or a loss overflowed: then blame the largest.

@@ -142,6 +142,9 @@ def cat(parts: Sequence[Any], axis: int = 0, *, dim: int | None = None) -> Any:
         parts: Tracked values and constants. The result has their Lie type, if any has one.
         axis: Must be the first axis if any part is tracked.
         dim: PyTorch's name for ``axis``.
+
+    Returns:
+        The rows of all parts in order, tracked if any part is.
     """
     axis = axis if dim is None else dim
     if not parts:

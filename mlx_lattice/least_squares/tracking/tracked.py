@@ -29,6 +29,8 @@ _NUMPY_READERS = {
 
 
 def refusal(operation: str) -> Callable[..., NoReturn]:
+    """A method that raises an error which names ``operation``."""
+
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise unsupported(operation)
 
@@ -135,8 +137,9 @@ class Operand:
 class Tracked(Operand, HollowArray):
     """An array computed from parameters, which `jacobian` can differentiate.
 
-    It supports indexing by an integer array, ``+``, ``-``, ``*``, `cat`, `psjac` functions and
-    the Lie operations. Anything else raises an error that names it.
+    It comes from a `Parameter`, and has one row for each factor or block. It supports indexing by
+    an integer array, ``+``, ``-``, ``*``, `cat`, `psjac` functions and the Lie operations. Anything
+    else raises an error, also an MLX function: `detach` gives the numbers as a constant.
     """
 
     # The class, such as se3, that names the group whose tangent vectors these are.
