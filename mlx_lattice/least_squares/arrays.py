@@ -67,9 +67,14 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(array, dtype=np.float64)
 
 
+def int32(indices: np.ndarray) -> mx.array:
+    """Host indices as an MLX array."""
+    return mx.array(indices.astype(np.int32))
+
+
 def take(array: mx.array, indices: np.ndarray, axis: int = 0) -> mx.array:
     """Gather along an axis by host indices."""
-    return mx.take(array, mx.array(indices.astype(np.int32)), axis=axis)
+    return mx.take(array, int32(indices), axis=axis)
 
 
 # Each component is kept contiguous: elementwise operations on strided columns are three times

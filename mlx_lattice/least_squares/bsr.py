@@ -10,7 +10,7 @@ import numpy as np
 from mlx_lattice import backend
 from mlx_lattice._util.extras import require
 from mlx_lattice.backend.mlx_internals import CallableArray
-from mlx_lattice.least_squares.arrays import alias, stream_for, take, to_floats
+from mlx_lattice.least_squares.arrays import alias, int32, stream_for, take, to_floats
 
 
 class Pattern:
@@ -33,10 +33,8 @@ class Pattern:
         return grouping(self.cols, self.grid[1])
 
     def equals(self, other: "Pattern") -> bool:
-        same_places = np.array_equal(self.rows, other.rows) and np.array_equal(
-            self.cols, other.cols
-        )
-        return self.grid == other.grid and same_places
+        places = (self.rows, other.rows), (self.cols, other.cols)
+        return self.grid == other.grid and all(np.array_equal(*pair) for pair in places)
 
     def to_scipy(self, values: np.ndarray) -> Any:
         sparse = require("scipy.sparse", extra="solve")
@@ -53,10 +51,6 @@ def grouping(keys: np.ndarray, count: int) -> backend.Segments:
     """Segments that send row ``i`` to ``keys[i]``."""
     order = np.argsort(keys, kind="stable")
     return backend.Segments(int32(offsets_of(keys, count)), int32(order), None, len(keys))
-
-
-def int32(indices: np.ndarray) -> mx.array:
-    return mx.array(indices.astype(np.int32))
 
 
 def sum_blocks(blocks: mx.array, segments: backend.Segments) -> mx.array:

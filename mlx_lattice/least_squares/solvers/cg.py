@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.least_squares.arrays import stream_for, take
-from mlx_lattice.least_squares.bsr import Pattern, int32, offsets_of, sum_blocks
+from mlx_lattice.least_squares.arrays import int32, stream_for, take
+from mlx_lattice.least_squares.bsr import Pattern, offsets_of, sum_blocks
 from mlx_lattice.least_squares.solvers.linear import (
     DampedSolve,
     Linearization,

@@ -16,16 +16,7 @@ from mlx_lattice.least_squares.tracking import graph
 
 _UFUNCS = {"add": "+", "subtract": "-", "multiply": "*"}
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_NUMPY_READERS = {
-    "shape",
-    "ndim",
-    "size",
-    "allclose",
-    "isclose",
-    "array_equal",
-    "isfinite",
-    "isnan",
-}
+_NUMPY_READERS = "shape", "ndim", "size", "allclose", "isclose", "array_equal", "isfinite", "isnan"
 
 
 def refusal(operation: str) -> Callable[..., NoReturn]:
