@@ -1,13 +1,12 @@
-"""What the CPU benchmarks share: the scans, the clock, the matmul limit, spconv and the report."""
+"""What the CPU benchmarks share: the options, the clock, the matmul limit and the report."""
 
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,14 +21,14 @@ import rich.console
 import rich.table
 
 import mlx_lattice
+from benchmarks.process import in_fresh_process, run_python
+from benchmarks.scans import SCANS, add_scans_option
 from mlx_lattice import SparseTensor, backend
 from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.engine.kernel import KernelSpec
 from mlx_lattice.engine.output_rows import link
-from mlx_lattice.io import read_points
 
 THREADS_VARIABLE = "MLX_LATTICE_NUM_THREADS"
-SCANS = {"outdoor": ("kitti_sweep.bin", 0.05), "indoor": ("office.pcd", 0.02)}
 MATMUL_SIZE = 2048
 SHARE_OF_LIMIT = "of the matmul limit"
 
@@ -73,7 +72,7 @@ class Result:
 
 
 class Timing(NamedTuple):
-    """Seconds. Our ratios use the best time, but spconv's script gives its median."""
+    """Seconds. Ratios use the best time, but against spconv both sides use the median."""
 
     best: float
     median: float
@@ -116,28 +115,6 @@ def count_edges(coords: np.ndarray, size: int = 3) -> int:
     return int(np.count_nonzero(np.asarray(table) >= 0))
 
 
-def peak_rss() -> int:
-    """This process's high-water mark, in bytes."""
-    scale = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * scale
-
-
-def run_python(arguments: Sequence[Any], environment: Mapping[str, str] | None = None) -> Any:
-    """The JSON that a fresh interpreter prints."""
-    # The shell forks again, or the child would inherit our peak RSS as its own.
-    command = ["sh", "-c", '"$@" || exit', "sh", sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command[4:])} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
-
-
-def in_fresh_process(module: str, function: str, *arguments: Any) -> Any:
-    """Call a function of a benchmark in a process of its own, where peak RSS means something."""
-    call = f"import json, {module} as m; print(json.dumps(m.{function}(*{arguments!r})))"
-    return run_python(["-c", call])
-
-
 _TIME_MATMUL = f"""
 import timeit, numpy
 a = numpy.random.default_rng(0).random(({MATMUL_SIZE}, {MATMUL_SIZE}), numpy.float32)
@@ -155,22 +132,9 @@ class Bench:
         self.repeats: int = options.repeats
 
     @functools.cached_property
-    def points(self) -> dict[str, tuple[np.ndarray, float]]:
-        """Each scan's points in shuffled order, and its voxel size."""
-        scans = {}
-        for name in self.options.only or SCANS:
-            xyz = read_points(self.options.scans / SCANS[name][0]).xyz.astype(np.float32)
-            scans[name] = np.random.default_rng(0).permutation(xyz), SCANS[name][1]
-        return scans
-
-    @functools.cached_property
     def scans(self) -> dict[str, np.ndarray]:
-        """Each scan's voxels in shuffled order."""
-        scans = {}
-        for name, (xyz, size) in self.points.items():
-            cells = np.unique(np.floor(xyz.astype(np.float64) / size).astype(np.int32), axis=0)
-            scans[name] = np.random.default_rng(0).permutation(np.pad(cells, ((0, 0), (1, 0))))
-        return scans
+        """Each scan's voxels."""
+        return {name: SCANS[name].voxels(self.options.scans) for name in self.options.only}
 
     @functools.cached_property
     def matmul_rates(self) -> list[float]:
@@ -179,7 +143,7 @@ class Bench:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
         for name in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"):
             environment[name] = str(self.threads)
-        times = run_python(["-c", _TIME_MATMUL], environment)
+        times = run_python(_TIME_MATMUL, environment)
         return [2 * MATMUL_SIZE**3 / seconds for seconds in times]
 
     def time(self, work: Work, scale: int = 1) -> Timing:
@@ -196,19 +160,28 @@ class Bench:
         np.save(path, coords)
         return str(path)
 
-    def spconv(self, coords: np.ndarray, stage: str, repeats: int) -> dict[str, Any] | None:
-        """What the peer's script reports for one stage; None if there is no script."""
-        if not self.options.peer.is_file():
+    def spconv(self, coords: np.ndarray, stage: str, repeats: int) -> dict[str, float] | None:
+        """spconv's seconds and peak RSS for one stage; None if it is not installed."""
+        if not has_spconv():
             return None
-        options = ["--threads", self.threads, "--repeats", repeats, "--only", stage]
-        return run_python([self.options.peer, self.saved(coords), *options])
+        environment = {**os.environ, "OMP_NUM_THREADS": str(self.threads)}
+        arguments = (self.saved(coords), stage, repeats)
+        return in_fresh_process(
+            "benchmarks.spconv_peer", "measure", *arguments, environment=environment
+        )
 
 
-def faster_than_spconv(
-    work: str, case: Case, ours: Timing, peer_ms: float, target: float
-) -> Result:
-    measured = f"{milliseconds(ours.median)} against {milliseconds(peer_ms / 1e3)}"
-    return Result(work, case, measured, peer_ms / 1e3 / ours.median, "× spconv's speed", target)
+@functools.cache
+def has_spconv() -> bool:
+    is_installed = all(map(importlib.util.find_spec, ("spconv", "torch")))
+    if not is_installed:
+        print("Nothing is compared with spconv; pip install torch spconv", file=sys.stderr)
+    return is_installed
+
+
+def faster_than_spconv(work: str, case: Case, ours: Timing, peer: float, target: float) -> Result:
+    measured = f"{milliseconds(ours.median)} against {milliseconds(peer)}"
+    return Result(work, case, measured, peer / ours.median, "× spconv's speed", target)
 
 
 def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
@@ -221,6 +194,7 @@ def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
         ratio = f"{result.ratio:.2f} {result.against}"
         table.add_row(result.work, *map(str, cells), result.measured, ratio, verdict)
     rich.console.Console(width=240, markup=False).print(table)
+    print(f"Scans: {facts['scans']}.")
     if "matmul_gflops" in facts:
         best, median = facts["matmul_gflops"], facts["matmul_median_gflops"]
         print(f"The matmul limit is {best:.0f} GFLOP/s; its median run reached {median:.0f}.")
@@ -229,24 +203,16 @@ def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
 def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Result]]]) -> int:
     """Run the suites and print their report. The status is 1 if a target is missed."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--scans", type=Path, default=Path("../shared/data/scans"))
-    parser.add_argument(
-        "--peer",
-        type=Path,
-        default=Path("../shared/peers.py"),
-        help="the script that times spconv; without it those rows are left out",
-    )
+    add_scans_option(parser)
     by_name = {suite.__name__: suite for suite in suites}
     parser.add_argument("--suites", nargs="+", choices=by_name, default=list(by_name))
-    parser.add_argument("--only", nargs="+", choices=SCANS, help="which scans")
+    parser.add_argument("--only", nargs="+", choices=SCANS, default=list(SCANS), help="which scans")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path, help="also write the report here")
     options = parser.parse_args()
     os.environ[THREADS_VARIABLE] = str(options.threads)
     mx.set_default_device(mx.Device(mx.cpu))
-    if not options.peer.is_file():
-        print(f"{options.peer} is missing, so nothing is compared with spconv.", file=sys.stderr)
 
     results: list[Result] = []
     with tempfile.TemporaryDirectory() as folder:
@@ -254,7 +220,7 @@ def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Re
         for name in options.suites:
             print(f"Timing {name}...", file=sys.stderr)
             results += by_name[name](bench)
-    facts = mlx_lattice.backend_info()
+    facts = mlx_lattice.backend_info() | {"scans": str(options.scans or "generated")}
     if "matmul_rates" in vars(bench):
         facts["matmul_gflops"] = max(bench.matmul_rates) / 1e9
         facts["matmul_median_gflops"] = statistics.median(bench.matmul_rates) / 1e9

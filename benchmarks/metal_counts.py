@@ -8,7 +8,6 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
+from benchmarks.scans import SCANS, add_scans_option
 from metal.emulator import emulated
 from mlx_lattice import SparseTensor, backend
 from mlx_lattice.backend import KernelMap, RowIndex, mlx_internals
@@ -24,10 +24,8 @@ from mlx_lattice.backend.metal import selfcheck, tiles
 from mlx_lattice.backend.metal.schedule import SLAB, schedule_of
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, ceil_div
 from mlx_lattice.cli.workloads import Shell
-from mlx_lattice.io import read_points
 from mlx_lattice.models import MinkUNet18
 
-SCANS = {"indoor": ("office.pcd", 0.02), "outdoor": ("kitti_sweep.bin", 0.05)}
 MAX_ISSUED_OVER_USEFUL = {"shell": 1.15, "indoor": 1.25, "outdoor": 1.5}
 MAX_READ_BACKS = 5
 WIDTHS = (32, 96, 256)
@@ -148,17 +146,12 @@ def report_network() -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--scans", type=Path, default=Path("../shared/data/scans"))
+    add_scans_option(parser)
     parser.add_argument("--tiles", action="store_true", help="also count each candidate tile")
     options = parser.parse_args()
 
     clouds = {"shell": Shell(128).coords}
-    for name, (file, voxel_size) in SCANS.items():
-        if not (options.scans / file).exists():
-            print(f"Skipping the {name} scan: no {options.scans / file}.", file=sys.stderr)
-            continue
-        cells = np.floor(read_points(options.scans / file).xyz / voxel_size)
-        clouds[name] = np.unique(cells.astype(np.int32), axis=0)
+    clouds |= {name: mx.array(scan.voxels(options.scans)) for name, scan in SCANS.items()}
     with selfcheck.disabled(), emulated(checked=False):
         misses = report_convolutions(clouds, options.tiles) + report_network()
     for miss in misses:

@@ -223,6 +223,8 @@ def list_entries(sample: Sample, n_rows: int = 11, width: int = 37) -> Arguments
 
 def _searches(sample: Sample, n_rows: int, width: int, limit: int) -> Iterator[NeighborSearch]:
     index = _padded(sample.rows(n_rows, width))
+    near = _padded(sample.ints(-2, 2, n_rows, width))
+    yield NeighborSearch(near, near, 2, limit)
     yield NeighborSearch(index, RowIndex(sample.rows(n_rows // 3, width)), 5, limit)
     yield NeighborSearch(index, index, 2**70, limit)
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from benchmarks import harness
 from benchmarks.harness import Bench, Case, Result, milliseconds
+from benchmarks.process import in_fresh_process, peak_rss
 from mlx_lattice import SparseTensor
 from mlx_lattice.models import MinkUNet, MinkUNet18
 
@@ -48,7 +48,7 @@ def _training(net: MinkUNet, coords: np.ndarray) -> harness.Work:
 
 
 def _weights(module: mlx.nn.Module) -> list[mx.array]:
-    return [array for _, array in tree_flatten(module.parameters()) if array.ndim > 1]  # type: ignore[str-unpack,union-attr]
+    return [array for _, array in tree_flatten(module.parameters()) if array.ndim > 1]
 
 
 def count_work(net: MinkUNet, coords: np.ndarray) -> tuple[int, int]:
@@ -72,7 +72,7 @@ def count_work(net: MinkUNet, coords: np.ndarray) -> tuple[int, int]:
     return edges, flops
 
 
-def _case(scan: str, coords: np.ndarray, dtype: str = "float32") -> Case:
+def network_case(scan: str, coords: np.ndarray, dtype: str = "float32") -> Case:
     edges, _ = count_work(MinkUNet18(INPUTS, CLASSES), coords)
     return Case(scan, len(coords), edges, "1-125", "32-256", "arithmetic", dtype)
 
@@ -83,28 +83,23 @@ def measure(path: str, stage: str, repeats: int) -> dict[str, Any]:
     coords, net = np.load(path), _network()
     work = _training(net, coords) if stage == "train" else _forward(net, coords)
     timing = harness.time_together([work], repeats)[0]
-    return {"timing": timing, "rss": harness.peak_rss()}
-
-
-def _measured(bench: Bench, coords: np.ndarray, *arguments: Any) -> dict[str, Any]:
-    return harness.in_fresh_process(
-        "benchmarks.network", "measure", bench.saved(coords), *arguments
-    )
+    return {"timing": timing, "rss": peak_rss()}
 
 
 def _against_spconv(bench: Bench, stage: str) -> Iterator[Result]:
-    name, key, passes, share, speed = {
-        "forward": ("MinkUNet18 forward", "forward_ms", 1, 0.75, 2),
-        "train": ("MinkUNet18 forward and backward", "forward_backward_ms", 3, 0.65, 1.8),
+    name, passes, share, speed = {
+        "forward": ("MinkUNet18 forward", 1, 0.75, 2),
+        "train": ("MinkUNet18 forward and backward", 3, 0.65, 1.8),
     }[stage]
     for scan, coords in bench.scans.items():
-        case, ours = _case(scan, coords), _measured(bench, coords, stage, bench.repeats)
+        case = network_case(scan, coords)
+        ours = in_fresh_process(__name__, "measure", bench.saved(coords), stage, bench.repeats)
         flops = passes * count_work(MinkUNet18(INPUTS, CLASSES), coords)[1]
         timing = harness.Timing(*ours["timing"])
         yield bench.of_limit(name, case, flops, timing.best, share)
         if peer := bench.spconv(coords, stage, max(1, bench.repeats // 2)):
-            yield harness.faster_than_spconv(name, case, timing, peer[key], speed)
-            own, other = ours["rss"] / MEBIBYTE, peer["peak_rss_mb"][stage]
+            yield harness.faster_than_spconv(name, case, timing, peer["seconds"], speed)
+            own, other = ours["rss"] / MEBIBYTE, peer["rss"] / MEBIBYTE
             measured = f"{own:.0f} against {other} MiB"
             yield Result(name, case, measured, own / other, "of spconv's peak RSS", 0.5, True)
 
@@ -141,7 +136,7 @@ def half_precision(bench: Bench) -> Iterator[Result]:
         single, *halves = (t.best for t in harness.time_together([*works.values()], bench.repeats))
         full = _array_bytes(works.pop("float32"))
         for (dtype, work), seconds in zip(works.items(), halves, strict=True):
-            name, case = f"MinkUNet18 forward, {dtype}", _case(scan, coords, dtype)
+            name, case = f"MinkUNet18 forward, {dtype}", network_case(scan, coords, dtype)
             against = "of float32's time"
             yield Result(name, case, milliseconds(seconds), seconds / single, against, 1, True)
             # The arrays include coordinates and row numbers, which do not shrink.
@@ -156,7 +151,7 @@ def quantized(bench: Bench) -> Iterator[Result]:
         mx.eval(net.parameters())
     full, *sizes = (sum(array.nbytes for array in _weights(net)) for net in nets)
     for scan, coords in bench.scans.items():
-        case, works = _case(scan, coords), [_forward(net, coords) for net in nets]
+        case, works = network_case(scan, coords), [_forward(net, coords) for net in nets]
         single, *times = (t.best for t in harness.time_together(works, bench.repeats))
         for (bits, share), size, seconds in zip(
             WEIGHT_SHARE_BY_BITS.items(), sizes, times, strict=True
@@ -183,7 +178,7 @@ def threads(bench: Bench) -> Iterator[Result]:
         works = [functools.partial(_on_threads, n, _forward(net, coords)) for n in (1, 2)]
         one, two = (t.best for t in harness.time_together(works, bench.repeats))
         name, against = "MinkUNet18 forward, two threads", "× one thread's speed"
-        yield Result(name, _case(scan, coords), milliseconds(two), one / two, against, 1.8)
+        yield Result(name, network_case(scan, coords), milliseconds(two), one / two, against, 1.8)
 
 
 def _tenfold(coords: np.ndarray) -> dict[str, np.ndarray]:
@@ -214,7 +209,7 @@ def scaling(bench: Bench) -> Iterator[Result]:
         timed = [functools.partial(_ten_times, small), *works]
         base, *times = (t.best for t in harness.time_together(timed, max(1, bench.repeats // 2)))
         for (layout, many), work, seconds in zip(scenes.items(), works, times, strict=True):
-            name, case = f"Ten times the voxels, as {layout}", _case(scan, many)
+            name, case = f"Ten times the voxels, as {layout}", network_case(scan, many)
             ratio = 10 * seconds / base
             yield Result(name, case, milliseconds(seconds), ratio, "× the time", 11, True)
             size = _array_bytes(work)
@@ -223,6 +218,3 @@ def scaling(bench: Bench) -> Iterator[Result]:
 
 
 SUITES = (forward, training, small_channels, half_precision, quantized, threads, scaling)
-
-if __name__ == "__main__":
-    sys.exit(harness.main(__doc__, SUITES))

@@ -8,7 +8,6 @@ memory that it has used before, so MLX is allowed to cache its buffers too.
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -18,6 +17,7 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.harness import Bench, Case, Result
+from benchmarks.scans import SCANS
 from mlx_lattice import SparseTensor, nn, ops
 
 CHANNELS = 64
@@ -77,7 +77,8 @@ def _reusing_buffers() -> Iterator[None]:
 def bandwidth(bench: Bench) -> Iterator[Result]:
     with ThreadPoolExecutor(bench.threads) as pool, _reusing_buffers():
         for scan, coords in bench.scans.items():
-            for name, operation in (_on_voxels(coords) | _on_points(*bench.points[scan])).items():
+            points, voxel_size = SCANS[scan].points(bench.options.scans), SCANS[scan].voxel_size
+            for name, operation in (_on_voxels(coords) | _on_points(points, voxel_size)).items():
                 out = operation.work()
                 out = out.feats if isinstance(out, SparseTensor) else out
                 share = (operation.read_bytes + out.nbytes) // (2 * bench.threads)
@@ -90,6 +91,3 @@ def bandwidth(bench: Bench) -> Iterator[Result]:
 
 
 SUITES = (bandwidth,)
-
-if __name__ == "__main__":
-    sys.exit(harness.main(__doc__, SUITES))

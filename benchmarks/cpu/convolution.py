@@ -1,7 +1,6 @@
 """Single convolutions and their relation, against the matmul limit and spconv."""
 
 import functools
-import sys
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -81,28 +80,25 @@ def _build_relation(coords: mx.array, feats: mx.array) -> mx.array:
 
 def relation(bench: Bench) -> Iterator[Result]:
     for scan, coords in bench.scans.items():
-        if peer := bench.spconv(coords, "map", 4 * bench.repeats):
+        if peer := bench.spconv(coords, "relation", 4 * bench.repeats):
             x = harness.random_tensor(coords, 1)
             timing = bench.time(functools.partial(_build_relation, x.coords, x.feats), 20)
             case = Case(
                 scan, len(coords), harness.count_edges(coords), 27, "", "relations", "int32"
             )
             name = "3³ relation from shuffled rows"
-            yield harness.faster_than_spconv(name, case, timing, peer["map_k3_ms"], 10)
+            yield harness.faster_than_spconv(name, case, timing, peer["seconds"], 10)
 
 
 def small_cloud(bench: Bench) -> Iterator[Result]:
     for scan, whole in bench.scans.items():
         distances = np.square(whole - whole[0]).sum(axis=1)
         coords = whole[np.sort(np.argsort(distances)[:SMALL_CLOUD])]
-        if peer := bench.spconv(coords, "conv", 20 * bench.repeats):
+        if peer := bench.spconv(coords, "convolution", 20 * bench.repeats):
             work = functools.partial(_layer(32), harness.random_tensor(coords, 32))
             case = Case(scan, len(coords), harness.count_edges(coords), 27, 32, "Python")
-            name, peer_ms = f"3³ convolution of {SMALL_CLOUD} voxels", peer["conv_k3_ms"]["32"]
-            yield harness.faster_than_spconv(name, case, bench.time(work, 100), peer_ms, 3)
+            name, timing = f"3³ convolution of {SMALL_CLOUD} voxels", bench.time(work, 100)
+            yield harness.faster_than_spconv(name, case, timing, peer["seconds"], 3)
 
 
 SUITES = (dense, gradients, depthwise, relation, small_cloud)
-
-if __name__ == "__main__":
-    sys.exit(harness.main(__doc__, SUITES))

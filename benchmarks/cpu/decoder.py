@@ -4,7 +4,6 @@ It grows a sphere's surface of about a million voxels. The children to keep are 
 teacher forcing, so that untrained weights do the work of trained ones.
 """
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from mlx.utils import tree_flatten
 
 from benchmarks import harness
 from benchmarks.harness import Bench, Case, Result
+from benchmarks.process import in_fresh_process, peak_rss
 from mlx_lattice import SparseTensor, fused, nn, ops
 
 CHANNELS = (256, 128, 64, 64)
@@ -79,19 +79,17 @@ def measure(path: str, repeats: int) -> dict[str, Any]:
     net.set_dtype(mx.float16)
     for _, parameter in tree_flatten(net.parameters()):
         mx.eval(parameter)
-    before = harness.peak_rss()
+    before = peak_rss()
     work = [lambda: net(SparseTensor(coords, latent, stride=8), masks)]
     timing = harness.time_together(work, repeats)[0]
-    return {"seconds": timing.best, "growth": harness.peak_rss() - before}
+    return {"seconds": timing.best, "growth": peak_rss() - before}
 
 
 def decoder(bench: Bench) -> Iterator[Result]:
     levels, masks = grow_sphere()
     path = bench.folder / "sphere.npz"
     np.savez(path, levels[0], *masks)
-    run = harness.in_fresh_process(
-        "benchmarks.decoder", "measure", str(path), bench.repeats // 2 + 1
-    )
+    run = in_fresh_process(__name__, "measure", str(path), bench.repeats // 2 + 1)
     rows, edges = np.array([(len(cells), harness.count_edges(cells)) for cells in levels]).T
     case = Case("sphere", int(rows[-1]), int(edges.sum()), 27, "64-256", "arithmetic", "float16")
     name, flops = "Generative decoder", 4 * BLOCKS * float(edges @ np.square(CHANNELS))
@@ -104,6 +102,3 @@ def decoder(bench: Bench) -> Iterator[Result]:
 
 
 SUITES = (decoder,)
-
-if __name__ == "__main__":
-    sys.exit(harness.main(__doc__, SUITES))

@@ -2,7 +2,8 @@
 
 import sys
 
-from benchmarks import bandwidth, convolution, decoder, harness, network
+from benchmarks import harness
+from benchmarks.cpu import bandwidth, convolution, decoder, network
 
 if __name__ == "__main__":
     suites = (*convolution.SUITES, *network.SUITES, *bandwidth.SUITES, *decoder.SUITES)

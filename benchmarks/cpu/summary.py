@@ -9,7 +9,8 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
-from benchmarks.harness import SCANS, SHARE_OF_LIMIT, Case, Result
+from benchmarks.harness import SHARE_OF_LIMIT, Case, Result
+from benchmarks.scans import SCANS
 
 COLOURS = ("#2a6f97", "#e09f3e")
 

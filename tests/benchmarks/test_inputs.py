@@ -1,0 +1,81 @@
+"""The benchmarks run on scans of the stated density, and give spconv the same work."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from benchmarks import harness
+from benchmarks.scans import SCANS
+from mlx_lattice import SparseTensor
+from mlx_lattice.backend.cases import Sample
+from mlx_lattice.models import MinkUNet18
+
+ROOT = Path(__file__).parents[2]
+ROWS_AND_LINKS = {"outdoor": (91_767, 3.773), "indoor": (67_104, 8.020)}
+
+
+def rows_and_links(coords):
+    return len(coords), harness.count_edges(coords) / len(coords)
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_the_real_scans_have_the_stated_density(shared, name):
+    coords = SCANS[name].voxels(shared / "data" / "scans")
+    assert rows_and_links(coords) == pytest.approx(ROWS_AND_LINKS[name], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_the_generated_scans_are_as_dense(name):
+    assert rows_and_links(SCANS[name].voxels(None)) == pytest.approx(ROWS_AND_LINKS[name], rel=0.02)
+
+
+def test_every_benchmark_imports():
+    for path in ROOT.glob("benchmarks/**/*.py"):
+        if path.stem != "spconv_peer":
+            importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+
+
+def test_a_folder_without_the_scans_is_refused(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.cpu", "--scans", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 2 and "lacks kitti_sweep.bin and office.pcd" in done.stderr
+
+
+@pytest.mark.slow
+def test_spconvs_network_is_ours():
+    pytest.importorskip("spconv.pytorch")
+    import torch
+
+    from benchmarks import spconv_peer
+
+    ours, theirs = MinkUNet18(4, 20).eval(), spconv_peer.minkunet18().eval()
+    modules = [ours.stem.conv]
+    stages = [*zip(ours.down, ours.encoder, strict=True), *zip(ours.up, ours.decoder, strict=True)]
+    for unit, blocks in stages:
+        modules.append(unit.conv)
+        for block in blocks:
+            modules += [block.conv1, block.conv2]
+            modules += [block.shortcut.conv] if "shortcut" in block else []
+    weights = [weight for weight in theirs.parameters() if weight.ndim > 1]
+    for module, weight in zip([*modules, ours.head], weights, strict=True):
+        # Without the gain, the deep levels would fade from the result.
+        module.weight = 4 * mx.array(weight.detach().numpy()).reshape(module.weight.shape)
+        weight.data *= 4
+    ours.head.bias = mx.array(theirs[-1].bias.detach().numpy())
+
+    sample = Sample()
+    coords, feats = sample.cloud(300) * mx.array([1, 1, 2, 3]), sample.floats(300, 4)
+    # On several threads spconv's CPU convolution gets some rows wrong.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.no_grad():
+        x = spconv_peer.Tensor(torch.tensor(np.array(feats)), *spconv_peer.boxed(np.array(coords)))
+        expected = theirs(x).features.numpy()
+    torch.set_num_threads(threads)
+    actual = ours(SparseTensor(coords, feats)).feats
+    np.testing.assert_allclose(actual, expected, atol=1e-4 * abs(expected).max())
