@@ -100,7 +100,7 @@ def _against_spconv(bench: Bench, stage: str) -> Iterator[Result]:
         if peer := bench.spconv(coords, stage, max(1, bench.repeats // 2)):
             yield harness.faster_than_spconv(name, case, timing, peer["seconds"], speed)
             own, other = ours["rss"] / MEBIBYTE, peer["rss"] / MEBIBYTE
-            measured = f"{own:.0f} against {other} MiB"
+            measured = f"{own:.0f} against {other:.0f} MiB"
             yield Result(name, case, measured, own / other, "of spconv's peak RSS", 0.5, True)
 
 

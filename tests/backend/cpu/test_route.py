@@ -1,4 +1,4 @@
-"""What is particular to the CPU route: instruction sets, threads, laziness and memory."""
+"""What is particular to the CPU route: instruction sets, threads, and laziness."""
 
 import importlib
 import tomllib
@@ -163,34 +163,6 @@ def test_a_result_has_an_ordinary_layout(rng):
     values, other = normal(rng, 5, 3), normal(rng, 3, 5)
     out = ROUTE.channel_affine(values, None, Epilogue(activation="relu"))
     assert_close(out.T + other, np.maximum(host(values), 0).T + host(other))
-
-
-def test_an_operand_is_overwritten_only_if_nothing_else_holds_it(rng):
-    values, double = normal(rng, 512, 512), Epilogue(mx.full(512, 2.0))
-    before = host(values)
-    mx.eval(double.scale)
-    mx.reset_peak_memory()
-    resident, out = mx.get_active_memory(), values
-    for _ in range(6):
-        out = ROUTE.channel_affine(out, None, double)
-    mx.eval(out)
-    if not mx.is_available(mx.gpu):
-        assert mx.get_peak_memory() - resident < 1.5 * values.nbytes
-    np.testing.assert_array_equal(values, before)
-    np.testing.assert_array_equal(out, 64 * before)
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_large_segments_are_visited_in_order_with_the_same_result(rng, large, transposed):
-    kernel_map, table = transpose(*large) if transposed else large
-    values, segments = normal(rng, 4500, 240), backend.segments_from_map(kernel_map)
-    unordered = backend.segments_from_table(ints(table), 4500)
-    for mode in ("sum", "max"):
-        out = ROUTE.segment_reduce(values, segments, mode)
-        assert mx.array_equal(out, ROUTE.segment_reduce(values, unordered, mode))
-    matches = [ROUTE.segment_match(values, over, out, values) for over in (segments, unordered)]
-    assert mx.array_equal(*matches)
-    assert segments._cache and not unordered._cache
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The CPU's kernels for norms and activations against the MLX compositions that they replace."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -36,13 +38,16 @@ def on_both_routes(compute):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The shortcuts that have run."""
-    names = []
+    """For each shortcut that has run, whether it gave a result or gradients."""
+    kinds = []
+
+    def spy(kernel, cotangent, *operands):
+        kinds.append("result" if cotangent is None else "gradients")
+        return kernel(cotangent, *operands)
+
     for name, kernel in ROUTE.shortcuts.items():
-        monkeypatch.setitem(
-            ROUTE.shortcuts, name, lambda *a, n=name, k=kernel: names.append(n) or k(*a)
-        )
-    return names
+        monkeypatch.setitem(ROUTE.shortcuts, name, partial(spy, kernel))
+    return kinds
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -65,7 +70,7 @@ def test_values_and_every_derivative(calls, name):
 
     for ours, composed in on_both_routes(compute):
         np.testing.assert_allclose(ours, composed, rtol=1e-4, atol=2e-5 * (1 + abs(composed).max()))
-    assert calls
+    assert "gradients" in calls and ("result" in calls or name == "silu")
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "leaky_relu", "gelu", "gelu_tanh", "gelu_fast"])

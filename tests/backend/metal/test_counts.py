@@ -8,6 +8,7 @@ from benchmarks import metal_counts
 from metal.emulator import emulated
 from mlx_lattice.backend import NO_EPILOGUE, KernelMap, TableLinks, segments_from_table
 from mlx_lattice.backend.cases import Sample
+from mlx_lattice.backend.metal import schedule, shader
 from mlx_lattice.backend.metal.route import ROUTE
 from mlx_lattice.cli.workloads import Shell
 from mlx_lattice.models import MinkUNet18
@@ -32,6 +33,39 @@ def test_little_work_is_wasted_on_the_shell(counts):
         work = metal_counts.predicted_work(kernel_map, 256, 256, mx.float16)
     assert (kernel_map.n_out, work.useful_multiply_adds) == (64_160, 831_680 * 256**2)
     assert work.issued_over_useful <= metal_counts.MAX_ISSUED_OVER_USEFUL["shell"]
+
+
+def test_few_input_channels_share_their_matrix_steps(counts, sample):
+    kernel_map, mmas = sample.kernel_map("submanifold", 100), []
+    for c_in in (4, 8):
+        counts.reset()
+        weight = sample.floats(16, 27, c_in)
+        ROUTE.gather_gemm([sample.floats(100, c_in)], weight, kernel_map, NO_EPILOGUE)
+        mmas.append(counts.mmas)
+    assert mmas[0] < 0.5 * mmas[1]
+
+
+def test_a_mirrored_map_has_one_table_and_one_schedule(counts, sample):
+    kernel_map, feats = sample.kernel_map("submanifold", 30), sample.floats(30, 8)
+    for side in (kernel_map, kernel_map.T) * 2:
+        ROUTE.gather_gemm([feats], sample.floats(8, 27, 8), side, NO_EPILOGUE)
+    once = dict.fromkeys(["hash_insert", "search_neighbors", "rank_masks", "mask_slabs"], 1)
+    assert counts.by_kernel == once | {"gather_gemm": 4}
+
+
+def test_a_repeated_launch_makes_no_new_kernel_or_buffer(shaders, sample, monkeypatch):
+    launches, launch = [], shader.launch
+    monkeypatch.setattr(shader, "launch", lambda k, **a: launches.append((k, a)) or launch(k, **a))
+    values = sample.floats(8, 8)
+    for _ in range(2):
+        ROUTE.channel_affine(values, None, NO_EPILOGUE)
+    first, second = ([id(kernel), *map(id, a["inputs"])] for kernel, a in launches)
+    assert first == second
+
+
+def test_maps_of_one_shape_share_the_order_of_their_taps(sample):
+    first, second = (sample.kernel_map("submanifold", n_rows) for n_rows in (5, 6))
+    assert schedule._mask_bits(first) is schedule._mask_bits(second)
 
 
 def test_minkunet18_launches_once_per_layer_and_waits_five_times(counts):

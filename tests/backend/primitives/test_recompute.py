@@ -8,7 +8,8 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from mlx_lattice import SparseTensor, backend, nn
-from mlx_lattice.backend import NO_EPILOGUE
+from mlx_lattice.backend import NO_EPILOGUE, Epilogue
+from mlx_lattice.backend.cases import Sample
 from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.models import MinkUNet
 from tests.backend.definitions import cloud, ints, normal
@@ -79,6 +80,40 @@ def test_it_holds_less_and_leaves_nothing_behind(monkeypatch):
         del value, gradients, loss
         assert not recompute._recipes
     assert held[0] < 0.75 * held[1]
+
+
+def activations_in_memory(n_layers, residual):
+    """How many a chain of layers holds after its forward pass, and at most in its backward pass."""
+    sample = Sample()
+    x, weights = sample.floats(1 << 14, 16), [sample.floats(16, 1, 16) for _ in range(n_layers)]
+
+    def loss(weights):
+        unit = None
+        for weight in weights:
+            y = backend.gather_gemm([x if unit is None else unit], weight, None)
+            tail = Epilogue(residual=unit if residual else None, activation="relu")
+            unit = backend.batch_normalize(y, backend.channel_moments(y), 1e-5, tail)
+        return backend.channel_moments(backend.gather_gemm([unit], weights[0], None))[1].sum()
+
+    gc.collect()
+    mx.synchronize()
+    before = mx.get_active_memory()
+    value, gradients = mx.value_and_grad(loss)(weights)
+    mx.eval(value)
+    mx.synchronize()
+    held = mx.get_active_memory() - before
+    mx.reset_peak_memory()
+    mx.eval(gradients)
+    return round(held / x.nbytes), round((mx.get_peak_memory() - before) / x.nbytes)
+
+
+# The 13 products are kept. Of a residual chain, every fourth output is kept too.
+@pytest.mark.parametrize(("residual", "expected"), [(False, 13), (True, 16)])
+def test_a_step_holds_one_activation_for_each_layer(cpu_route, residual, expected):
+    held, peak = activations_in_memory(12, residual)
+    assert held == expected
+    # Beside a GPU, results are allocated ahead of their turn.
+    assert peak <= expected + 4 or mx.is_available(mx.gpu)
 
 
 def test_only_a_learned_weight_has_its_gradient_hurried(monkeypatch):
