@@ -14,8 +14,8 @@ import mlx.core as mx
 import mlx.nn
 
 from benchmarks import harness
+from benchmarks.cpu.network import network_case
 from benchmarks.harness import Bench, Result, milliseconds
-from benchmarks.network import _case
 from mlx_lattice import SparseTensor, artifact
 from mlx_lattice.models import MinkUNet18
 
@@ -40,7 +40,7 @@ def exported(bench: Bench) -> Iterator[Result]:
             setup = f"export {saved - start:.1f} s, load {time.perf_counter() - saved:.2f} s"
             works = [functools.partial(_on_a_copy, each, x) for each in (program, model)]
             ours, module = harness.time_together(works, bench.repeats)
-            case = _case(scan, coords, weights)
+            case = network_case(scan, coords, weights)
             measured = f"{milliseconds(ours.best)}; {setup}"
             ratio = ours.best / module.best
             yield Result(

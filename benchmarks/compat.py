@@ -11,7 +11,7 @@ import numpy as np
 import mlx_lattice.compat.minkowski as ME
 from benchmarks import harness
 from benchmarks.harness import Bench, Case, Result, milliseconds
-from mlx_lattice import SparseTensor, convert
+from mlx_lattice import SparseTensor, convert, fused
 from mlx_lattice.models import MinkUNet18
 
 INPUTS, CLASSES = 4, 20
@@ -78,7 +78,7 @@ def _compare(bench: Bench, work: str, wrap: Callable[..., harness.Work]) -> Iter
     for scan, coords in bench.scans.items():
         rows, feats = mx.array(coords), harness.random_features(len(coords), INPUTS)
         runs = [
-            lambda rows=rows, feats=feats: ported(ME.SparseTensor(feats, rows)).F,
+            lambda rows=rows, feats=feats: fused(ported)(ME.SparseTensor(feats, rows)).F,
             lambda rows=rows, feats=feats: native(SparseTensor(rows, feats)).feats,
         ]
         ported.eval(), native.eval()

@@ -86,7 +86,7 @@ def relation(bench: Bench) -> Iterator[Result]:
             case = Case(
                 scan, len(coords), harness.count_edges(coords), 27, "", "relations", "int32"
             )
-            name = "3³ relation from shuffled rows"
+            name = "3³ kernel map from shuffled rows"
             yield harness.faster_than_spconv(name, case, timing, peer["seconds"], 10)
 
 

@@ -1,4 +1,4 @@
-"""Turn the JSON of ``python -m benchmarks.cpu`` into the manual's table and its plot."""
+"""Turn the JSON of ``python -m benchmarks.cpu`` into a Markdown table and the manual's plot."""
 
 import argparse
 import json
