@@ -5,7 +5,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from mlx_lattice.cli._main import build_parser
+from mlx_lattice.cli import build_parser
 
 INTRODUCTION = """\
 <!-- Written by docs/write_commands.py; change the commands' help and run that. -->

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import mlx_lattice
 from mlx_lattice._util.files import write_text
-from mlx_lattice.cli._main import build_parser
+from mlx_lattice.cli import build_parser
 
 SNAPSHOT = Path(__file__).with_name("fixtures") / "public_api.jsonl"
 _MARKS = {"KEYWORD_ONLY": ":", "VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}

@@ -29,7 +29,7 @@ def test_what_counts_as_a_break(new, is_break):
 
 
 def test_importing_loads_no_heavy_library():
-    program = "import sys, mlx_lattice.cli as cli; cli._main.build_parser(); print(*sys.modules)"
+    program = "import sys, mlx_lattice.cli as cli; cli.build_parser(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = {"laspy", "plyfile", "pypcd4", "pandas", "matplotlib", "scipy", "torch", "lark"}
     assert not heavy & set(loaded)

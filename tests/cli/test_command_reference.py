@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from mlx_lattice.cli._main import build_parser
+from mlx_lattice.cli import build_parser
 
 PAGE = Path(__file__).parents[2] / "docs/commands.md"
 
