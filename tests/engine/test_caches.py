@@ -146,6 +146,13 @@ def test_a_compiled_function_is_traced_once_for_a_derived_tensor(rng):
     assert len(traces) == 1
 
 
+def test_pooling_and_edge_lists_share_a_table(built, rng):
+    x = tensor(rng)
+    ops.avg_pool3d(x, kernel_size=3, stride=1)
+    mx.eval(ops.submanifold_kernel_relation(x, kernel_size=3).edges.in_rows)
+    assert built == {"sort_rows": 1, "search_plan": 1, "plan_table": 1}
+
+
 def test_joins_share_a_search_index(built, rng):
     x, others = tensor(rng), [tensor(rng) for _ in range(3)]
     for other in others:
@@ -197,3 +204,12 @@ def test_a_field_keeps_its_voxels_and_its_readers(built, rng):
 def test_a_depthwise_layer_is_one_kernel(kernels, rng):
     calls = python_calls(lambda: nn.SubmConv3d(8, 8, groups=8)(tensor(rng, 8)))
     assert calls["depthwise"] and not kernels
+
+
+def test_gradient_rules_are_attached_only_under_a_transform(rng, monkeypatch):
+    made, custom_function, x = [], mx.custom_function, tensor(rng)
+    monkeypatch.setattr(mx, "custom_function", lambda f: made.append(f) or custom_function(f))
+    ops.avg_pool3d(x)
+    assert not made
+    train(ops.avg_pool3d, x)
+    assert made
