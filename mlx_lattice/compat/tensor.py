@@ -55,7 +55,7 @@ class Tensor(tuple):
         cls.__init__ = unless_rebuilt  # type: ignore[method-assign, assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = (int(self._context), vars(self._context), self._payload)
+        parts = (int(self._context), vars(self._context), self.payload)
         return type(self).unpickle, parts, vars(self)
 
     @classmethod
@@ -73,7 +73,7 @@ class Tensor(tuple):
         return True
 
     def __len__(self) -> int:
-        return self._payload.shape[0]
+        return self.payload.shape[0]
 
     def __mul__(self, other: Any) -> Any:
         raise TypeError(f"A {type(self).__name__} has no '*'; multiply its features.")
@@ -86,7 +86,8 @@ class Tensor(tuple):
         return self[0][0]
 
     @property
-    def _payload(self) -> Any:
+    def payload(self) -> Any:
+        """What the tensor holds: a native tensor, or features that have no coordinates yet."""
         return self[0][1]
 
     @classmethod
@@ -98,32 +99,32 @@ class Tensor(tuple):
         return self
 
     def _become(self, other: "Tensor") -> Self:
-        return self._fill(other._context, other._payload)
+        return self._fill(other._context, other.payload)
 
     @property
     def native(self) -> SparseTensor:
         """The same rows as an `mlx_lattice.SparseTensor`, for our own layers and functions."""
-        return self._payload
+        return self.payload
 
     @property
     def _features(self) -> mx.array:
-        return self._payload.feats if isinstance(self._payload, SparseTensor) else self._payload
+        return self.payload.feats if isinstance(self.payload, SparseTensor) else self.payload
 
     def _with_features(self, features: Any) -> Self:
         values = as_array(features, "features")
-        if isinstance(self._payload, SparseTensor):
-            return self._of(self._context, ops.replace_feature(self._payload, values))
+        if isinstance(self.payload, SparseTensor):
+            return self._of(self._context, ops.replace_feature(self.payload, values))
         return self._of(self._context, values)
 
     def _mapped(self, function: Callable[..., Any], *others: "Tensor") -> Self:
         """A function of native tensors or of plain features, which keeps the rows."""
         tensors: list[Tensor] = [self, *others]
-        if not all(isinstance(x._payload, SparseTensor) for x in tensors):
+        if not all(isinstance(x.payload, SparseTensor) for x in tensors):
             return self._with_features(function(*(x._features for x in tensors)))
         return self._of(self._context, function(*(x.native for x in tensors)))
 
     def _shares_rows(self, other: "Tensor") -> bool:
-        both = (self._payload, other._payload)
+        both = (self.payload, other.payload)
         return all(isinstance(x, SparseTensor) for x in both) and both[0].same_coords(both[1])
 
     def _require_rows(self, others: Sequence["Tensor"]) -> None:
@@ -137,7 +138,7 @@ class Tensor(tuple):
         """Arithmetic with a number, an array, or a tensor that has the same rows."""
         if isinstance(other, Tensor):
             self._require_rows([other])
-            if self._shares_rows(other) and self._payload.shape == other._payload.shape:
+            if self._shares_rows(other) and self.payload.shape == other.payload.shape:
                 combine = functools.partial(ops.sparse_binary_op, op=op)
                 return self._mapped(combine, other)
             other = other._features
@@ -155,13 +156,13 @@ class Tensor(tuple):
         return self._with_features(mx.concatenate(parts, axis=1))
 
     def _cast(self, dtype: mx.Dtype) -> Self:
-        if dtype == self._payload.dtype:
-            return self._of(self._context, self._payload)
+        if dtype == self.payload.dtype:
+            return self._of(self._context, self.payload)
         return self._with_features(cast(self._features, dtype))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The tensor with its features in the dtype given. A device has no effect."""
-        return self._cast(dtype_among(*args, *kwargs.values()) or self._payload.dtype)
+        return self._cast(dtype_among(*args, *kwargs.values()) or self.payload.dtype)
 
     def cuda(self, device: Any = None) -> Self:
         """The tensor itself: MLX arrays are not tied to a device."""

@@ -147,4 +147,5 @@ def test_export_a_model_folder(bits, tmp_path, capsys):
         segmentation.save_model(segmentation.load_model(model), out)
     with pytest.raises(ValueError, match="is a model folder"):
         artifact.export_lattice_artifact(network, x, model)
-    assert "overwrite an artifact" in command(capsys, "quantize", model, "--out", out)[1]
+    refusal = "already quantised" if bits else "overwrite an artifact"
+    assert refusal in command(capsys, "quantize", model, "--out", out)[1]

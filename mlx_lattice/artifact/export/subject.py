@@ -68,7 +68,7 @@ class Subject:
 
 def _unboxed(value: Any) -> Any:
     """What a tensor of `mlx_lattice.compat` holds. That package sits above this one."""
-    return getattr(value, "_payload", value)
+    return getattr(value, "payload", value)
 
 
 def _modules_of(model: Callable[..., Any]) -> dict[str, nn.Module]:

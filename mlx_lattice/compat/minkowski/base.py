@@ -154,7 +154,7 @@ class MinkowskiTensor(Tensor):
     @property
     def native(self) -> core.SparseTensor:
         """The same rows as an `mlx_lattice.SparseTensor`, whose coordinates are divided."""
-        payload = self._payload
+        payload = self.payload
         return wrap(self._layout, payload) if isinstance(payload, mx.array) else payload
 
     @property
@@ -210,12 +210,12 @@ class MinkowskiTensor(Tensor):
     @property
     def shape(self) -> tuple[int, ...]:
         """``(N, C)``."""
-        return self._payload.shape
+        return self.payload.shape
 
     @property
     def dtype(self) -> mx.Dtype:
         """The features' dtype."""
-        return self._payload.dtype
+        return self.payload.dtype
 
     @property
     def device(self) -> mx.Device:

@@ -120,7 +120,7 @@ class SparseConvTensor(Tensor):
         return SparseConvTensor._of(_context(shape, self.batch_size, pairs), result)
 
     def __repr__(self) -> str:
-        return f"SparseConvTensor(shape={self._payload.shape}, spatial_shape={self.spatial_shape})"
+        return f"SparseConvTensor(shape={self.payload.shape}, spatial_shape={self.spatial_shape})"
 
     @property
     def features(self) -> mx.array:
@@ -134,7 +134,7 @@ class SparseConvTensor(Tensor):
     @property
     def indices(self) -> mx.array:
         """``(N, 1 + D)`` int32 cells, the batch index first."""
-        return self._payload.coords
+        return self.payload.coords
 
     @indices.setter
     def indices(self, indices: Any) -> None:
@@ -143,9 +143,9 @@ class SparseConvTensor(Tensor):
     @property
     def native(self) -> SparseTensor:
         """The same rows as an `mlx_lattice.SparseTensor`."""
-        if not layout_of(self._payload).identity.is_unchanged():
+        if not layout_of(self.payload).identity.is_unchanged():
             self.indices = self.indices
-        return self._payload
+        return self.payload
 
     @property
     def spatial_shape(self) -> list[int]:
@@ -186,7 +186,7 @@ class SparseConvTensor(Tensor):
 
     def shadow_copy(self) -> Self:
         """Another tensor with the same contents."""
-        return self._of(self._context, self._payload)
+        return self._of(self._context, self.payload)
 
     def select_by_index(self, valid_indices: Any) -> Self:
         """The rows that are listed, or where a mask is true."""

@@ -87,7 +87,7 @@ class WindowLayer(SparseModule):
     ) -> SparseConvTensor:
         pairs = dict(x.indice_dict)
         if self.indice_key is not None:
-            layouts = (layout_of(x._payload), layout_of(result))
+            layouts = (layout_of(x.payload), layout_of(result))
             pairs[self.indice_key] = IndiceData(*layouts, self._spec, family, x._context.shape)
         return x._moved(result, shape, pairs)
 

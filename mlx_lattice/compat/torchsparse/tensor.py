@@ -94,12 +94,12 @@ class SparseTensor(Tensor):
         return SparseTensor._of(_context(result.stride, limits, caches), result)
 
     def __repr__(self) -> str:
-        return f"SparseTensor(shape={self._payload.shape}, stride={self.stride})"
+        return f"SparseTensor(shape={self.payload.shape}, stride={self.stride})"
 
     @property
     def native(self) -> core.SparseTensor:
         """The same rows as an `mlx_lattice.SparseTensor`. Float coordinates are floored."""
-        if isinstance(self._payload, mx.array):
+        if isinstance(self.payload, mx.array):
             if self.feats.ndim != 2 or self.coords.shape != (len(self), 4):
                 raise ValueError(
                     f"coords has shape {self.coords.shape} and feats has {self.feats.shape}; a "
@@ -107,9 +107,9 @@ class SparseTensor(Tensor):
                     f"the batch index."
                 )
             self._change(coords=as_cells(self.coords, "coords"))
-        elif not layout_of(self._payload).identity.is_unchanged():
+        elif not layout_of(self.payload).identity.is_unchanged():
             self._change()
-        return self._payload
+        return self.payload
 
     @property
     def feats(self) -> mx.array:
@@ -127,7 +127,7 @@ class SparseTensor(Tensor):
     @property
     def coords(self) -> mx.array:
         """``(N, 4)`` coordinates, divided by the stride."""
-        return self._payload.coords if self._context.coords is None else self._context.coords
+        return self.payload.coords if self._context.coords is None else self._context.coords
 
     @coords.setter
     def coords(self, coords: Any) -> None:
@@ -159,7 +159,7 @@ class SparseTensor(Tensor):
     @_caches.setter
     def _caches(self, caches: dict[Any, Descent]) -> None:
         context = _context(self.stride, self.spatial_range, caches, self._context.coords)
-        self._fill(context, self._payload)
+        self._fill(context, self.payload)
 
     F, C, s = feats, coords, stride
 
