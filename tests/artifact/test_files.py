@@ -125,7 +125,7 @@ def test_run_writes_physical_coordinates(tmp_path, capsys):
     assert "overwrite" in command(capsys, "run", tmp_path / "pool", source, "--out", source)[1]
     del inputs["x_active"]
     save_file(inputs, source)
-    status, message = command(capsys, "run", tmp_path / "pool", source, "--out", out)
+    status, message = command(capsys, "run", tmp_path / "pool", source, "--out", out, "--overwrite")
     assert status == 1 and "missing artifact input: x_active" in message
 
 

@@ -13,26 +13,26 @@ from typing import Any
 
 from rich.console import Console
 
+from mlx_lattice._util.files import check_outputs
 from mlx_lattice._util.folders import GRAPH, WEIGHTS
 from mlx_lattice._util.tensor_files import read_tensors, write_tensors
 from mlx_lattice.artifact import load_lattice_program
 from mlx_lattice.artifact.runtime.replay import replay
+from mlx_lattice.cli.commands._outputs import add_overwrite_option
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", help="a folder with graph.mlir")
     parser.add_argument("inputs", metavar="INPUTS", help="a safetensors file")
     parser.add_argument("--out", "-o", required=True, metavar="FILE", help="the file to write")
+    add_overwrite_option(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    program = load_lattice_program(args.artifact)
-    inputs, out = read_tensors(args.inputs), Path(args.out)
-    for source in (args.inputs, Path(args.artifact, GRAPH), Path(args.artifact, WEIGHTS)):
-        if out.exists() and out.samefile(source):
-            raise ValueError(f"Writing {out} would overwrite what this reads; name another file.")
-    outputs = replay(program, inputs)
-    write_tensors(out, outputs)
+    sources = (args.inputs, Path(args.artifact, GRAPH), Path(args.artifact, WEIGHTS))
+    check_outputs([args.out], overwrite=args.overwrite, inputs=sources)
+    outputs = replay(load_lattice_program(args.artifact), read_tensors(args.inputs))
+    write_tensors(args.out, outputs)
     return {"out": args.out, "outputs": {name: array.shape for name, array in outputs.items()}}
 
 
