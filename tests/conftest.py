@@ -9,6 +9,7 @@ import pytest
 from metal.emulator import emulated, unavailable_reason
 from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck
+from tests.gpu_rules import pretend_gpu
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -54,6 +55,12 @@ def on_cpu():
     """For tests of peak memory: a GPU frees an array only when its command buffer ends."""
     with mx.stream(mx.cpu):
         yield
+
+
+@pytest.fixture
+def default_devices(monkeypatch):
+    """MLX acts as on a Mac. This lists each device that becomes the default, the GPU first."""
+    return pretend_gpu(monkeypatch)
 
 
 @pytest.fixture

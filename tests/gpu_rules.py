@@ -2,29 +2,26 @@
 
     python -m pytest -p tests.gpu_rules tests/ops
 
-MLX then claims that its default device is the GPU. Outside ``mx.stream(mx.cpu)``, a call that takes
+MLX then claims that its default device is the GPU. Unless it is sent to the CPU, a call that takes
 or makes float64, scatters 64-bit values or factors a matrix raises as it would there. The work is
 still done on the CPU, by the CPU route unless a test names another.
+
+As in MLX (mlx/device.cpp and StreamContext in mlx/utils.h), the process has one default device:
+``mx.stream`` sets it for every thread, and on leaving puts back the one that it found.
 """
 
 import contextlib
 import functools
 import os
-import threading
 
 import mlx.core as mx
+import pytest
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul lt le gt ge eq ne neg abs getitem setitem"
 _NO_STREAM = ("item", "tolist", "eval", "async_eval", "compile", "save", "export_function")
 _CPU_ONLY = (
     "cholesky cholesky_inv eig eigh eigvals eigvalsh inv lu pinv qr solve solve_triangular svd"
 )
-_state = threading.local()
-_default = [mx.Device(mx.gpu)]
-
-
-def _device():
-    return getattr(_state, "device", None) or _default[0]
 
 
 def _device_of(place):
@@ -50,7 +47,7 @@ def _guarded(function, name):
     def call(*args, **options):
         place = options.pop("stream", None)
         result = function(*args, **options)
-        if (_device() if place is None else _device_of(place)) == mx.cpu:
+        if (mx.default_device() if place is None else _device_of(place)) == mx.cpu:
             return result
         # MLX returns the input itself when an operation has nothing to do.
         if name == "astype" and result.dtype == args[0].dtype:
@@ -66,31 +63,51 @@ def _guarded(function, name):
     return functools.wraps(function)(call)
 
 
-@contextlib.contextmanager
-def _stream(place):
-    previous, _state.device = getattr(_state, "device", None), _device_of(place)
-    try:
-        yield
-    finally:
-        _state.device = previous
-
-
 def _takes_a_stream(function, name):
     is_operation = callable(function) and not isinstance(function, type) and name not in _NO_STREAM
     return is_operation and "stream:" in (function.__doc__ or "").partition("\n")[0]
 
 
-def pytest_configure():
-    os.environ.setdefault("MLX_LATTICE_BACKEND", "cpu")
+def _refuse_as_a_gpu(patch):
     for owner in (mx, mx.linalg, mx.fast, mx.random, mx.array):
         for name, function in list(vars(owner).items()):
             if _takes_a_stream(function, name):
-                setattr(owner, name, _guarded(function, name))
+                patch.setattr(owner, name, _guarded(function, name))
     for name in (f"__{side}{op}__" for op in _OPERATORS.split() for side in ("", "r", "i")):
         if name in vars(mx.array):
-            setattr(mx.array, name, _guarded(vars(mx.array)[name], name))
+            patch.setattr(mx.array, name, _guarded(vars(mx.array)[name], name))
     scatters = type(mx.array([0]).at)
     for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum"):
-        setattr(scatters, name, _guarded(vars(scatters)[name], "ArrayAt"))
-    mx.stream, mx.default_device = _stream, _device
-    mx.set_default_device = lambda device: _default.__setitem__(0, _device_of(device))
+        patch.setattr(scatters, name, _guarded(vars(scatters)[name], "ArrayAt"))
+
+
+def pretend_gpu(patch):
+    """Make the GPU the default device. Returns a list of each device that has been the default."""
+    defaults = [mx.Device(mx.gpu)]
+
+    @contextlib.contextmanager
+    def stream(place):
+        previous = defaults[-1]
+        defaults.append(_device_of(place))
+        try:
+            yield
+        finally:
+            defaults.append(previous)
+
+    if mx.metal.is_available():
+        # The rules are real, so the changes are only noted.
+        real, real_stream = mx.set_default_device, mx.stream
+        patch.setattr(mx, "set_default_device", lambda d: defaults.append(d) or real(d))
+        patch.setattr(mx, "stream", lambda s: defaults.append(_device_of(s)) or real_stream(s))
+        return defaults
+    if not hasattr(mx.add, "__wrapped__"):
+        _refuse_as_a_gpu(patch)
+    patch.setattr(mx, "stream", stream)
+    patch.setattr(mx, "default_device", lambda: defaults[-1])
+    patch.setattr(mx, "set_default_device", lambda device: defaults.append(_device_of(device)))
+    return defaults
+
+
+def pytest_configure():
+    os.environ.setdefault("MLX_LATTICE_BACKEND", "cpu")
+    pretend_gpu(pytest.MonkeyPatch())

@@ -1,4 +1,4 @@
-"""Runs every kernel of the route in use against the reference on the CPU."""
+"""Runs every kernel of the route in use against the reference."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice._util.progress import progress_bar
-from mlx_lattice.backend import current_route, using_route
+from mlx_lattice.backend import current_route, reference
 from mlx_lattice.backend.cases import CASES, Sample, solve
 from mlx_lattice.backend.comparison import compare, evaluated
 from mlx_lattice.backend.metal import selfcheck
@@ -62,7 +62,7 @@ def diagnose() -> Record:
 
 
 def _judge(check: Check) -> Record:
-    with using_route("reference"), mx.stream(mx.cpu):
+    with reference.as_oracle():
         expected = check()
     # Forgetting makes each check answer for every shader that it uses.
     selfcheck.forget()

@@ -132,8 +132,7 @@ def _record_of(label: str) -> Path:
 
 
 def _find_fault(run: Kernel, kernel: str, dtype: mx.Dtype, sizes: dict[str, Any]) -> str | None:
-    # The CPU is independent of the GPU's compiler, and never rounds a product to fewer bits.
-    with mx.stream(mx.cpu):
+    with reference.as_oracle():
         expected = solve(getattr(reference.ROUTE, kernel), kernel, dtype, **sizes)
     try:
         actual = solve(run, kernel, dtype, **sizes)
