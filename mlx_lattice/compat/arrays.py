@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.convert.reading import to_mlx
+from mlx_lattice._util.checkpoints import to_mlx
 from mlx_lattice.engine.checks import INT32_MAX, INT32_MIN, narrow
 
 as_array = to_mlx

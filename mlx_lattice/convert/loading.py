@@ -6,11 +6,11 @@ import mlx.core as mx
 import mlx.nn
 import numpy as np
 
+from mlx_lattice._util.checkpoints import Checkpoint, read_checkpoint, to_mlx
 from mlx_lattice.artifact.export.comparison import by_coordinate
 from mlx_lattice.convert.kernels import Source
 from mlx_lattice.convert.minkunet import STEM, minkunet_names
 from mlx_lattice.convert.names import LoadReport, assign_all, slots_of
-from mlx_lattice.convert.reading import Checkpoint, read_checkpoint, to_mlx
 from mlx_lattice.convert.state import Conversion, Rename, convert_state_dict
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.models import MinkUNet

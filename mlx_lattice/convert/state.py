@@ -8,6 +8,7 @@ from typing import Any, get_args
 import mlx.core as mx
 import mlx.nn
 
+from mlx_lattice._util.checkpoints import Checkpoint, read_checkpoint
 from mlx_lattice.convert.kernels import (
     ConvertedKernel,
     Kernels,
@@ -17,7 +18,6 @@ from mlx_lattice.convert.kernels import (
     read_kernels,
 )
 from mlx_lattice.convert.names import COUNTER, Slot, listed, nesting_prefix, slots_of
-from mlx_lattice.convert.reading import Checkpoint, read_checkpoint
 from mlx_lattice.engine.checks import require_choice
 from mlx_lattice.engine.kernel import KernelSpec
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlx_lattice._util.checkpoints import Checkpoint, read_checkpoint
 from mlx_lattice._util.files import PathLike, check_writable, write_text
 from mlx_lattice._util.folders import CONFIG, WEIGHTS
 from mlx_lattice._util.tensor_files import write_tensors
@@ -12,7 +13,6 @@ from mlx_lattice.convert.kernels import Kernels, Source, cube_of
 from mlx_lattice.convert.loading import convert_for
 from mlx_lattice.convert.minkunet import STEM, build_architecture
 from mlx_lattice.convert.names import assign_all, listed, slots_of
-from mlx_lattice.convert.reading import Checkpoint, read_checkpoint
 from mlx_lattice.convert.state import SCHEMA_NAME, Conversion, Rename, convert_state_dict
 
 if TYPE_CHECKING:

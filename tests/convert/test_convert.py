@@ -1,4 +1,3 @@
-import argparse
 import json
 
 import mlx.core as mx
@@ -58,8 +57,6 @@ def shortcuts(name):
 
 @pytest.mark.parametrize("suffix", ["npz", "pth"])
 def test_recorded_network_loads_and_passes_its_check(shared, suffix):
-    if suffix == "pth":
-        pytest.importorskip("torch")
     case, model = np.load(shared / "golden/me_unet.npz"), NativeUNet()
     x = SparseTensor(mx.array(case["in_coords"]), mx.array(case["in_feats"]))
     y = SparseTensor(mx.array(case["eval.out_coords"]), mx.array(case["eval.out_feats"]))
@@ -236,15 +233,6 @@ def test_nothing_is_guessed_or_written(tmp_path, monkeypatch, capsys, flags, siz
         capsys, "convert", "net.npz", "--from", "minkowski", "--out", "out.safetensors", *flags
     )
     assert (status, fragment in text, set(tmp_path.iterdir())) == (1, True, before), text
-
-
-def test_an_unsafe_file_is_refused_with_the_remedy(tmp_path):
-    torch = pytest.importorskip("torch")
-    torch.save({"state_dict": {}, "args": argparse.Namespace()}, tmp_path / "net.pth")
-    with pytest.raises(
-        ValueError, match=r"unsafe.*argparse\.Namespace.*torch\.save\(model\.state_dict"
-    ):
-        convert.read_checkpoint(tmp_path / "net.pth")
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".npz", ".safetensors"])

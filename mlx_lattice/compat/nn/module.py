@@ -6,10 +6,10 @@ from typing import Any, Self
 import mlx.core as mx
 import mlx.nn
 
+from mlx_lattice._util.checkpoints import Checkpoint, is_array, read_checkpoint, to_mlx
 from mlx_lattice.backend.mlx_internals import set_training, snapshot
 from mlx_lattice.compat.arrays import as_array, cast, dtype_among
 from mlx_lattice.convert.names import LoadReport, assign_all, nesting_prefix, slots_of
-from mlx_lattice.convert.reading import Checkpoint, is_array, read_checkpoint, to_mlx
 from mlx_lattice.nn.module import Module as NativeModule
 
 __all__ = ["Module", "Parameter", "load_state_dict", "state_dict"]

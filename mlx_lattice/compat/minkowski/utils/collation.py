@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import ops
+from mlx_lattice._util.checkpoints import is_array
 from mlx_lattice.compat.arrays import as_array, as_cells, dtype_name
-from mlx_lattice.convert.reading import is_array
 
 __all__ = ["SparseCollation", "batch_sparse_collate", "batched_coordinates", "sparse_collate"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import ops
+from mlx_lattice._util.checkpoints import is_array
 from mlx_lattice.compat.arrays import as_array
 from mlx_lattice.compat.torchsparse.tensor import SparseTensor
-from mlx_lattice.convert.reading import is_array
 
 __all__ = ["sparse_collate", "sparse_collate_fn"]
 

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice._util.checkpoints import is_array
 from mlx_lattice.compat.arrays import as_array
 from mlx_lattice.compat.nn.convolution import convolved
 from mlx_lattice.compat.output_rows import Box, back_onto, extent, onto, reached_within
@@ -16,7 +17,6 @@ from mlx_lattice.compat.torchsparse.nn.functional.conv_config import (
     get_global_conv_config,
 )
 from mlx_lattice.compat.torchsparse.tensor import Descent, Range, SparseTensor, as_sparse
-from mlx_lattice.convert.reading import is_array
 from mlx_lattice.convert.taps import torchsparse_cells
 from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.engine.checks import INT32_MAX, INT32_MIN, PerAxis, per_axis, require_choice
