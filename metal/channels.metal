@@ -26,13 +26,15 @@ METAL_FUNC float4 gated_quad(
 
 // One thread per quad and row.
 KERNEL(
-    channel_affine, inputs(values, center, scale, shift, residual),
-    sizes(channels, centered, steps), outputs(out)) {
+    channel_affine, inputs(values, residual, bias, center, variance, scale, shift),
+    sizes(channels, steps, eps_bits), outputs(out)) {
   const int channel = 4 * thread_position_in_grid.x, row = thread_position_in_grid.y;
-  const EpilogueOperands<T> epilogue = {scale, shift, residual, steps};
-  const float4 quad = centered_quad(values, center, centered, row, channels, channel);
+  const EpilogueOperands<T, V> epilogue = {residual, bias,  center, variance,
+                                           scale,    shift, steps,  eps_bits};
+  const float4 quad = row_quad<float>(values, row, channels, channel);
+  const Line line = line_of(epilogue, channels, channel);
   store_row_quad(
-      out, row, channels, channel, apply_epilogue(quad, epilogue, row, channels, channel));
+      out, row, channels, channel, apply_epilogue(quad, line, epilogue, row, channels, channel));
 }
 
 // One thread per quad and row.

@@ -44,7 +44,8 @@ METAL_FUNC vec<Result, 4> row_quad(const device T* values, int row, int channels
   return load_quad<Result>(values + offset_of(row, channels, channel), channels - channel);
 }
 
-METAL_FUNC float4 channel_quad(const device float* values, int channels, int channel) {
+template <typename V>
+METAL_FUNC float4 channel_quad(const device V* values, int channels, int channel) {
   return load_quad<float>(values + channel, channels - channel);
 }
 

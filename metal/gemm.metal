@@ -40,10 +40,10 @@ METAL_FUNC int source_of(const device int* table, int linked, int row, int volum
 KERNEL(
     gather_gemm,
     inputs(
-        part0, part1, part2, part3, values, biases, words, table, order, masks, scale, shift,
-        residual),
+        part0, part1, part2, part3, values, biases, words, table, order, masks, residual, bias,
+        center, variance, scale, shift),
     sizes(
-        first_row, n_rows, out_channels, volume, linked, flipped, steps, end0, end1, end2,
+        first_row, n_rows, out_channels, volume, linked, flipped, steps, eps_bits, end0, end1, end2,
         in_channels, bits, group_size, n_groups, transposed),
     outputs(out)) {
   typedef typename OperandOf<T>::type O;
@@ -129,13 +129,15 @@ KERNEL(
     }
   }
 
-  const EpilogueOperands<T> epilogue = {scale, shift, residual, steps};
+  const EpilogueOperands<T, V> epilogue = {residual, bias,  center, variance,
+                                           scale,    shift, steps,  eps_bits};
   UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
     const int row = rows[i / (COLUMNS / 16)];
     const int column = first_column + 16 * (i % (COLUMNS / 16)) + 4 * place.pair;
     const float4 total = quad_of_sums(sums + 2 * i);
     if (row >= 0 && column < out_channels) {
-      const float4 result = apply_epilogue(total, epilogue, row, out_channels, column);
+      const Line line = line_of(epilogue, out_channels, column);
+      const float4 result = apply_epilogue(total, line, epilogue, row, out_channels, column);
       store_row_quad(out, row - first_row, out_channels, column, result);
     }
   }

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "binding/epilogue.h"
 #include "binding/primitive.h"
 #include "kernels/products.h"
 #include "kernels/reductions.h"
@@ -14,22 +15,8 @@ namespace {
 
 // A plan's handle, absent where each row links to itself, and whether to reverse its taps.
 using MapOperand = std::tuple<Operand, bool>;
-// Scale, shift, residual and activation.
-using EpilogueOperands = std::tuple<Operand, Operand, Operand, std::optional<std::string_view>>;
 // Bits, group size and whether it is transposed; zero bits for a float weight.
 using Packing = std::tuple<int, int, bool>;
-
-Activation activation_of(const EpilogueOperands& epilogue) {
-  const auto& name = std::get<3>(epilogue);
-  return !name ? Activation::none : *name == "relu" ? Activation::relu : Activation::silu;
-}
-
-// For a kernel whose first three inputs are the epilogue's.
-constexpr int kResidual = 2;
-Destination destination_of(Call& call, Activation activation) {
-  return {call.output_matrix(0),
-          {call.input<float>(0), call.input<float>(1), call.matrix(kResidual), activation}};
-}
 
 template <typename Body>
 void with_map(Call& call, int index, bool reverse_taps, int64_t rows, const Body& body) {
@@ -47,15 +34,13 @@ WeightView weight_view(const View& view) {
 auto bound_gather_gemm(const std::vector<mx::array>& parts, const std::array<Operand, 3>& stored,
                        Packing packing, std::array<int, 3> shape, const MapOperand& map, int n_out,
                        const EpilogueOperands& epilogue) {
-  enum { kPlan = 3, kValues, kScales, kBiases, kParts };
-  const auto& [scale, shift, residual, name] = epilogue;
-  std::vector<Operand> inputs{scale,     shift,     residual, std::get<0>(map),
-                              stored[0], stored[1], stored[2]};
+  enum { kPlan = kEpilogueInputs, kValues, kScales, kBiases, kParts };
+  auto inputs = epilogue_inputs(epilogue, {std::get<0>(map), stored[0], stored[1], stored[2]});
   inputs.insert(inputs.end(), parts.begin(), parts.end());
   const Output out{{n_out, shape[0]}, parts[0].dtype(), {kResidual}};
   const Dtype dtype = float_dtype((stored[1] ? stored[1] : stored[0])->dtype());
   return launch("GatherGemm", inputs, {out},
-                [=, reverse = std::get<1>(map), activation = activation_of(epilogue)](Call& call) {
+                [=, reverse = std::get<1>(map), steps = EpilogueSteps(epilogue)](Call& call) {
     const auto [bits, group_size, transposed] = packing;
     const Weight weight{shape[0],
                         shape[1],
@@ -70,8 +55,10 @@ auto bound_gather_gemm(const std::vector<mx::array>& parts, const std::array<Ope
     std::vector<Matrix> feats;
     for (size_t part = kParts; part < call.inputs.size(); ++part)
       feats.push_back(call.matrix(part));
+    FoldedEpilogue folded(call, steps);
+    folded.move_center_into_shift();
     with_map(call, kPlan, reverse, n_out, [&](const KernelMap& links) {
-      gather_gemm(call.machine, feats, weight, links, destination_of(call, activation));
+      gather_gemm(call.machine, feats, weight, links, folded.destination());
     });
   })[0];
 }
@@ -148,15 +135,14 @@ auto bound_segment_reduce(const mx::array& values, const std::array<Operand, 4>&
 
 RowSet every_row(const Call& call, int index) { return {call.inputs[index].shape[0]}; }
 
-auto bound_channel_affine(const mx::array& values, const Operand& center,
-                          const EpilogueOperands& epilogue) {
-  enum { kValues = 3, kCenter };
-  const auto& [scale, shift, residual, name] = epilogue;
-  return launch("ChannelAffine", {scale, shift, residual, values, center},
+auto bound_channel_affine(const mx::array& values, const EpilogueOperands& epilogue) {
+  enum { kValues = kEpilogueInputs };
+  return launch("ChannelAffine", epilogue_inputs(epilogue, {values}),
                 {{values.shape(), values.dtype(), {kValues, kResidual}}},
-                [activation = activation_of(epilogue)](Call& call) {
-    channel_affine(call.machine, every_row(call, kValues), call.matrix(kValues),
-                   call.input<float>(kCenter), destination_of(call, activation));
+                [steps = EpilogueSteps(epilogue)](Call& call) {
+    const FoldedEpilogue folded(call, steps);
+    channel_affine(call.machine, every_row(call, kValues), call.matrix(kValues), folded.center(),
+                   folded.destination());
   })[0];
 }
 

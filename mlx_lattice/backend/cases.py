@@ -92,9 +92,13 @@ class Sample:
         strided = cube_map(_padded(fine), RowIndex(coarse), size, stride=2)
         return {"strided": strided, "transposed": strided.T}[kind]
 
-    def epilogue(self, n_rows: int, channels: int, activation: Activation) -> Epilogue:
-        scale, shift = self.vector(channels), self.vector(channels)
-        return Epilogue(scale, shift, self.floats(n_rows, channels), activation)
+    def epilogue(
+        self, n_rows: int, channels: int, activation: Activation, dtype: mx.Dtype | None = None
+    ) -> Epilogue:
+        """One with every part. ``dtype`` is that of its vectors."""
+        scale, shift, center, root, bias = (self.floats(channels, dtype=dtype) for _ in range(5))
+        residual = self.floats(n_rows, channels)
+        return Epilogue(scale, shift, residual, activation, center, root * root, bias, 0.5)
 
     def packed(
         self, shape: Sequence[int], bits: int, dtype: mx.Dtype | None = None, group_size: int = 32
@@ -261,8 +265,12 @@ def gather_gemm(
     kinds: Sequence[MapKind],
     packed: bool = False,
     stored: mx.Dtype | None = None,
+    vectors: mx.Dtype | None = None,
 ) -> Arguments:
-    """Each map takes the next activation and, if the weight is packed, the next packing."""
+    """Each map takes the next activation and, if the weight is packed, the next packing.
+
+    ``stored`` is the dtype of the weight, and ``vectors`` that of the epilogue's vectors.
+    """
     turns: list[Any] = [("relu", 4, False), (None, 8, True), ("silu", 8, False), (None, 4, True)]
     for kind, (activation, bits, transposed) in zip(kinds, itertools.cycle(turns)):
         kernel_map = sample.kernel_map(kind, n_rows)
@@ -275,8 +283,9 @@ def gather_gemm(
         parts, epilogue = [sample.floats(n_in, width) for width in widths], NO_EPILOGUE
         if activation:
             parts = [part * _LARGE for part in parts]
-            epilogue = sample.epilogue(n_out, c_out, activation)
-            epilogue = epilogue._replace(scale=sample.vector(c_out) / _LARGE)
+            epilogue = sample.epilogue(n_out, c_out, activation, vectors)
+            large: Any = epilogue.bias
+            epilogue = epilogue._replace(bias=large * _LARGE, eps=float(_LARGE**2))
         yield parts, weight, kernel_map, epilogue
 
 
@@ -342,11 +351,13 @@ def segment_match(
 
 
 @_case(FLOATS, (150, 5), (150, 40))
-def channel_affine(sample: Sample, n_rows: int = 5, channels: int = 7) -> Arguments:
-    values, center = sample.floats(n_rows, channels), sample.vector(channels)
-    yield values, center, sample.epilogue(n_rows, channels, "relu")
-    yield values, center, sample.epilogue(n_rows, channels, "silu")
-    yield values, None, Epilogue(activation="relu")
+def channel_affine(
+    sample: Sample, n_rows: int = 5, channels: int = 7, vectors: mx.Dtype | None = None
+) -> Arguments:
+    values = sample.floats(n_rows, channels)
+    yield values, sample.epilogue(n_rows, channels, "relu", vectors)
+    yield values, sample.epilogue(n_rows, channels, "silu", vectors)
+    yield values, Epilogue(shift=sample.floats(channels, dtype=vectors), activation="relu")
 
 
 @_case(FLOATS, (1500, 5), (1500, 40))

@@ -222,10 +222,8 @@ class Route(ABC):
         """
 
     @abstractmethod
-    def channel_affine(
-        self, values: mx.array, center: mx.array | None, epilogue: Epilogue
-    ) -> mx.array:
-        """``epilogue(values - center)`` for ``(N, C)`` values and a ``(C,)`` float32 center."""
+    def channel_affine(self, values: mx.array, epilogue: Epilogue) -> mx.array:
+        """``epilogue(values)`` for ``(N, C)`` values, accurate when the center ≫ their spread."""
 
     @abstractmethod
     def channel_moments(self, values: mx.array) -> tuple[mx.array, mx.array]:

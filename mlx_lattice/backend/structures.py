@@ -309,23 +309,49 @@ Weight = mx.array | PackedWeight
 
 
 class Epilogue(NamedTuple):
-    """``activation(value * scale + shift + residual)``, in float32, rounded once at the end.
+    """What a kernel does to each value before it writes it, in float32 and with one rounding:
+
+    ``activation((value + bias - center) / sqrt(variance + eps) * scale + shift + residual)``
+
+    Each part may be absent. The five vectors are ``(C,)`` arrays of any float dtype, so a layer's
+    bias and a batch norm's parameters come as they are stored, and nothing is derived from them.
 
     Attributes:
-        scale: ``(C,)`` float32, or None.
-        shift: ``(C,)`` float32, or None.
-        residual: ``(N, C)`` in the result's dtype, or None.
+        residual: ``(N, C)`` in the result's dtype.
         activation: ``relu`` keeps NaN.
+        eps: Given with ``variance``.
     """
 
     scale: mx.array | None = None
     shift: mx.array | None = None
     residual: mx.array | None = None
     activation: Activation | None = None
+    center: mx.array | None = None
+    variance: mx.array | None = None
+    bias: mx.array | None = None
+    eps: float | None = None
 
     @property
     def is_identity(self) -> bool:
-        return all(part is None for part in self)
+        return self.residual is None and self.activation is None and not self.has_vectors
+
+    @property
+    def has_vectors(self) -> bool:
+        return not self.scale is self.shift is self.center is self.variance is self.bias is None
+
+    def arrays(self) -> tuple[mx.array | None, ...]:
+        """The residual, and then the vectors in the order in which they act."""
+        return self.residual, self.bias, self.center, self.variance, self.scale, self.shift
+
+    def followed_by(self, later: Epilogue) -> Epilogue:
+        """These vectors, with the residual and the activation of ``later``."""
+        scale, shift, _, _, center, variance, bias, eps = self
+        return Epilogue(scale, shift, later.residual, later.activation, center, variance, bias, eps)
+
+    def rebuilt(self, arrays: Sequence[Any]) -> Epilogue:
+        """The same steps over other values of `arrays`."""
+        residual, bias, center, variance, scale, shift = arrays
+        return Epilogue(scale, shift, residual, self.activation, center, variance, bias, self.eps)
 
 
 NO_EPILOGUE = Epilogue()

@@ -44,7 +44,7 @@ class Step:
 
     def value(self) -> mx.array:
         if self.array is None:
-            self.array = self._emit(NO_EPILOGUE, None)
+            self.array = self._emit(NO_EPILOGUE)
             self.inputs, self.depth = (), 0
         return self.array
 
@@ -52,25 +52,21 @@ class Step:
         """Arrays whose concatenation is the value."""
         return [self.value()]
 
-    def folds(self, epilogue: Epilogue, center: mx.array | None = None) -> bool:
+    def folds(self, epilogue: Epilogue) -> bool:
         """Whether this step's kernel can take on that epilogue."""
-        return self.array is None and self.readers == 1 and self._accepts(epilogue, center)
+        return self.array is None and self.readers == 1 and self._accepts(epilogue)
 
-    def finished(self, epilogue: Epilogue, center: mx.array | None = None) -> mx.array:
-        """``epilogue(value - center)``."""
-        if self.folds(epilogue, center):
-            return self._emit(epilogue, center)
-        return backend.channel_affine(self.value(), epilogue, center)
+    def finished(self, epilogue: Epilogue) -> mx.array:
+        """``epilogue(value)``."""
+        if self.folds(epilogue):
+            return self._emit(epilogue)
+        return backend.channel_affine(self.value(), epilogue)
 
-    def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
+    def _accepts(self, epilogue: Epilogue) -> bool:
         return False
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+    def _emit(self, epilogue: Epilogue) -> mx.array:
         raise NotImplementedError
-
-
-def _only_follows_scaling(epilogue: Epilogue, center: mx.array | None) -> bool:
-    return epilogue.scale is None and epilogue.shift is None and center is None
 
 
 class Known(Step):
@@ -90,12 +86,12 @@ class Concatenation(Step):
     def parts(self) -> list[mx.array]:
         return [part for step in self.inputs for part in step.parts()] or [self.value()]
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+    def _emit(self, epilogue: Epilogue) -> mx.array:
         return backend.concatenate(self.parts())
 
 
 class Product(Step):
-    """A convolution or a linear map. ``bias`` has the dtype of the sums."""
+    """A convolution or a linear map."""
 
     def __init__(
         self, source: Step, weight: Weight, kernel_map: KernelMap | None, bias: mx.array | None
@@ -104,34 +100,28 @@ class Product(Step):
         super().__init__((source,), (rows, weight.shape[0]), source.dtype)
         self.weight, self.kernel_map, self.bias = weight, kernel_map, snapshot(bias)
 
-    def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
+    def _accepts(self, epilogue: Epilogue) -> bool:
         return True
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
-        shift = self.bias
-        if center is not None:
-            shift = -center if shift is None else shift - center
-        if shift is not None:
-            shift = shift if epilogue.scale is None else shift * epilogue.scale
-            shift = shift if epilogue.shift is None else shift + epilogue.shift
-            epilogue = Epilogue(epilogue.scale, shift, *epilogue[2:])
+    def _emit(self, epilogue: Epilogue) -> mx.array:
+        if self.bias is not None:
+            place = "bias" if epilogue.has_vectors else "shift"
+            epilogue = epilogue._replace(**{place: self.bias})
         return backend.gather_gemm(self.inputs[0].parts(), self.weight, self.kernel_map, epilogue)
 
 
 class Scaling(Step):
-    """``(value - center) * scale + shift``."""
+    """Batch normalisation by given statistics, which are the vectors of ``norm``."""
 
-    def __init__(
-        self, source: Step, center: mx.array | None, scale: mx.array | None, shift: mx.array | None
-    ) -> None:
+    def __init__(self, source: Step, norm: Epilogue) -> None:
         super().__init__((source,), source.shape, source.dtype)
-        self.center, self.scale, self.shift = snapshot(center), snapshot(scale), snapshot(shift)
+        self.norm = norm.rebuilt(list(map(snapshot, norm.arrays())))
 
-    _accepts = staticmethod(_only_follows_scaling)
+    def _accepts(self, epilogue: Epilogue) -> bool:
+        return not epilogue.has_vectors
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
-        whole = epilogue._replace(scale=self.scale, shift=self.shift)
-        return self.inputs[0].finished(whole, self.center)
+    def _emit(self, epilogue: Epilogue) -> mx.array:
+        return self.inputs[0].finished(self.norm.followed_by(epilogue))
 
 
 class Normalization(Step):
@@ -144,10 +134,11 @@ class Normalization(Step):
         self.values, self.moments, self.eps = snapshot(values), moments, eps
         self.affine = Epilogue(snapshot(affine.scale), snapshot(affine.shift))
 
-    _accepts = staticmethod(_only_follows_scaling)
+    def _accepts(self, epilogue: Epilogue) -> bool:
+        return not epilogue.has_vectors
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
-        whole = epilogue._replace(scale=self.affine.scale, shift=self.affine.shift)
+    def _emit(self, epilogue: Epilogue) -> mx.array:
+        whole = self.affine.followed_by(epilogue)
         return backend.batch_normalize(self.values, self.moments, self.eps, whole)
 
 
@@ -157,10 +148,10 @@ class Sum(Step):
     def __init__(self, left: Step, right: Step) -> None:
         super().__init__((left, right), left.shape, left.dtype)
 
-    def _accepts(self, epilogue: Epilogue, center: mx.array | None) -> bool:
-        return epilogue.residual is None and _only_follows_scaling(epilogue, center)
+    def _accepts(self, epilogue: Epilogue) -> bool:
+        return epilogue.residual is None and not epilogue.has_vectors
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+    def _emit(self, epilogue: Epilogue) -> mx.array:
         main, other = self.inputs
         if not main.folds(epilogue) or isinstance(main, Sum):
             main, other = other, main
@@ -174,7 +165,7 @@ class Activate(Step):
         super().__init__((source,), source.shape, source.dtype)
         self.activation = activation
 
-    def _emit(self, epilogue: Epilogue, center: mx.array | None) -> mx.array:
+    def _emit(self, epilogue: Epilogue) -> mx.array:
         return self.inputs[0].finished(Epilogue(activation=self.activation))
 
 

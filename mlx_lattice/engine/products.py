@@ -15,7 +15,7 @@ from mlx_lattice.engine.kernel import KernelSpec
 
 
 def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> Any:
-    """A checked ``(C,)`` argument, `rounded` to ``dtype``; None stays None."""
+    """A checked ``(C,)`` argument, `rounded` if it is not of ``dtype``; None stays None."""
     if vector is None:
         return None
     require_array(vector, name)
@@ -23,7 +23,7 @@ def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> An
         raise ValueError(
             f"{name} must have shape ({channels},), one value a channel; got {vector.shape}."
         )
-    return vector if vector.dtype == dtype == mx.float32 else rounded(vector, dtype)
+    return vector if vector.dtype == dtype else rounded(vector, dtype)
 
 
 def by_taps(weight: mx.array, spec: KernelSpec) -> mx.array:

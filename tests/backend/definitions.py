@@ -89,7 +89,10 @@ def convolved(feats, weight, table):
 
 
 def finished(values, epilogue):
-    scale, shift, residual, activation = epilogue
+    scale, shift, residual, activation, center, variance, bias, eps = epilogue
+    values = values if bias is None else values + host(bias)
+    values = values if center is None else values - host(center)
+    values = values if variance is None else values / np.sqrt(host(variance) + eps)
     values = values if scale is None else values * host(scale)
     values = values + sum(host(term) for term in (shift, residual) if term is not None)
     if activation == "silu":

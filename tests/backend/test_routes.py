@@ -133,6 +133,19 @@ def test_concatenated_parts_and_the_epilogue(kernels, rng, activation, dtype):
     assert_close(out, finished(host(feats) @ host(weight[:, 4]).T, epilogue))
 
 
+@pytest.mark.parametrize("dtypes", ["ff", "hh", "hf", "fb"])
+def test_any_of_the_epilogues_vectors(kernels, rng, dtypes):
+    dtype, stored = ({"f": mx.float32, "h": mx.float16, "b": mx.bfloat16}[key] for key in dtypes)
+    feats, weight = normal(rng, 9, 6, dtype=dtype), normal(rng, 6, 1, 6, dtype=dtype)
+    names = ("bias", "center", "variance", "scale", "shift")
+    for present in itertools.product([False, True], repeat=len(names)):
+        vectors = {n: abs(normal(rng, 6, dtype=stored)) for n in itertools.compress(names, present)}
+        epilogue = Epilogue(**vectors, eps=0.25 if "variance" in vectors else None)
+        assert_close(kernels.channel_affine(feats, epilogue), finished(host(feats), epilogue))
+        out = kernels.gather_gemm([feats[:, :2], feats[:, 2:]], weight, None, epilogue)
+        assert_close(out, finished(host(feats) @ host(weight[:, 0]).T, epilogue))
+
+
 @pytest.mark.parametrize("view", ["sliced", "reversed", "transposed", "broadcast"])
 def test_operands_may_be_views(kernels, rng, view):
     def viewed(*shape):
@@ -150,7 +163,7 @@ def test_operands_may_be_views(kernels, rng, view):
     out = kernels.gather_gemm([feats], weight, kernel_map, epilogue)
     assert_close(out, finished(convolved(feats, weight, table), epilogue))
     assert_close(kernels.weight_gradient(feats, other, None)[:, 0], host(other).T @ host(feats))
-    assert_close(kernels.channel_affine(feats, None, epilogue), finished(host(feats), epilogue))
+    assert_close(kernels.channel_affine(feats, epilogue), finished(host(feats), epilogue))
     assert_close(kernels.channel_moments(feats)[1], host(feats).var(axis=0))
 
 
@@ -218,13 +231,13 @@ def test_max_and_relu_keep_nan(kernels):
         segments = Segments(ints([0, sources.size]), sources, None, 2)
         largest = kernels.segment_reduce(values, segments, "max")
         np.testing.assert_array_equal(largest, [[np.nan, -np.inf]])
-    rectified = kernels.channel_affine(values, None, Epilogue(activation="relu"))
+    rectified = kernels.channel_affine(values, Epilogue(activation="relu"))
     np.testing.assert_array_equal(rectified, [[np.nan, 0], [1, 0]])
 
 
 def test_silu_over_the_whole_range(kernels):
     values = np.append(np.linspace(-30, 30, 241), [-1e4, -100, -88, 88, 100, 1e30])[:, None]
-    out = kernels.channel_affine(mx.array(values, mx.float32), None, Epilogue(activation="silu"))
+    out = kernels.channel_affine(mx.array(values, mx.float32), Epilogue(activation="silu"))
     expected = values * np.exp(-np.logaddexp(0, -values))
     np.testing.assert_allclose(out, expected, rtol=1e-5, atol=1e-6)
 
@@ -237,8 +250,8 @@ def test_channel_passes(kernels, rng, channels, dtype):
     center, scale, slope, shift = (normal(rng, channels) for _ in range(4))
     gated, centered = np.where(host(gate) > 0, host(cotangent), 0), host(values) - host(center)
 
-    epilogue = Epilogue(scale, shift, gate, "relu")
-    assert_close(kernels.channel_affine(values, center, epilogue), finished(centered, epilogue))
+    epilogue = Epilogue(scale, shift, gate, "relu", center)
+    assert_close(kernels.channel_affine(values, epilogue), finished(host(values), epilogue))
     total, weighted = kernels.channel_sums(cotangent, gate, values, center)
     assert_close(total, gated.sum(axis=0))
     assert_close(weighted, (gated * centered).sum(axis=0))

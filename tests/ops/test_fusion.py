@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice import SparseTensor, fused, ops
+from mlx_lattice.backend.mlx_internals import node_of
 from mlx_lattice.backend.primitives import recompute
 from tests.oracle import assert_close, normal, tensor
 
@@ -111,3 +112,47 @@ def test_nothing_is_deferred_once_the_function_has_returned(rng, kernels):
     for y in (mx.compile(lambda y: y)(kept[0]), pickle.loads(pickle.dumps(kept[0])), kept[0]):
         assert_close(y.feats, -x.feats)
     assert kernels == ["gather_gemm"] * 2
+
+
+def normalized_convolution(x, p):
+    y = ops.subm_conv3d(x, p["taps"], p["shift"])
+    y = ops.batch_norm(y, weight=p["weight"], bias=p["bias"], mean=p["mean"], var=p["var"], eps=0.1)
+    return ops.silu(y + x).feats
+
+
+def norm_parameters(rng, dtype=mx.float32):
+    vectors = ("shift", "weight", "bias", "mean", "var")
+    parameters = {name: abs(normal(rng, 3, dtype=dtype)) for name in vectors}
+    return parameters | {"taps": normal(rng, 27, 3, 3, dtype=dtype) / 4}
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+def test_a_norms_parameters_reach_the_kernel_as_they_are(cpu_route, monkeypatch, rng, dtype):
+    x, parameters, seen = tensor(rng, count=30, extent=3), norm_parameters(rng, dtype), []
+    kernel = cpu_route.gather_gemm
+    monkeypatch.setattr(cpu_route, "gather_gemm", lambda *a: seen.append(a[3]) or kernel(*a))
+    fused(normalized_convolution)(x.replace(feats=x.feats.astype(dtype)), parameters)
+    (epilogue,) = seen
+    stored = [parameters[name] for name in ("shift", "mean", "var", "weight", "bias")]
+    assert list(map(node_of, epilogue.arrays()[1:])) == list(map(node_of, stored))
+
+
+def test_each_parameter_of_a_fused_norm_has_its_derivatives(route, rng):
+    x, parameters = tensor(rng, count=30, extent=3), norm_parameters(rng)
+    noise = normal(rng, *x.shape)
+
+    def by_mlx(x, p):
+        y = ops.subm_conv3d(x, p["taps"]).feats + p["shift"]
+        y = (y - p["mean"]) / mx.sqrt(p["var"] + 0.1) * p["weight"] + p["bias"] + x.feats
+        return y * mx.sigmoid(y)
+
+    def derivatives(function):
+        def of_values(*values):
+            return function(x, dict(zip(parameters, values, strict=True)))
+
+        values = list(parameters.values())
+        return mx.vjp(of_values, values, [noise])[1] + mx.jvp(of_values, values, values)[1]
+
+    pairs = zip(derivatives(fused(normalized_convolution)), derivatives(by_mlx), strict=True)
+    for ours, expected in pairs:
+        assert_close(ours, expected, slack=20)

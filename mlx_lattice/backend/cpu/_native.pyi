@@ -4,7 +4,9 @@ import mlx.core as mx
 
 _Operand = mx.array | None
 _Map = tuple[_Operand, bool]
-_Epilogue = tuple[_Operand, _Operand, _Operand, str | None]
+_Epilogue = tuple[
+    _Operand, _Operand, _Operand, str | None, _Operand, _Operand, _Operand, float | None
+]
 
 mlx_version: str
 
@@ -75,7 +77,7 @@ def segment_reduce(
     payload: _Operand,
     /,
 ) -> mx.array: ...
-def channel_affine(values: mx.array, center: _Operand, epilogue: _Epilogue, /) -> mx.array: ...
+def channel_affine(values: mx.array, epilogue: _Epilogue, /) -> mx.array: ...
 def channel_moments(values: mx.array, /) -> list[mx.array]: ...
 def channel_sums(terms: Sequence[_Operand], /) -> list[mx.array]: ...
 def channel_combine(terms: Sequence[_Operand], /) -> mx.array: ...

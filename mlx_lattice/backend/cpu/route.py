@@ -202,10 +202,8 @@ class CpuRoute(Route):
         layout = _layout(segments, values)
         return native.segment_reduce(values, layout, segments.n_out, "match", wanted, payload)
 
-    def channel_affine(
-        self, values: mx.array, center: mx.array | None, epilogue: Epilogue
-    ) -> mx.array:
-        return native.channel_affine(values, center, epilogue)
+    def channel_affine(self, values: mx.array, epilogue: Epilogue) -> mx.array:
+        return native.channel_affine(values, epilogue)
 
     def channel_moments(self, values: mx.array) -> tuple[mx.array, mx.array]:
         mean, variance = native.channel_moments(values)

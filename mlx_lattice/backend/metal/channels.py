@@ -1,6 +1,9 @@
 """Per-channel maps and statistics, by the shaders of ``channels.metal``."""
 
+from functools import partial
+
 import mlx.core as mx
+import numpy as np
 
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, ceil_div, optional
@@ -19,33 +22,48 @@ _MIN_ROWS_PER_SPLIT = 16
 MaybeArray = mx.array | None
 
 
-def epilogue_operands(epilogue: Epilogue, dtype: mx.Dtype) -> tuple[list[mx.array], int]:
-    """The scale, shift and residual to bind, and the shaders' `EpilogueStep` bits."""
-    scale, shift, residual, activation = epilogue
-    steps = [part is not None for part in (scale, shift, residual)]
-    steps += [activation == "relu", activation == "silu"]
-    arrays = [optional(scale, mx.float32), optional(shift, mx.float32), optional(residual, dtype)]
-    return arrays, sum(step << bit for bit, step in enumerate(steps))
+def vector_dtype(epilogue: Epilogue, dtype: mx.Dtype) -> mx.Dtype:
+    """The one dtype in which to bind the vectors: ``dtype`` if they all have it, else float32."""
+    for vector in epilogue.arrays()[1:]:
+        if vector is not None and vector.dtype != dtype:
+            return mx.float32
+    return dtype
+
+
+def epilogue_operands(
+    epilogue: Epilogue, dtype: mx.Dtype, vectors: mx.Dtype
+) -> tuple[list[mx.array], list[int]]:
+    """The arrays and the sizes of the shaders' `EpilogueOperands`."""
+    arrays = epilogue.arrays()
+    steps = [part is not None for part in arrays]
+    steps += [epilogue.activation == "relu", epilogue.activation == "silu"]
+    bound = [optional(arrays[0], dtype), *(optional(vector, vectors) for vector in arrays[1:])]
+    eps_bits = int(np.float32(epilogue.eps or 0).view(np.int32))
+    return bound, [sum(step << bit for bit, step in enumerate(steps)), eps_bits]
 
 
 def _count_splits(n_rows: int, quads: int) -> int:
     return max(1, min(_BUSY_THREADS // quads, _MAX_SPLITS, n_rows // _MIN_ROWS_PER_SPLIT))
 
 
-def _affine(values: mx.array, center: MaybeArray, epilogue: Epilogue) -> mx.array:
+def _affine(vectors: mx.Dtype, values: mx.array, epilogue: Epilogue) -> mx.array:
     n_rows, channels = values.shape
-    tail, steps = epilogue_operands(epilogue, values.dtype)
+    tail, steps = epilogue_operands(epilogue, values.dtype, vectors)
     return _AFFINE(
-        inputs=[values, optional(center, mx.float32), *tail],
-        sizes=[channels, center is not None, steps],
-        template={"T": values.dtype},
+        inputs=[values, *tail],
+        sizes=[channels, *steps],
+        template={"T": values.dtype, "V": vectors},
         threads=(ceil_div(channels, 4), n_rows),
         outputs=[(values.shape, values.dtype)],
     )[0]
 
 
-def channel_affine(values: mx.array, center: MaybeArray, epilogue: Epilogue) -> mx.array:
-    return trusted("channel_affine", (_AFFINE,), _affine, values.dtype)(values, center, epilogue)
+def channel_affine(values: mx.array, epilogue: Epilogue) -> mx.array:
+    vectors = vector_dtype(epilogue, values.dtype)
+    run = partial(_affine, vectors)
+    return trusted("channel_affine", (_AFFINE,), run, values.dtype, vectors=vectors)(
+        values, epilogue
+    )
 
 
 def _moments(values: mx.array) -> tuple[mx.array, mx.array]:

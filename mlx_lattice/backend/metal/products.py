@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.backend.metal import schedule
-from mlx_lattice.backend.metal.channels import epilogue_operands
+from mlx_lattice.backend.metal.channels import epilogue_operands, vector_dtype
 from mlx_lattice.backend.metal.launch import has_runner
 from mlx_lattice.backend.metal.schedule import SLAB, launch_ranges, schedule_of, table_of
 from mlx_lattice.backend.metal.selfcheck import trusted
@@ -76,17 +76,18 @@ def _gather_gemm(
     kernel_map: KernelMap | None,
     epilogue: Epilogue,
 ) -> mx.array:
-    dtype, stored, packed, whole, few, tile = variant
+    dtype, stored, vectors, packed, whole, few, tile = variant
     out_channels, volume, in_channels = weight.shape
     spare = _MAX_PARTS - len(parts)
     ends = [*accumulate(part.shape[1] for part in parts), *[in_channels] * spare]
     weights, packing = _weight_operands(weight)
-    tail, steps = epilogue_operands(epilogue, dtype)
+    tail, steps = epilogue_operands(epilogue, dtype, vectors)
     table, flipped = table_of(kernel_map)
     group = tile.rows // SLAB * SIMD_WIDTH
     template: dict[str, Any] = {
         "T": dtype,
         "W": stored,
+        "V": vectors,
         "PACKED": packed,
         "WHOLE": whole,
         "FEW": few,
@@ -100,7 +101,7 @@ def _gather_gemm(
         shape = [rows.start, len(rows), out_channels, volume, kernel_map is not None, flipped]
         return _GEMM(
             inputs=[*parts, *[absent(dtype)] * spare, *weights, table, *sorting, *tail],
-            sizes=[*shape, steps, *ends, *packing],
+            sizes=[*shape, *steps, *ends, *packing],
             template=template,
             threads=(ceil_div(out_channels, tile.columns) * group, ceil_div(len(rows), tile.rows)),
             group=group,
@@ -118,7 +119,7 @@ def _dense_product(feats: mx.array, weight: mx.array, shift: mx.array | None) ->
 
 
 def _trusted_gemm(variant: GemmVariant) -> Any:
-    dtype, stored, packed, whole, few, tile = variant
+    dtype, stored, vectors, packed, whole, few, tile = variant
     # These sizes cross the tile's edges, so the check takes both the whole and the partial loads.
     return trusted(
         "gather_gemm",
@@ -131,6 +132,7 @@ def _trusted_gemm(variant: GemmVariant) -> Any:
         kinds=(tile.depth // 4 + 1, 2) if few else (3, None),
         packed=packed,
         stored=stored,
+        vectors=vectors,
     )
 
 
@@ -148,6 +150,7 @@ def gather_gemm(
     variant = GemmVariant(
         dtype,
         stored,
+        vector_dtype(epilogue, dtype),
         packed=isinstance(weight, PackedWeight),
         whole=_are_whole(parts),
         few=kernel_map is not None and len(parts) == 1 and weight.shape[2] <= _FEW_CHANNELS,
@@ -159,7 +162,7 @@ def gather_gemm(
 def prepare(kernel_map: KernelMap) -> Any:
     # A schedule has no counterpart in the reference, so it is checked through a product.
     tile = tile_for("gather_gemm", 32, mx.float32)
-    variant = GemmVariant(mx.float32, mx.float32, packed=False, whole=True, few=False, tile=tile)
+    variant = GemmVariant(*[mx.float32] * 3, False, True, False, tile)  # type: ignore
     if _trusted_gemm(variant) == REFERENCE.gather_gemm:
         return REFERENCE.prepare(kernel_map)
     return table_of(kernel_map)[0], schedule_of(kernel_map, range(kernel_map.n_out))

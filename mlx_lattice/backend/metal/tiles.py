@@ -30,6 +30,7 @@ class GemmVariant(NamedTuple):
     Attributes:
         dtype: Of the features.
         stored: The dtype of the weight, or of its scales.
+        vectors: The dtype of the epilogue's vectors.
         packed: Whether the weight is.
         whole: Whether every part's width is a multiple of 4.
         few: Whether it takes the path for at most 4 input channels.
@@ -38,6 +39,7 @@ class GemmVariant(NamedTuple):
 
     dtype: mx.Dtype
     stored: mx.Dtype
+    vectors: mx.Dtype
     packed: bool
     whole: bool
     few: bool

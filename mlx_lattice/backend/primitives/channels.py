@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.backend import reference
-from mlx_lattice.backend.mlx_internals import snapshot
+from mlx_lattice.backend.mlx_internals import in_transform, snapshot
 from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.backend.primitives.autodiff import Operands, defined_by, differentiable, jvp_of
 from mlx_lattice.backend.primitives.shortcuts import by_shortcut
@@ -71,7 +71,7 @@ def _through_activation(
         return cotangent, output if activation == "relu" else None
 
     def silu(values: mx.array) -> mx.array:
-        return reference.ROUTE.channel_affine(values, None, Epilogue(activation="silu"))
+        return reference.ROUTE.channel_affine(values, Epilogue(activation="silu"))
 
     _, (gradient,) = mx.vjp(
         lambda values: by_shortcut("curve", silu, [values], "gated", 1.0), [before()], [cotangent]
@@ -80,64 +80,72 @@ def _through_activation(
 
 
 def epilogue_vjp(
-    cotangent: mx.array,
-    output: mx.array,
-    epilogue: Epilogue,
-    values: Callable[[], mx.array],
-    center: mx.array | None = None,
+    cotangent: mx.array, output: mx.array, epilogue: Epilogue, values: Callable[[], mx.array]
 ) -> tuple[mx.array, list[mx.array | None]]:
-    """The gradient of the epilogue's input, and those of its scale, shift and residual.
+    """The gradient of the epilogue's input, and those of its `Epilogue.arrays`.
 
-    ``values`` gives that input. It is called only for a scale or SiLU, so a convolution's is
-    otherwise neither stored nor computed again.
+    ``values`` gives that input. It is called only for a scale, a variance or SiLU, so a
+    convolution's is otherwise neither stored nor computed again.
     """
-    scale, shift, residual, activation = epilogue
     cotangent, gate = _through_activation(
         cotangent,
-        activation,
+        epilogue.activation,
         output,
-        lambda: channel_affine(values(), epilogue._replace(activation=None), center),
+        lambda: channel_affine(values(), epilogue._replace(activation=None)),
     )
-    scaled = _gated(cotangent, gate, scale)
-    return scaled, [
-        None if scale is None else channel_sums(cotangent, gate, values(), center)[1],
-        None if shift is None else channel_sums(cotangent, gate)[0],
-        None if residual is None else scaled if scale is None else _gated(cotangent, gate),
-    ]
+    residual, *vectors = epilogue.arrays()
+    if not epilogue.has_vectors:
+        gated = _gated(cotangent, gate)
+        return gated, [None if residual is None else gated, *vectors]
+    bias, center, variance, scale, _ = (widened(vector, output.dtype) for vector in vectors)
+    total = channel_sums(cotangent, gate)[0]
+    if variance is None and scale is None:
+        gated = _gated(cotangent, gate)
+        return gated, [gated, total, None if center is None else -total, None, None, total]
+    if bias is not None:
+        center = -bias if center is None else center - bias
+    spread = channel_sums(cotangent, gate, values(), center)[1]
+    gain: Any = scale
+    of_variance = None
+    if variance is not None and epilogue.eps is not None:
+        inverse = mx.rsqrt(variance + epilogue.eps)
+        gain = inverse if scale is None else scale * inverse
+        spread = spread * inverse
+        of_variance = -0.5 * spread * gain * inverse
+    of_residual = None if residual is None else _gated(cotangent, gate)
+    of_bias = total * gain
+    gradients = [of_residual, of_bias, -of_bias, of_variance, spread, total]
+    return _gated(cotangent, gate, gain), gradients
 
 
-def epilogue_jvp(operands: Operands, tangents: Operands, activation: Activation | None) -> Any:
-    """The tangent of `channel_affine` over ``(values, center, scale, shift, residual)``."""
+def epilogue_jvp(steps: Epilogue, operands: Operands, tangents: Operands) -> Any:
+    """The tangent of `channel_affine` over the values and the `Epilogue.arrays` of ``steps``."""
 
     def definition(o: Operands) -> list[mx.array]:
-        return [reference.ROUTE.channel_affine(o[0], o[1], Epilogue(o[2], o[3], o[4], activation))]
+        return [reference.ROUTE.channel_affine(o[0], steps.rebuilt(o[1:]))]
 
     return jvp_of(definition, operands, tangents)
 
 
-def channel_affine(
-    values: mx.array, epilogue: Epilogue, center: mx.array | None = None
-) -> mx.array:
-    """``epilogue(values - center)`` for ``(N, C)`` float values, in one pass."""
-    if epilogue.is_identity and center is None:
+def channel_affine(values: mx.array, epilogue: Epilogue) -> mx.array:
+    """``epilogue(values)`` for ``(N, C)`` float values, in one pass."""
+    if epilogue.is_identity:
         return values
-    dtype, activation = values.dtype, epilogue.activation
-    route = current_route(dtype) if values.size else reference.ROUTE
-
-    def forward(_: None, o: Operands) -> list[mx.array]:
-        return [route.channel_affine(o[0], o[1], Epilogue(o[2], o[3], o[4], activation))]
+    route = current_route(values.dtype) if values.size else reference.ROUTE
+    if not in_transform():
+        return route.channel_affine(values, epilogue)
+    steps = Epilogue(activation=epilogue.activation, eps=epilogue.eps)
 
     def vjp(_: None, o: Operands, cotangents: Operands, outputs: Operands) -> Operands:
-        tail = Epilogue(o[2], o[3], o[4], activation)
-        gradient, others = epilogue_vjp(cotangents[0], outputs[0], tail, lambda: o[0], o[1])
-        return [gradient, None if o[1] is None else -channel_sums(gradient)[0], *others]
+        tail = steps.rebuilt(o[1:])
+        gradient, others = epilogue_vjp(cotangents[0], outputs[0], tail, lambda: o[0])
+        return [gradient, *others]
 
-    vectors = [widened(vector, dtype) for vector in (center, epilogue.scale, epilogue.shift)]
     return differentiable(
-        forward,
-        (values, *vectors, epilogue.residual),
+        lambda _, o: [route.channel_affine(o[0], steps.rebuilt(o[1:]))],
+        (values, *epilogue.arrays()),
         vjp=vjp,
-        jvp=lambda _, operands, tangents: epilogue_jvp(operands, tangents, activation),
+        jvp=lambda _, operands, tangents: epilogue_jvp(steps, operands, tangents),
     )[0]
 
 
@@ -151,8 +159,8 @@ def channel_moments(values: mx.array) -> tuple[mx.array, mx.array]:
         return current_route(dtype).channel_moments(operands[0])
 
     def vjp(_: None, operands: Operands, cotangents: Operands, outputs: Operands) -> Operands:
-        line = Epilogue(scale=2 * cotangents[1] / rows, shift=cotangents[0] / rows)
-        return [channel_affine(operands[0], line, outputs[0])]
+        line = Epilogue(2 * cotangents[1] / rows, cotangents[0] / rows, center=outputs[0])
+        return [channel_affine(operands[0], line)]
 
     def jvp(_: None, operands: Operands, tangents: Operands) -> Sequence[mx.array]:
         mean = channel_moments(operands[0])[0]
@@ -167,10 +175,9 @@ def standardize(
     values: mx.array, moments: Sequence[mx.array], eps: float, epilogue: Epilogue
 ) -> mx.array:
     """``epilogue((values - mean) / sqrt(variance + eps))`` for given moments."""
-    scale = mx.rsqrt(moments[1].astype(accumulator(values.dtype)) + eps)
-    if epilogue.scale is not None:
-        scale = scale * epilogue.scale
-    return channel_affine(values, epilogue._replace(scale=scale), moments[0])
+    scale, shift, residual, activation = epilogue[:4]
+    whole = Epilogue(scale, shift, residual, activation, moments[0], moments[1], None, float(eps))
+    return channel_affine(values, whole)
 
 
 def batch_normalize(

@@ -58,7 +58,7 @@ def gather_gemm(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> mx.array:
     """Differentiable `Route.gather_gemm`. Of a packed weight, the codes are constants."""
-    dtype, activation, count = parts[0].dtype, epilogue.activation, len(parts)
+    dtype, count = parts[0].dtype, len(parts)
     is_filled = (
         all(map(_size_of, parts)) and weight.shape[0] and (not kernel_map or kernel_map.n_out)
     )
@@ -88,8 +88,10 @@ def gather_gemm(
         packed: Any = weight_of(o)
         return lambda line: [dataclasses.replace(packed, scales=line[0], biases=line[1]).unpack()]
 
+    steps, tail = Epilogue(activation=epilogue.activation, eps=epilogue.eps), slice(count + 3, None)
+
     def epilogue_of(o: Operands) -> Epilogue:
-        return Epilogue(o[-3], o[-2], o[-1], activation)
+        return steps.rebuilt(o[tail])
 
     def forward(over: KernelMap | None, o: Operands) -> list[mx.array]:
         if is_empty:
@@ -127,9 +129,9 @@ def gather_gemm(
         if of_weight is not None:
             tangent = gather_gemm(inputs, of_weight, over, Epilogue(residual=tangent))
         raw = gather_gemm(inputs, matrix, over)
-        return epilogue_jvp((raw, None, *o[-3:]), (tangent, None, *tangents[-3:]), activation)
+        return epilogue_jvp(steps, (raw, *o[tail]), (tangent, *tangents[tail]))
 
-    operands = (*parts, *stored, *epilogue[:3])
+    operands = (*parts, *stored, *epilogue.arrays())
     return differentiable(forward, operands, kernel_map, vjp=vjp, jvp=jvp)[0]
 
 

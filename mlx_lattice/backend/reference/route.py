@@ -93,6 +93,12 @@ def _centered(values: mx.array, center: mx.array | None) -> mx.array:
 
 
 def _finish(total: mx.array, epilogue: Epilogue, dtype: mx.Dtype) -> mx.array:
+    if epilogue.bias is not None:
+        total = total + epilogue.bias
+    if epilogue.center is not None:
+        total = total - epilogue.center
+    if epilogue.variance is not None and epilogue.eps is not None:
+        total = total * mx.rsqrt(epilogue.variance.astype(total.dtype) + epilogue.eps)
     if epilogue.scale is not None:
         total = total * epilogue.scale
     if epilogue.shift is not None:
@@ -237,10 +243,8 @@ class ReferenceRoute(Route):
         carried = mx.array(1, accumulator(values.dtype)) if payload is None else payload[sources]
         return _segment_sum(mx.where(matches, carried, 0), segments)
 
-    def channel_affine(
-        self, values: mx.array, center: mx.array | None, epilogue: Epilogue
-    ) -> mx.array:
-        return _finish(_centered(values, center), epilogue, values.dtype)
+    def channel_affine(self, values: mx.array, epilogue: Epilogue) -> mx.array:
+        return _finish(_widen(values), epilogue, values.dtype)
 
     def channel_moments(self, values: mx.array) -> tuple[mx.array, mx.array]:
         # Measuring from the first row keeps the sums small, and a constant channel exact.

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue
 from mlx_lattice.backend.primitives.autodiff import Operands, differentiable
+from mlx_lattice.backend.primitives.channels import widened
 from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, result_of, step_of
 from mlx_lattice.engine.checks import require_eps, require_float, require_matrix
 from mlx_lattice.engine.coordinate_set import Geometry
@@ -41,9 +42,21 @@ def _wide_vectors(x: Any, **vectors: mx.array | None) -> list[Any]:
     return [channel_vector(vector, x.shape[1], name, wide) for name, vector in vectors.items()]
 
 
-def _scaling(source: Step, weight: Any, bias: Any, mean: Any, var: Any, eps: float) -> Step:
-    scale = mx.rsqrt(var + eps)
-    return Scaling(source, mean, scale if weight is None else scale * weight, bias)
+def _epilogue_vectors(x: Any, **vectors: mx.array | None) -> list[Any]:
+    """As `_wide_vectors`, but those of the features' dtype stay so: an epilogue widens them."""
+    require_float(x)
+    dtype, channels = x.dtype, x.shape[1]
+    wide = backend.accumulator(dtype)
+    return [
+        channel_vector(v, channels, name, dtype if getattr(v, "dtype", wide) == dtype else wide)
+        for name, v in vectors.items()
+    ]
+
+
+def _scaling(source: Step, weight: Any, bias: Any, mean: Any, var: Any, eps: Any) -> Step:
+    if isinstance(eps, mx.array):
+        var, eps = var.astype(backend.accumulator(source.dtype)) + eps, 0
+    return Scaling(source, Epilogue(weight, bias, center=mean, variance=var, eps=float(eps)))
 
 
 def _local_statistics(values: mx.array, geometry: Geometry) -> Statistics:
@@ -135,7 +148,7 @@ def batch_norm(
         return normalize_batch(x, weight, bias, eps)[0]
     layout = layout_of(x)
     require_eps(eps)
-    weight, bias, mean, var = _wide_vectors(x, weight=weight, bias=bias, mean=mean, var=var)
+    weight, bias, mean, var = _epilogue_vectors(x, weight=weight, bias=bias, mean=mean, var=var)
     source = step_of(x)
     if mean is None or var is None:
         own = _local_statistics(source.value(), layout.geometry)
@@ -165,7 +178,7 @@ def batch_norm_features(
     """
     require_matrix(x)
     require_eps(eps)
-    scale, bias, mean, var = _wide_vectors(x, scale=scale, bias=bias, mean=mean, var=var)
+    scale, bias, mean, var = _epilogue_vectors(x, scale=scale, bias=bias, mean=mean, var=var)
     return _scaling(Known(x), scale, bias, mean, var, eps).value()
 
 
@@ -173,7 +186,7 @@ def _normalize_rows(x: mx.array, eps: float, *, centered: bool, **vectors: Any) 
     require_matrix(x)
     require_eps(eps)
     given = [channel_vector(vector, x.shape[1], name, x.dtype) for name, vector in vectors.items()]
-    scale, bias = (*given, None)[:2]
+    scale, bias = (widened(vector, x.dtype) for vector in (*given, None)[:2])
     # MLX sums the gradient of a parameter in the dtype of the features.
     is_mixed = any(v is not None and v.dtype != x.dtype for v in vectors.values())
     dtype = backend.accumulator(x.dtype) if is_mixed else x.dtype

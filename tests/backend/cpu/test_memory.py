@@ -32,8 +32,8 @@ OVERWRITERS = {
     "gather_gemm, residual": lambda a, b: ROUTE.gather_gemm(
         [b], ones(CHANNELS, 1, CHANNELS), None, Epilogue(residual=a)
     ),
-    "channel_affine, values": lambda a, b: ROUTE.channel_affine(a, None, Epilogue(residual=b)),
-    "channel_affine, residual": lambda a, b: ROUTE.channel_affine(b, None, Epilogue(residual=a)),
+    "channel_affine, values": lambda a, b: ROUTE.channel_affine(a, Epilogue(residual=b)),
+    "channel_affine, residual": lambda a, b: ROUTE.channel_affine(b, Epilogue(residual=a)),
     "channel_combine, cotangent": lambda a, b: combine(a, b, b),
     "channel_combine, gate": lambda a, b: combine(b, a, b),
     "channel_combine, values": lambda a, b: combine(b, b, a),

@@ -74,7 +74,7 @@ def test_every_half_value_is_read_and_rounded_as_mlx_does(monkeypatch, isa, dtyp
     monkeypatch.setenv("MLX_LATTICE_ISA", isa)
     values = mx.arange(1 << 16).astype(mx.uint16).view(dtype).reshape(-1, 16)
     for factor in (1.0, 1.5, 0.3):
-        out = ROUTE.channel_affine(values, None, Epilogue(mx.full(16, factor)))
+        out = ROUTE.channel_affine(values, Epilogue(mx.full(16, factor)))
         expected = (values.astype(mx.float32) * factor).astype(dtype)
         assert mx.array_equal(out, expected, equal_nan=True)
 
@@ -161,7 +161,7 @@ def test_a_copied_handle_is_an_error_and_the_stream_survives(rng):
 
 def test_a_result_has_an_ordinary_layout(rng):
     values, other = normal(rng, 5, 3), normal(rng, 3, 5)
-    out = ROUTE.channel_affine(values, None, Epilogue(activation="relu"))
+    out = ROUTE.channel_affine(values, Epilogue(activation="relu"))
     assert_close(out.T + other, np.maximum(host(values), 0).T + host(other))
 
 

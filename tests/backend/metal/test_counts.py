@@ -58,7 +58,7 @@ def test_a_repeated_launch_makes_no_new_kernel_or_buffer(shaders, sample, monkey
     monkeypatch.setattr(shader, "launch", lambda k, **a: launches.append((k, a)) or launch(k, **a))
     values = sample.floats(8, 8)
     for _ in range(2):
-        ROUTE.channel_affine(values, None, NO_EPILOGUE)
+        ROUTE.channel_affine(values, NO_EPILOGUE)
     first, second = ([id(kernel), *map(id, a["inputs"])] for kernel, a in launches)
     assert first == second
 
