@@ -105,8 +105,10 @@ class Product(Step):
 
     def _emit(self, epilogue: Epilogue) -> mx.array:
         if self.bias is not None:
-            place = "bias" if epilogue.has_vectors else "shift"
-            epilogue = epilogue._replace(**{place: self.bias})
+            scale, shift, residual, activation, center, variance, _, eps = epilogue
+            epilogue = Epilogue(
+                scale, shift, residual, activation, center, variance, self.bias, eps
+            )
         return backend.gather_gemm(self.inputs[0].parts(), self.weight, self.kernel_map, epilogue)
 
 

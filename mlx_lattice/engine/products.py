@@ -95,8 +95,8 @@ def grouped(
     for group in range(groups):
         outputs = slice(group * writes, (group + 1) * writes)
         inputs = feats[:, group * reads : (group + 1) * reads]
-        shift = Epilogue(shift=None if bias is None else bias[outputs])
-        results.append(backend.gather_gemm([inputs], _outputs_of(taps, outputs), kernel_map, shift))
+        tail = Epilogue(bias=None if bias is None else bias[outputs])
+        results.append(backend.gather_gemm([inputs], _outputs_of(taps, outputs), kernel_map, tail))
     return backend.concatenate(results)
 
 

@@ -113,9 +113,9 @@ def _gather_gemm(
     return _joined([multiply(rows) for rows in launch_ranges(n_out, work)])
 
 
-def _dense_product(feats: mx.array, weight: mx.array, shift: mx.array | None) -> mx.array:
+def _dense_product(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array:
     matrix = weight[:, 0].astype(feats.dtype).T
-    return feats @ matrix if shift is None else mx.addmm(shift.astype(feats.dtype), feats, matrix)
+    return feats @ matrix if bias is None else mx.addmm(bias.astype(feats.dtype), feats, matrix)
 
 
 def _trusted_gemm(variant: GemmVariant) -> Any:
@@ -144,9 +144,9 @@ def gather_gemm(
         stored = weight.scales.dtype
     else:
         weight = weight.astype(dtype, stream=mx.cpu) if weight.dtype == mx.float64 else weight
-        stored, is_plain = weight.dtype, epilogue._replace(shift=None).is_identity
+        stored, is_plain = weight.dtype, epilogue._replace(bias=None).is_identity
         if is_plain and kernel_map is None and len(parts) == 1 and not has_runner():
-            return _dense_product(parts[0], weight, epilogue.shift)
+            return _dense_product(parts[0], weight, epilogue.bias)
     variant = GemmVariant(
         dtype,
         stored,

@@ -168,7 +168,7 @@ def test_a_plain_linear_on_a_gpu_is_a_matmul(sample, counts, monkeypatch):
     monkeypatch.setattr(products, "has_runner", lambda: False)
     feats, weight = [sample.floats(9, 5, dtype=mx.float16)], sample.floats(3, 1, 5)
     agree("gather_gemm", feats, weight, None, NO_EPILOGUE)
-    agree("gather_gemm", feats, weight, None, Epilogue(shift=sample.floats(3)))
+    agree("gather_gemm", feats, weight, None, Epilogue(bias=sample.floats(3)))
     assert counts.launches == 0
     agree("gather_gemm", feats, weight, None, Epilogue(activation="relu"))
     assert counts.launches == 1
