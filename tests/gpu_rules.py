@@ -43,6 +43,11 @@ def _is_scatter(name, args):
     return any(isinstance(part, list) or getattr(part, "ndim", 0) for part in index)
 
 
+def _replaces_all(array, index, value):
+    whole = isinstance(index, slice) and index == slice(None) and isinstance(value, mx.array)
+    return whole and (array.shape, array.dtype) == (value.shape, value.dtype)
+
+
 def _guarded(function, name):
     def call(*args, **options):
         place = options.pop("stream", None)
@@ -51,6 +56,8 @@ def _guarded(function, name):
             return result
         # MLX returns the input itself when an operation has nothing to do.
         if name == "astype" and result.dtype == args[0].dtype:
+            return result
+        if name == "__setitem__" and _replaces_all(*args):
             return result
         if mx.float64 in _dtypes([result, *args]):
             raise ValueError(f"[{name}] float64 is not supported on the GPU")

@@ -12,10 +12,11 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn
@@ -137,6 +138,57 @@ def require_unforked() -> None:
             "This process was forked after MLX had started, and MLX's threads do not survive a "
             "fork. Start workers with multiprocessing.get_context('spawn')."
         )
+
+
+_Result = TypeVar("_Result")
+_device_lock = threading.Lock()
+# The threads that have made the CPU the default device, each with the device that it replaced.
+_borrowers: list[tuple[int, mx.Device]] = []
+
+
+def intended_device() -> mx.Device:
+    """MLX's default device, as it would be if no other thread were in `retry_on_cpu`."""
+    with _device_lock:
+        if not _borrowers or any(thread == threading.get_ident() for thread, _ in _borrowers):
+            return mx.default_device()
+        return _borrowers[0][1]
+
+
+def retry_on_cpu(function: Callable[[], _Result]) -> _Result:
+    """Call ``function``; if MLX refuses it on the GPU, call it again with the CPU as the default.
+
+    MLX refuses when an operation is recorded, with an error that names the GPU. Its default streams
+    are per thread but its default device is not, and ``mx.stream`` sets that too. Overlapping
+    ``mx.stream`` blocks of two threads would restore each other's device, so we count the threads.
+    """
+    try:
+        return function()
+    except ValueError as error:
+        if "GPU" not in str(error):
+            raise
+    with _device_lock:
+        borrower = threading.get_ident(), _borrowers[0][1] if _borrowers else mx.default_device()
+        _borrowers.append(borrower)
+        mx.set_default_device(mx.Device(mx.cpu))
+    try:
+        return function()
+    finally:
+        with _device_lock:
+            _borrowers.remove(borrower)
+            if not _borrowers:
+                mx.set_default_device(borrower[1])
+
+
+def initialize(new: mx.array, array: mx.array) -> None:
+    """``mx.array.__init__(new, array)``, whose copy on the default device a GPU may refuse."""
+    if array.dtype != mx.float64:
+        mx.array.__init__(new, array)
+    elif not in_transform():
+        mx.array.__init__(new, np.asarray(array), mx.float64)
+    else:
+        mx.array.__init__(new, np.zeros(array.shape), mx.float64)
+        # Assigning to the whole records no operation, and keeps the derivative.
+        new[:] = array
 
 
 SMALLEST_DEVICE_INPUT = 8

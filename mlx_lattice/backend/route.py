@@ -23,7 +23,7 @@ import mlx.core as mx
 
 from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.launch import metal_available
-from mlx_lattice.backend.mlx_internals import require_unforked
+from mlx_lattice.backend.mlx_internals import intended_device, require_unforked
 from mlx_lattice.backend.structures import (
     Entries,
     Epilogue,
@@ -308,7 +308,7 @@ def current_route(dtype: mx.Dtype = mx.int32) -> Route:
     name = _chosen.get() or os.environ.get(ROUTE_VARIABLE, "").strip().lower()
     if not name:
         on_gpu = "metal" if sys.platform == "darwin" else "reference"
-        name = "cpu" if mx.default_device() == mx.cpu else on_gpu
+        name = "cpu" if intended_device() == mx.cpu else on_gpu
     elif name not in ROUTE_NAMES:
         raise ValueError(
             f"{ROUTE_VARIABLE} is {name!r}; unset it, or use one of {', '.join(ROUTE_NAMES)}."
@@ -333,7 +333,7 @@ def backend_info() -> dict[str, Any]:
         "version": __version__,
         "capabilities": {"cpu": True, "metal": metal_available(), "mlir": True},
         "route": route.name,
-        "device": mx.default_device().type.name,
+        "device": intended_device().type.name,
         "mlx_version": mx.__version__,  # type: ignore[attr-defined]
         **route.describe(),
     }

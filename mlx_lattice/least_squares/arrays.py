@@ -1,33 +1,59 @@
-"""Conversions that keep float64, and the stream on which each dtype can run."""
+"""Conversions that keep float64, and where each dtype is computed.
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+No GPU has float64, and MLX's operators always use its default device, which all threads share. So
+our own float64 work names the CPU in each call of MLX, or is done in NumPy.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.mlx_internals import HollowArray
+from mlx_lattice.backend.mlx_internals import (
+    HollowArray,
+    initialize,
+    intended_device,
+    retry_on_cpu,
+    snapshot,
+)
 
-Components = Sequence[mx.array]
+Working = Any
+"""An array to compute on with operators: NumPy's for float64, and MLX's for float32."""
+
+_Result = TypeVar("_Result")
+_in_float64 = ContextVar("in_float64", default=False)
 
 
 def on_gpu(dtype: mx.Dtype) -> bool:
     """Whether arrays of this dtype are computed on a GPU."""
-    return dtype != mx.float64 and mx.default_device().type == mx.gpu
+    return dtype != mx.float64 and not _in_float64.get() and intended_device().type == mx.gpu
 
 
-def stream_for(*dtypes: mx.Dtype) -> AbstractContextManager[Any]:
-    """The CPU stream if any dtype is float64, which no GPU has; else the current stream."""
-    if mx.float64 in dtypes and mx.default_device().type != mx.cpu:
-        return mx.stream(mx.cpu)
-    return nullcontext()
+def stream_for(*dtypes: mx.Dtype) -> mx.DeviceType | None:
+    """The ``stream`` argument of an operation on these dtypes."""
+    return mx.cpu if mx.float64 in dtypes else None
+
+
+def call_in(dtype: mx.Dtype, function: Callable[[], _Result]) -> _Result:
+    """Call code that computes in ``dtype`` and may name no stream, such as a user's."""
+    if dtype != mx.float64:
+        return function()
+    token = _in_float64.set(True)
+    try:
+        return retry_on_cpu(function)
+    finally:
+        _in_float64.reset(token)
 
 
 def alias(array: mx.array, kind: type[mx.array] = mx.array) -> Any:
     """A new Python object of class ``kind`` for the same values."""
-    with stream_for(array.dtype):
-        return kind(array)
+    if kind is mx.array:
+        return snapshot(array)
+    new = kind.__new__(kind)
+    initialize(new, array)
+    return new
 
 
 def to_mlx(data: Any) -> mx.array:
@@ -37,24 +63,20 @@ def to_mlx(data: Any) -> mx.array:
     host = np.asarray(data)
     if host.dtype.kind not in "biuf":
         raise ValueError(f"Expected an array of real numbers, but got {type(data).__name__}.")
-    if host.dtype != np.float64:
-        return mx.array(host)
-    typed = hasattr(data, "dtype")
-    return mx.array(host, dtype=mx.float64 if typed or not on_gpu(mx.float32) else mx.float32)
+    return mx.array(host, mx.float64) if host.dtype == np.float64 else mx.array(host)
 
 
 def to_floats(data: Any) -> mx.array:
-    """Like `to_mlx`, in float32 or float64; integers take the best dtype of the device."""
+    """Like `to_mlx`, in float32 or float64; lists and integers take the device's best dtype."""
     array = to_mlx(data)
-    if mx.issubdtype(array.dtype, mx.floating):
-        return array if array.dtype == mx.float64 else array.astype(mx.float32)
-    return array.astype(mx.float32 if on_gpu(mx.float32) else mx.float64)
+    if hasattr(data, "dtype") and mx.issubdtype(array.dtype, mx.floating):
+        return cast(array, widest(array.dtype))
+    return cast(array, mx.float32 if on_gpu(mx.float32) else mx.float64)
 
 
 def cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
     """``array`` in ``dtype``, converted on a stream that has both dtypes."""
-    with stream_for(array.dtype, dtype):
-        return array.astype(dtype)
+    return array.astype(dtype, stream=stream_for(array.dtype, dtype))
 
 
 def widest(*dtypes: mx.Dtype) -> mx.Dtype:
@@ -67,24 +89,33 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(array, dtype=np.float64)
 
 
+def working(array: mx.array | np.ndarray, dtype: mx.Dtype) -> Working:
+    """``array`` as a working array of ``dtype``."""
+    if isinstance(array, np.ndarray):
+        return to_host(array) if dtype == mx.float64 else mx.array(array, dtype)
+    return np.asarray(cast(array, dtype)) if dtype == mx.float64 else cast(array, dtype)
+
+
+def dtype_of(array: Working) -> mx.Dtype:
+    return mx.float64 if isinstance(array, np.ndarray) else array.dtype
+
+
+def library_of(array: Working) -> Any:
+    """NumPy or MLX, for the functions that both have."""
+    return np if isinstance(array, np.ndarray) else mx
+
+
+def contiguous(array: Working) -> Working:
+    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else mx.contiguous(array)
+
+
 def int32(indices: np.ndarray) -> mx.array:
     """Host indices as an MLX array."""
     return mx.array(indices.astype(np.int32))
 
 
-def take(array: mx.array, indices: np.ndarray, axis: int = 0) -> mx.array:
-    """Gather along an axis by host indices."""
-    return mx.take(array, int32(indices), axis=axis)
-
-
-# Each component is kept contiguous: elementwise operations on strided columns are three times
-# slower on the CPU, and one split differentiates more cheaply than a slice per column.
-def unstack(array: mx.array) -> Components:
-    """The entries of the last axis, as separate arrays."""
-    columns = mx.contiguous(mx.moveaxis(array, -1, 0))
-    return [part.squeeze(0) for part in mx.split(columns, array.shape[-1])]
-
-
-def stack(components: Components) -> mx.array:
-    """The inverse of `unstack`."""
-    return mx.moveaxis(mx.stack(list(components)), 0, -1)
+def take(array: Working, indices: np.ndarray, axis: int = 0) -> Working:
+    """Gather along an axis of a NumPy or MLX array by host indices."""
+    if isinstance(array, np.ndarray):
+        return array.take(indices, axis=axis)
+    return mx.take(array, int32(indices), axis=axis, stream=stream_for(array.dtype))

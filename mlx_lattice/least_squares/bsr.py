@@ -10,7 +10,18 @@ import numpy as np
 from mlx_lattice import backend
 from mlx_lattice._util.extras import require
 from mlx_lattice.backend.mlx_internals import CallableArray
-from mlx_lattice.least_squares.arrays import alias, int32, stream_for, take, to_floats
+from mlx_lattice.least_squares.arrays import (
+    Working,
+    alias,
+    contiguous,
+    dtype_of,
+    int32,
+    take,
+    to_floats,
+    to_mlx,
+    widest,
+    working,
+)
 
 
 class Pattern:
@@ -53,9 +64,16 @@ def grouping(keys: np.ndarray, count: int) -> backend.Segments:
     return backend.Segments(int32(offsets_of(keys, count)), int32(order), None, len(keys))
 
 
-def sum_blocks(blocks: mx.array, segments: backend.Segments) -> mx.array:
+def sum_blocks(blocks: Working, segments: backend.Segments) -> Working:
     """Add the blocks of each segment, in the same order on every run."""
     count, height, width = blocks.shape
+    if isinstance(blocks, np.ndarray):
+        offsets, totals = np.asarray(segments.offsets), np.zeros((segments.n_out, height, width))
+        filled = np.flatnonzero(np.diff(offsets))
+        totals[filled] = np.add.reduceat(
+            take(blocks, np.asarray(segments.sources)), offsets[filled]
+        )
+        return totals
     sums = backend.segment_reduce(blocks.reshape(count, height * width), segments)
     return sums.reshape(segments.n_out, height, width)
 
@@ -67,7 +85,7 @@ class BSR:
     with no column twice. The three arrays may also be called, as in PyTorch: ``J.values()``.
     """
 
-    def __init__(self, pattern: Pattern, values: mx.array) -> None:
+    def __init__(self, pattern: Pattern, values: Working) -> None:
         self._pattern = pattern
         self._values = values
 
@@ -84,7 +102,7 @@ class BSR:
     @property
     def values(self) -> mx.array:
         """The blocks, of shape ``(blocks, *blocksize)``."""
-        return alias(self._values, CallableArray)
+        return alias(to_mlx(self._values), CallableArray)
 
     @property
     def blocksize(self) -> tuple[int, int]:
@@ -100,15 +118,14 @@ class BSR:
     @property
     def dtype(self) -> mx.Dtype:
         """The dtype of the blocks."""
-        return self._values.dtype
+        return dtype_of(self._values)
 
     @property
     def T(self) -> "BSR":
         """The transposed matrix."""
         pattern = self._pattern
-        with stream_for(self.dtype):
-            values = self._values.transpose(0, 2, 1)
-            return from_blocks(pattern.cols, pattern.rows, values, pattern.grid[::-1])
+        values = self._values.transpose(0, 2, 1)
+        return from_blocks(pattern.cols, pattern.rows, values, pattern.grid[::-1])
 
     def matvec(self, vector: Any) -> mx.array:
         """Compute ``J @ vector``.
@@ -144,32 +161,33 @@ class BSR:
     def __repr__(self) -> str:
         return f"BSR(shape={self.shape}, blocksize={self.blocksize}, blocks={len(self._values)})"
 
+    @np.errstate(all="ignore")
     def _product(self, vector: Any, *, transpose: bool) -> mx.array:
-        x, length = to_floats(vector), self.shape[0 if transpose else 1]
+        dtype = widest(self.dtype, to_floats(vector).dtype)
+        x, length = working(to_mlx(vector), dtype), self.shape[0 if transpose else 1]
         if x.ndim not in (1, 2) or len(x) != length:
             raise ValueError(
                 f"vector has shape {x.shape}; pass ({length},), or ({length}, k) for k vectors."
             )
-        pattern, values = self._pattern, self._values
-        with stream_for(self.dtype, x.dtype):
-            if transpose:
-                values, reads, segments = values.transpose(0, 2, 1), pattern.rows, pattern.by_column
-            else:
-                reads, segments = pattern.cols, pattern.by_row
-            (_, height, width), vectors = values.shape, math.prod(x.shape[1:])
-            picked = take(x.reshape(length // width, width, vectors), reads)
-            sums = sum_blocks(values @ picked, segments)
-            return sums.reshape(segments.n_out * height, *x.shape[1:])
+        pattern, values = self._pattern, working(self._values, dtype)
+        if transpose:
+            values, reads, segments = values.transpose(0, 2, 1), pattern.rows, pattern.by_column
+        else:
+            reads, segments = pattern.cols, pattern.by_row
+        (_, height, width), vectors = values.shape, math.prod(x.shape[1:])
+        picked = take(x.reshape(length // width, width, vectors), reads)
+        sums = sum_blocks(values @ picked, segments)
+        return to_mlx(sums.reshape(segments.n_out * height, *x.shape[1:]))
 
 
-def from_blocks(rows: np.ndarray, cols: np.ndarray, values: mx.array, grid: tuple[int, int]) -> BSR:
+def from_blocks(rows: np.ndarray, cols: np.ndarray, values: Working, grid: tuple[int, int]) -> BSR:
     """A matrix from blocks in any order; those in one place are added."""
     keys = rows * grid[1] + cols
     if (keys[1:] <= keys[:-1]).any():
         places, first, slots = np.unique(keys, return_index=True, return_inverse=True)
-        rows, cols, values = rows[first], cols[first], mx.contiguous(values)
+        rows, cols, values = rows[first], cols[first], contiguous(values)
         if len(places) == len(keys):
             values = take(values, first)
         else:
             values = sum_blocks(values, grouping(slots, len(places)))
-    return BSR(Pattern(rows, cols, grid), mx.contiguous(values))
+    return BSR(Pattern(rows, cols, grid), contiguous(values))

@@ -7,15 +7,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import cast, stream_for, take, unstack
+from mlx_lattice.least_squares.arrays import Working, dtype_of, library_of, take, widest, working
 from mlx_lattice.least_squares.bsr import BSR, from_blocks
 from mlx_lattice.least_squares.errors import TracingError
-from mlx_lattice.least_squares.parameter import (
-    Parameter,
-    block_width,
-    leading_group,
-    pull_to_tangent,
-)
+from mlx_lattice.least_squares.parameter import Parameter, block_width, leading_group
 from mlx_lattice.least_squares.tracking.graph import Cat, Index, Leaf, Map, Node, outputs_first
 from mlx_lattice.least_squares.tracking.pullback import identity_seed, pull_back
 from mlx_lattice.least_squares.tracking.tracked import is_tracked
@@ -34,7 +29,7 @@ class _Blocks(NamedTuple):
 
     rows: np.ndarray
     cols: np.ndarray | None
-    values: mx.array
+    values: Working
 
     @property
     def columns(self) -> np.ndarray:
@@ -65,7 +60,8 @@ def jacobian(residual: Any, parameters: Sequence[Parameter]) -> list[BSR]:
         if not parameter.requires_grad:
             raise ValueError(f"parameters[{position}] is held fixed; create it with sjac=True.")
     root = root_of(residual)
-    return differentiate(root, identity_seed(root), parameters, centred=False, check_rows=True)
+    seed = identity_seed(root, widest(root.value.dtype))
+    return differentiate(root, seed, parameters, centred=False, check_rows=True)
 
 
 def root_of(residual: Any) -> Node:
@@ -78,8 +74,9 @@ def root_of(residual: Any) -> Node:
     return residual.tensor()._node
 
 
+@np.errstate(all="ignore")
 def differentiate(
-    root: Node, seed: mx.array, parameters: Sequence[Parameter], *, centred: bool, check_rows: bool
+    root: Node, seed: Working, parameters: Sequence[Parameter], *, centred: bool, check_rows: bool
 ) -> list[BSR]:
     """Jacobians of ``root`` after each of its rows is multiplied by a constant matrix.
 
@@ -95,17 +92,16 @@ def differentiate(
     pending: dict[Node, list[_Blocks]] = defaultdict(list)
     pending[root].append(_Blocks(np.arange(root.rows), None, seed))
     arrived: dict[int, list[_Blocks]] = defaultdict(list)
-    with stream_for(seed.dtype, *(node.value.dtype for node in order)):
-        for node in order:
-            blocks = [each for each in pending.pop(node, []) if each.values.size]
-            if node not in wanted or not blocks:
-                continue
-            if isinstance(node, Leaf):
-                arrived[id(node.parameter)] += [_at_leaf(node, each, centred) for each in blocks]
-                continue
-            for source, upstream in _step_back(node, _sum_alike(blocks), wanted, check_rows):
-                pending[source].append(upstream)
-        return [_assemble(root, each, arrived[id(each)], seed.dtype) for each in parameters]
+    for node in order:
+        blocks = [each for each in pending.pop(node, []) if each.values.size]
+        if node not in wanted or not blocks:
+            continue
+        if isinstance(node, Leaf):
+            arrived[id(node.parameter)] += [_at_leaf(node, each, centred) for each in blocks]
+            continue
+        for source, upstream in _step_back(node, _sum_alike(blocks), wanted, check_rows):
+            pending[source].append(upstream)
+    return [_assemble(root, each, arrived[id(each)], dtype_of(seed)) for each in parameters]
 
 
 def _depending_on(order: list[Node], parameters: Sequence[Parameter]) -> set[Node]:
@@ -164,13 +160,13 @@ def _through_cat(node: Cat, blocks: _Blocks) -> Iterator[tuple[Node, _Blocks]]:
         yield part, _Blocks(blocks.rows[inside], blocks.cols[inside] - start, values)
 
 
-def _select(values: mx.array, chosen: np.ndarray) -> mx.array:
+def _select(values: Working, chosen: np.ndarray) -> Working:
     """Ascending positions of the last axis. A few long runs copy much faster than they gather."""
     gaps = np.flatnonzero(np.diff(chosen) > 1) + 1
     if len(chosen) < _LONG_RUN * (len(gaps) + 1):
         return take(values, chosen, axis=2)
     runs = [values[:, :, int(run[0]) : int(run[-1]) + 1] for run in np.split(chosen, gaps)]
-    return mx.concatenate(runs, axis=2)
+    return library_of(values).concatenate(runs, axis=2)
 
 
 def _through_map(
@@ -185,7 +181,7 @@ def _through_map(
             yield source, blocks[0]._replace(values=values)
         return
     # The map's rows are used several times: differentiate each once, and chain by products.
-    own = pull_back(node, positions, identity_seed(node), check_rows)
+    own = pull_back(node, positions, identity_seed(node, dtype_of(blocks[0].values)), check_rows)
     for source, local in zip(sources, own, strict=True):
         for each in blocks:
             picked = local if each.cols is None else take(local, each.cols, axis=2)
@@ -194,23 +190,30 @@ def _through_map(
 
 def _at_leaf(leaf: Leaf, blocks: _Blocks, centred: bool) -> _Blocks:
     """The blocks by a step of the parameter, as (blocks, residual width, step width)."""
-    values = blocks.values.transpose(1, 2, 0)
-    height, count, _ = values.shape
-    group = leading_group(leaf.parameter)
+    values, group = blocks.values, leading_group(leaf.parameter)
+    _, height, count = values.shape
     if group is not None:
-        states = [take(component, blocks.columns) for component in unstack(leaf.value)]
-        gradient = values.reshape(height, count, *leaf.value.shape[1:])
-        values = pull_to_tangent(group, states, gradient, centred).reshape(height, count, -1)
-    return _Blocks(blocks.rows, blocks.columns, values.transpose(1, 0, 2))
+        # A row may hold several poses, so both lists have entries of shape (poses, height, blocks).
+        width = leaf.value.shape[-1]
+        table = working(leaf.value, dtype_of(values)).reshape(leaf.rows, -1, 1, width)
+        states = list(take(table.transpose(3, 1, 2, 0), blocks.columns, axis=3))
+        gradient = list(values.reshape(-1, width, height, count).transpose(1, 0, 2, 3))
+        pulled = [
+            *group._pull(states, gradient[: group._width], centred),
+            *gradient[group._width :],
+        ]
+        values = library_of(values).stack(pulled, axis=1).reshape(-1, height, count)
+    return _Blocks(blocks.rows, blocks.columns, values.transpose(2, 1, 0))
 
 
 def _assemble(root: Node, parameter: Parameter, blocks: list[_Blocks], dtype: mx.Dtype) -> BSR:
     if not blocks:
         none = np.zeros(0, np.int64)
-        blocks = [_Blocks(none, none, mx.zeros((0, root.width, block_width(parameter)), dtype))]
+        empty = np.zeros((0, root.width, block_width(parameter)))
+        blocks = [_Blocks(none, none, working(empty, dtype))]
     return from_blocks(
         np.concatenate([each.rows for each in blocks]),
         np.concatenate([each.columns for each in blocks]),
-        mx.concatenate([cast(each.values, dtype) for each in blocks]),
+        library_of(blocks[0].values).concatenate([each.values for each in blocks]),
         (root.rows, len(parameter)),
     )

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_lattice.least_squares.arrays import Components, cast, stack, stream_for, to_floats, unstack
+from mlx_lattice.least_squares.arrays import Working, cast, stream_for, to_floats, to_mlx
+from mlx_lattice.least_squares.lie.components import stack, unstack
 from mlx_lattice.least_squares.lie.groups import SE2, SE3, SO3, LieGroup, Tangent
 from mlx_lattice.least_squares.tracking.graph import Leaf, Node
 from mlx_lattice.least_squares.tracking.tracked import Operand, Tracked
@@ -64,7 +65,7 @@ class Parameter(Operand):
 
     @data.setter
     def data(self, data: Any) -> None:
-        value = _numbers(data)
+        value = _numbers(data if isinstance(data, Operand) else to_mlx(data))
         if value.shape != self._value.shape:
             raise ValueError(f"data has shape {value.shape}; pass shape {self._value.shape}.")
         self._value = cast(value, self._value.dtype)
@@ -111,8 +112,7 @@ _CLASS_OF_GROUP: dict[Any, type[Parameter]] = {
 
 def _numbers(data: Any) -> mx.array:
     value = data.detach() if isinstance(data, Operand) else to_floats(data)
-    with stream_for(value.dtype):
-        value = mx.contiguous(value)
+    value = mx.contiguous(value, stream=stream_for(value.dtype))
     mx.eval(value)
     return value
 
@@ -144,21 +144,14 @@ def block_width(parameter: Parameter) -> int:
     return math.prod(parameter_update_shape(parameter)[1:])
 
 
-def pull_to_tangent(group: Any, states: Components, gradient: mx.array, centred: bool) -> mx.array:
-    """Derivatives by a step, from those by the stored numbers, both along the last axis."""
-    parts = unstack(gradient)
-    pulled = group._pull(states, parts[: group._width], centred)
-    return stack([*pulled, *parts[group._width :]])
-
-
-def moved(parameter: Parameter, centred_step: mx.array) -> mx.array:
+def moved(parameter: Parameter, centred_step: Working) -> mx.array:
     """The parameter's value after a step."""
     value, group = parameter._value, leading_group(parameter)
-    with stream_for(value.dtype):
-        step = cast(centred_step, value.dtype).reshape(parameter_update_shape(parameter))
-        if group is None:
-            return value + step
-        state, change = unstack(value), unstack(step)
-        pose = group._move(state[: group._width], change[: group._tangent_width])
-        rest = zip(state[group._width :], change[group._tangent_width :], strict=True)
-        return mx.contiguous(stack([*pose, *(x + dx for x, dx in rest)]))
+    stream = stream_for(value.dtype)
+    step = cast(to_mlx(centred_step.reshape(parameter_update_shape(parameter))), value.dtype)
+    if group is None:
+        return mx.add(value, step, stream=stream)
+    state, change = unstack(value), unstack(step)
+    pose = group._move(state[: group._width], change[: group._tangent_width])
+    rest = zip(state[group._width :], change[group._tangent_width :], strict=True)
+    return mx.contiguous(stack([*pose, *(x + dx for x, dx in rest)]), stream=stream)

@@ -93,8 +93,7 @@ def test_conjugate_gradients_iterate_on_the_cameras_alone(samples, calls, dtype)
     sums = calls(backend, "segment_reduce")
     problem.solve(solver="cg", max_steps=1, progress=False)
     assert len(solves[0][2]) == 9 * problem.counts["cameras"]
-    # float64 products are SciPy's, so our sums only build the two diagonals.
-    assert (len(sums) == 2) == (dtype == mx.float64)
+    assert bool(sums) == (dtype == mx.float32)
 
 
 def test_the_preconditioner_solves_independent_blocks_at_once():

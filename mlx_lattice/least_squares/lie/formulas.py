@@ -9,9 +9,8 @@ derivative.
 import math
 from collections.abc import Callable, Sequence
 
-import mlx.core as mx
-
-from mlx_lattice.least_squares.arrays import Components
+from mlx_lattice.least_squares.lie import components as op
+from mlx_lattice.least_squares.lie.components import Component, Components
 
 # Squared half angle under which the series are used; their first dropped term is below 1e-16.
 _SMALL = 2.5e-3
@@ -23,31 +22,31 @@ _SIN_DEFECT = (2 / 3, -2 / 15, 4 / 315, -2 / 2835, 4 / 155925)
 
 
 def _even(
-    square: mx.array, series: Sequence[float], closed_form: Callable[[mx.array], mx.array]
-) -> mx.array:
+    square: Component, series: Sequence[float], closed_form: Callable[[Component], Component]
+) -> Component:
     """An even function of ``h``, given ``h²``: its series near zero, else ``closed_form(h)``."""
     small = square < _SMALL
     near = _polynomial(square * small, series)
-    return mx.where(small, near, closed_form(mx.sqrt(square + small)))
+    return op.where(small, near, closed_form(op.sqrt(square + small)))
 
 
-def _polynomial(x: mx.array, coefficients: Sequence[float]) -> mx.array:
+def _polynomial(x: Component, coefficients: Sequence[float]) -> Component:
     total = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         total = (total + coefficient) * x
     return total + coefficients[0]
 
 
-def _sinc(square: mx.array) -> mx.array:
-    return _even(square, _SINC, lambda h: mx.sin(h) / h)
+def _sinc(square: Component) -> Component:
+    return _even(square, _SINC, lambda h: op.sin(h) / h)
 
 
-def _cot_defect(square: mx.array) -> mx.array:
+def _cot_defect(square: Component) -> Component:
     """``(1 - h cot h) / h²``."""
-    return _even(square, _COT_DEFECT, lambda h: (1 - h * mx.cos(h) / mx.sin(h)) / (h * h))
+    return _even(square, _COT_DEFECT, lambda h: (1 - h * op.cos(h) / op.sin(h)) / (h * h))
 
 
-def dot(a: Components, b: Components) -> mx.array:
+def dot(a: Components, b: Components) -> Component:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
@@ -55,11 +54,13 @@ def cross(a: Components, b: Components) -> Components:
     return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
 
 
-def _squared_norm(a: Components) -> mx.array:
-    return mx.square(a[0]) + mx.square(a[1]) + mx.square(a[2])
+def _squared_norm(a: Components) -> Component:
+    return op.square(a[0]) + op.square(a[1]) + op.square(a[2])
 
 
-def _bend(v: Components, axis: Components, first: mx.array | float, second: mx.array) -> Components:
+def _bend(
+    v: Components, axis: Components, first: Component | float, second: Component
+) -> Components:
     """``v + first · axis × v + second · axis × (axis × v)``."""
     once = cross(axis, v)
     twice = cross(axis, once)
@@ -83,18 +84,18 @@ def so3_act(q: Components, point: Components) -> Components:
 def so3_exp(w: Components) -> Components:
     square = 0.25 * _squared_norm(w)
     scale = 0.5 * _sinc(square)
-    return *(scale * x for x in w), _even(square, _COS, mx.cos)
+    return *(scale * x for x in w), _even(square, _COS, op.cos)
 
 
 def so3_log(q: Components) -> Components:
     # q and -q are one rotation; the one with w >= 0 has its angle in [0, π].
-    sign = 1 - 2 * (q[3] < 0).astype(q[3].dtype)
+    sign = q[3].sign()
     sine_squared, cosine = _squared_norm(q), sign * q[3]
-    small = sine_squared < _SMALL * mx.square(cosine)
+    small = sine_squared < _SMALL * op.square(cosine)
     secant = small / (cosine + ~small)
-    near = secant * _polynomial(sine_squared * mx.square(secant), _ARCTAN_RATIO)
-    sine = mx.sqrt(sine_squared + small)
-    scale = 2 * sign * mx.where(small, near, mx.arctan2(sine, cosine) / sine)
+    near = secant * _polynomial(sine_squared * op.square(secant), _ARCTAN_RATIO)
+    sine = op.sqrt(sine_squared + small)
+    scale = 2 * sign * op.where(small, near, op.arctan2(sine, cosine) / sine)
     return [scale * x for x in q[:3]]
 
 
@@ -120,8 +121,8 @@ def se3_act(a: Components, point: Components) -> Components:
 def se3_exp(tangent: Components) -> Components:
     v, w = tangent[:3], tangent[3:]
     square = 0.25 * _squared_norm(w)
-    defect = _even(square, _SIN_DEFECT, lambda h: (h - 0.5 * mx.sin(2 * h)) / (h * h * h))
-    return *_bend(v, w, 0.5 * mx.square(_sinc(square)), 0.25 * defect), *so3_exp(w)
+    defect = _even(square, _SIN_DEFECT, lambda h: (h - 0.5 * op.sin(2 * h)) / (h * h * h))
+    return *_bend(v, w, 0.5 * op.square(_sinc(square)), 0.25 * defect), *so3_exp(w)
 
 
 def se3_log(a: Components) -> Components:
@@ -129,18 +130,18 @@ def se3_log(a: Components) -> Components:
     return *_bend(a[:3], w, -0.5, 0.25 * _cot_defect(0.25 * _squared_norm(w))), *w
 
 
-def wrap(angle: mx.array) -> mx.array:
+def wrap(angle: Component) -> Component:
     """The same angle in (-π, π]."""
-    turns = mx.ceil((mx.stop_gradient(angle) - math.pi) / math.tau)
+    turns = op.ceil((op.stop_gradient(angle) - math.pi) / math.tau)
     return angle - math.tau * turns
 
 
-def _turn(cosine: mx.array, sine: mx.array, point: Components) -> Components:
+def _turn(cosine: Component, sine: Component, point: Components) -> Components:
     return cosine * point[0] - sine * point[1], sine * point[0] + cosine * point[1]
 
 
 def se2_inverse(a: Components) -> Components:
-    return *_turn(-mx.cos(a[2]), mx.sin(a[2]), a), wrap(-a[2])
+    return *_turn(-op.cos(a[2]), op.sin(a[2]), a), wrap(-a[2])
 
 
 def se2_compose(a: Components, b: Components) -> Components:
@@ -148,31 +149,31 @@ def se2_compose(a: Components, b: Components) -> Components:
 
 
 def se2_between(a: Components, b: Components) -> Components:
-    return *_turn(mx.cos(a[2]), -mx.sin(a[2]), (b[0] - a[0], b[1] - a[1])), wrap(b[2] - a[2])
+    return *_turn(op.cos(a[2]), -op.sin(a[2]), (b[0] - a[0], b[1] - a[1])), wrap(b[2] - a[2])
 
 
 def se2_act(a: Components, point: Components) -> Components:
-    x, y = _turn(mx.cos(a[2]), mx.sin(a[2]), point)
+    x, y = _turn(op.cos(a[2]), op.sin(a[2]), point)
     return x + a[0], y + a[1]
 
 
 def se2_exp(tangent: Components) -> Components:
     half = 0.5 * tangent[2]
-    sinc = _sinc(mx.square(half))
-    return *_turn(sinc * mx.cos(half), sinc * mx.sin(half), tangent), wrap(tangent[2])
+    sinc = _sinc(op.square(half))
+    return *_turn(sinc * op.cos(half), sinc * op.sin(half), tangent), wrap(tangent[2])
 
 
 def se2_log(a: Components) -> Components:
     angle = wrap(a[2])
     half = 0.5 * angle
-    square = mx.square(half)
+    square = op.square(half)
     return *_turn(1 - square * _cot_defect(square), -half, a), angle
 
 
 # A solver moves a pose X to Exp(δ) X. `*_pull` turns a derivative by the stored numbers into one
 # by δ, and `*_move` takes the step. In *centred* coordinates the same step turns about the pose's
 # own position, not the origin: far from the origin that keeps the normal equations well
-# conditioned.
+# conditioned. The pulls need only operators, so they also take working arrays.
 
 
 def so3_pull(q: Components, gradient: Components, centred: bool) -> Components:
@@ -208,5 +209,5 @@ def se2_move(a: Components, centred_step: Components) -> Components:
 
 
 def _unit(q: Components) -> Components:
-    norm = mx.sqrt(_squared_norm(q) + mx.square(q[3]))
+    norm = op.sqrt(_squared_norm(q) + op.square(q[3]))
     return [x / norm for x in q]

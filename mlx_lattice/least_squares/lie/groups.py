@@ -5,17 +5,12 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_lattice.backend.mlx_internals import CallableArray
-from mlx_lattice.least_squares.arrays import (
-    Components,
-    alias,
-    stack,
-    stream_for,
-    to_floats,
-    unstack,
-)
+from mlx_lattice.backend.mlx_internals import CallableArray, in_transform, initialize
+from mlx_lattice.least_squares.arrays import alias, call_in, to_floats, to_mlx
 from mlx_lattice.least_squares.lie import formulas
+from mlx_lattice.least_squares.lie.components import Components, stack, unstack
 from mlx_lattice.least_squares.tracking.tracked import (
     Operand,
     Tracked,
@@ -51,9 +46,7 @@ class Tangent(mx.array):
         return super().__new__(cls)
 
     def __init__(self, data: Any) -> None:
-        vectors = self.group._tangents(data)
-        with stream_for(vectors.dtype):
-            super().__init__(vectors)
+        initialize(self, self.group._tangents(data))
 
     def Exp(self) -> Any:
         """The group elements."""
@@ -103,8 +96,7 @@ class LieGroup(Operand):
             *shape: The leading axes, such as ``N`` for a table of poses.
             dtype: ``mx.float32`` or ``mx.float64``.
         """
-        with stream_for(dtype):
-            return cls.Exp(mx.zeros((*shape, cls._tangent_width), dtype))
+        return cls.Exp(mx.array(np.zeros((*shape, cls._tangent_width)), dtype))
 
     @classmethod
     def Exp(cls, tangent: Any) -> Self:
@@ -133,6 +125,8 @@ class LieGroup(Operand):
             points: Shape ``(..., 3)``, or ``(..., 2)`` for `SE2`. Leading axes broadcast.
         """
         group = self._group()
+        if self.dtype == mx.float64 and not hasattr(points, "dtype"):
+            points = to_mlx(points)
         points = _vectors(points, self._point_width, f"{group.__name__}.Act", "one point each")
         return _evaluate(group._act, "Act", self, points)
 
@@ -159,9 +153,7 @@ class LieGroup(Operand):
         if isinstance(stored, Tracked):
             return self._group()(stored[key])
         parts = key if isinstance(key, tuple) else (key,)
-        parts = tuple(mx.array(p) if getattr(p, "ndim", 0) else p for p in parts)
-        with stream_for(stored.dtype):
-            selected = stored[parts]
+        selected = _select(stored, parts)
         axes = sum(part is not None for part in parts)
         reaches_last = axes >= stored.ndim or any(part is Ellipsis for part in parts[:-1])
         whole = parts[-1] is Ellipsis or (isinstance(parts[-1], slice) and parts[-1] == slice(None))
@@ -190,8 +182,7 @@ class LieGroup(Operand):
 
     @cached_property
     def _stored(self) -> Any:
-        with stream_for(self._components[0].dtype):
-            return stack(self._components)
+        return stack(self._components)
 
     @classmethod
     def _group(cls) -> Any:
@@ -214,19 +205,23 @@ class LieGroup(Operand):
         return element
 
 
+def _select(stored: mx.array, parts: tuple[Any, ...]) -> mx.array:
+    # MLX's indexing takes no stream.
+    if stored.dtype == mx.float64 and not in_transform():
+        key = tuple(np.asarray(p) if isinstance(p, mx.array) else p for p in parts)
+        return to_mlx(np.asarray(stored)[key])
+    parts = tuple(mx.array(p) if getattr(p, "ndim", 0) else p for p in parts)
+    return call_in(stored.dtype, lambda: stored[parts])
+
+
 def _on_components(formula: _Formula, operands: Any) -> Components:
-    with stream_for(*(operand.dtype for operand in operands)):
-        return formula(
-            *(x._components if isinstance(x, LieGroup) else unstack(x) for x in operands)
-        )
+    return formula(*(x._components if isinstance(x, LieGroup) else unstack(x) for x in operands))
 
 
 def _evaluate(formula: _Formula, name: str, *operands: Any) -> Any:
     if any(is_tracked(operand) for operand in operands):
         return combine(lambda *arrays: stack(formula(*map(unstack, arrays))), name, *operands)
-    components = _on_components(formula, operands)
-    with stream_for(components[0].dtype):
-        return stack(components)
+    return stack(_on_components(formula, operands))
 
 
 class so3(Tangent):

@@ -9,7 +9,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import stack, to_host, unstack
+from mlx_lattice.least_squares.arrays import to_host
+from mlx_lattice.least_squares.lie.components import square, stack, unstack
 from mlx_lattice.least_squares.lie.formulas import se3_act
 from mlx_lattice.least_squares.lie.groups import SO3
 from mlx_lattice.least_squares.parameter import Parameter
@@ -28,7 +29,7 @@ def _reprojection_error(camera: mx.array, point: mx.array, pixel: mx.array) -> m
     # The camera looks along -z.
     inverse_depth = -1 / z
     x, y = x * inverse_depth, y * inverse_depth
-    radius = mx.square(x) + mx.square(y)
+    radius = square(x) + square(y)
     scale = focal * (1 + radius * (k1 + radius * k2))
     u, v = unstack(pixel)
     return stack([scale * x - u, scale * y - v])

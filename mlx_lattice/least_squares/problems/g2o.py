@@ -11,7 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice._util.extras import require
-from mlx_lattice.least_squares.arrays import Components, cast, stack, to_host, unstack
+from mlx_lattice.least_squares.arrays import cast, to_host
+from mlx_lattice.least_squares.lie.components import Components, stack, unstack
 from mlx_lattice.least_squares.lie.formulas import se2_between, se3_between
 from mlx_lattice.least_squares.lie.groups import SE2, SE3
 from mlx_lattice.least_squares.parameter import Parameter

@@ -1,4 +1,4 @@
-"""Block-Jacobi conjugate gradients in MLX, on whichever device holds the problem."""
+"""Block-Jacobi conjugate gradients, on whichever device holds the problem."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.least_squares.arrays import int32, stream_for, take
+from mlx_lattice.least_squares.arrays import Working, contiguous, dtype_of, int32, library_of, take
 from mlx_lattice.least_squares.bsr import Pattern, offsets_of, sum_blocks
 from mlx_lattice.least_squares.solvers.linear import (
     DampedSolve,
@@ -21,7 +21,7 @@ from mlx_lattice.least_squares.solvers.linear import (
     invert_blocks,
 )
 
-_Operator = Callable[[mx.array], mx.array]
+_Operator = Callable[[Working], Working]
 # Each test of convergence waits for the device.
 _ITERATIONS_PER_TEST = 8
 
@@ -69,13 +69,11 @@ class _Product:
         sources = cols[order // height, None] * width + np.arange(width)
         return order, int32(offsets), int32(sources.ravel())
 
-    def bind(self, values: mx.array) -> _Operator:
+    def bind(self, values: Working) -> _Operator:
         """The product of these blocks with a column vector."""
-        if values.dtype == mx.float64:
-            # Our kernels are float32, and SciPy is ten times as fast as MLX's own operations.
-            matrix = self._pattern.to_scipy(np.asarray(values))
-            matrix = matrix.T if self._transpose else matrix
-            return lambda x: mx.array(matrix @ np.asarray(x), mx.float64)
+        if isinstance(values, np.ndarray):
+            matrix = self._pattern.to_scipy(values)
+            return (matrix.T if self._transpose else matrix).__matmul__
         # With the entries as its float32 weights, one segment sum is the whole product.
         order, offsets, sources = self._scalar_rows
         oriented = values.transpose(0, 2, 1) if self._transpose else values
@@ -108,19 +106,20 @@ class _IterativePlan(Plan):
         ]
 
     def prepare(self, linearization: Linearization) -> DampedSolve:
-        with stream_for(linearization.residuals[0].dtype):
-            return _System(self, linearization).solve
+        return _System(self, linearization).solve
 
 
-def _total(terms: Iterable[mx.array]) -> mx.array:
+def _total(terms: Iterable[Working]) -> Working:
     return reduce(operator.add, terms)
 
 
 class _System:
     """The normal equations of one linearisation, never assembled."""
 
+    # An overflow gives a step that is not finite, which is rejected like any other bad one.
+    @np.errstate(all="ignore")
     def __init__(self, plan: _IterativePlan, linearization: Linearization) -> None:
-        self._plan = plan
+        self._plan, xp = plan, library_of(linearization.residuals[0])
         blocks, parameters = linearization.blocks, range(len(plan.structure.widths))
         self._forward, self._backward = (
             [
@@ -139,57 +138,57 @@ class _System:
             for p in parameters
         ]
         self._diagonals = [
-            mx.clip(mx.diagonal(each, axis1=1, axis2=2), *linearization.diagonal_bounds)
+            xp.clip(xp.diagonal(each, axis1=1, axis2=2), *linearization.diagonal_bounds)
             for each in self._blocks
         ]
 
-    def _to_factors(self, parameters: Sequence[int], xs: Sequence[mx.array]) -> list[mx.array]:
+    def _to_factors(self, parameters: Sequence[int], xs: Sequence[Working]) -> list[Working]:
         pairs = list(zip(parameters, xs, strict=True))
         return [_total(group[p](x) for p, x in pairs) for group in self._forward]
 
-    def _to_parameter(self, parameter: int, ys: Sequence[mx.array]) -> mx.array:
+    def _to_parameter(self, parameter: int, ys: Sequence[Working]) -> Working:
         return _total(group[parameter](y) for group, y in zip(self._backward, ys, strict=True))
 
     def _inverse(self, parameter: int, damping: float) -> _Operator:
         blocks, diagonal = self._blocks[parameter], self._diagonals[parameter]
         # A block of low rank must stay invertible when rounded.
-        floor = 16 * mx.finfo(blocks.dtype).eps
-        eye = mx.eye(blocks.shape[1], dtype=blocks.dtype)
-        inverse = invert_blocks(blocks + max(damping, floor) * diagonal[:, :, None] * eye, mx)
+        floor = 16 * mx.finfo(dtype_of(blocks)).eps
+        eye = library_of(blocks).eye(blocks.shape[1], dtype=blocks.dtype)
+        inverse = invert_blocks(blocks + max(damping, floor) * diagonal[:, :, None] * eye)
         symmetric = 0.5 * (inverse + inverse.transpose(0, 2, 1))
-        return self._plan.block_diagonal[parameter].bind(mx.contiguous(symmetric))
+        return self._plan.block_diagonal[parameter].bind(contiguous(symmetric))
 
+    @np.errstate(all="ignore")
     def solve(self, damping: float) -> Step:
-        with stream_for(self._gradients[0].dtype):
-            dampings = [damping * diagonal.reshape(-1, 1) for diagonal in self._diagonals]
-            changes = self._changes(dampings, damping)
-            terms = zip(changes, dampings, self._gradients, strict=True)
-            predicted = 0.5 * _total((x * (d * x - g)).sum() for x, d, g in terms)
-            return Step([change.flatten() for change in changes], float(predicted))
+        dampings = [damping * diagonal.reshape(-1, 1) for diagonal in self._diagonals]
+        changes = self._changes(dampings, damping)
+        terms = zip(changes, dampings, self._gradients, strict=True)
+        predicted = 0.5 * _total((x * (d * x - g)).sum() for x, d, g in terms)
+        return Step([change.flatten() for change in changes], float(predicted))
 
-    def _changes(self, dampings: list[mx.array], damping: float) -> list[mx.array]:
-        kept, e = self._plan.kept, self._plan.eliminated
+    def _changes(self, dampings: list[Working], damping: float) -> list[Working]:
+        kept, e, xp = self._plan.kept, self._plan.eliminated, library_of(dampings[0])
         inverses = [self._inverse(p, damping) for p in range(len(dampings))]
         cuts = np.cumsum([self._plan.structure.sizes[p] for p in kept[:-1]]).tolist()
-        kept_damping = mx.concatenate([dampings[p] for p in kept])
+        kept_damping = xp.concatenate([dampings[p] for p in kept])
 
-        def split(x: mx.array) -> list[mx.array]:
-            return list(mx.split(x, cuts)) if cuts else [x]
+        def split(x: Working) -> list[Working]:
+            return list(xp.split(x, cuts)) if cuts else [x]
 
-        def to_kept(ys: Sequence[mx.array]) -> mx.array:
-            return mx.concatenate([self._to_parameter(p, ys) for p in kept])
+        def to_kept(ys: Sequence[Working]) -> Working:
+            return xp.concatenate([self._to_parameter(p, ys) for p in kept])
 
-        def product(x: mx.array) -> mx.array:
+        def product(x: Working) -> Working:
             ys = self._to_factors(kept, split(x))
             if e is not None:
                 absorbed = self._to_factors([e], [inverses[e](self._to_parameter(e, ys))])
                 ys = [y - z for y, z in zip(ys, absorbed, strict=True)]
             return to_kept(ys) + kept_damping * x
 
-        def precondition(x: mx.array) -> mx.array:
-            return mx.concatenate([inverses[p](y) for p, y in zip(kept, split(x), strict=True)])
+        def precondition(x: Working) -> Working:
+            return xp.concatenate([inverses[p](y) for p, y in zip(kept, split(x), strict=True)])
 
-        right_side = -mx.concatenate([self._gradients[p] for p in kept])
+        right_side = -xp.concatenate([self._gradients[p] for p in kept])
         if e is not None:
             right_side += to_kept(self._to_factors([e], [inverses[e](self._gradients[e])]))
         changes = split(_conjugate_gradients(product, precondition, right_side, self._plan.options))
@@ -200,25 +199,27 @@ class _System:
 
 
 def _conjugate_gradients(
-    product: _Operator, precondition: _Operator, right_side: mx.array, options: PCG
-) -> mx.array:
-    solution, residual = mx.zeros_like(right_side), right_side
+    product: _Operator, precondition: _Operator, right_side: Working, options: PCG
+) -> Working:
+    xp = library_of(right_side)
+    solution, residual = xp.zeros_like(right_side), right_side
     direction = precondition(residual)
     norm = (residual * direction).sum()
-    exact = mx.finfo(norm.dtype).eps ** 2 * float(norm)
+    exact = mx.finfo(dtype_of(right_side)).eps ** 2 * float(norm)
     goal = max(options.tol**2 * float(norm), exact)
     for iteration in range(options.maxiter):
         if iteration % _ITERATIONS_PER_TEST == 0:
-            mx.eval(solution, direction, norm)
+            if xp is mx:
+                mx.eval(solution, direction, norm)
             if not float(norm) > goal:
                 break
         image = product(direction)
         curvature = (direction * image).sum()
         # Between tests the iteration may converge, or meet rounding: then it stands still.
         moving = (norm > exact) & (curvature > 0)
-        length = mx.where(moving, norm / curvature, 0)
+        length = xp.where(moving, norm / curvature, 0)
         solution, residual = solution + length * direction, residual - length * image
         preconditioned = precondition(residual)
-        previous, norm = norm, mx.where(moving, (residual * preconditioned).sum(), 0)
-        direction = preconditioned + mx.where(moving, norm / previous, 0) * direction
+        previous, norm = norm, xp.where(moving, (residual * preconditioned).sum(), 0)
+        direction = preconditioned + xp.where(moving, norm / previous, 0) * direction
     return solution

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.least_squares.arrays import to_host
@@ -120,7 +119,7 @@ class _DirectPlan(Plan):
                 return None
             terms = zip(changes, dampings, gradients, strict=True)
             predicted = 0.5 * sum(float((x * (d * x - g)).sum()) for x, d, g in terms)
-            return Step([mx.array(change, mx.float64) for change in changes], predicted)
+            return Step(changes, predicted)
 
         return solve
 
@@ -135,9 +134,7 @@ class _DirectPlan(Plan):
             return self._solve_kept(hessian, dampings, [-gradient for gradient in gradients])
 
         width = self._structure.widths[e]
-        inverse = invert_blocks(
-            hessian[e, e] + dampings[e].reshape(-1, width, 1) * np.eye(width), np
-        )
+        inverse = invert_blocks(hessian[e, e] + dampings[e].reshape(-1, width, 1) * np.eye(width))
         negated = np.ascontiguousarray(-inverse)
         # How the step of e follows from that of each kept parameter: -V⁻¹ W.
         response = {

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import to_host
+from mlx_lattice.least_squares.arrays import Working, dtype_of, to_host, working
 from mlx_lattice.least_squares.errors import FactorError
 
 # Files print these matrices to about six digits.
@@ -17,16 +17,15 @@ class Whitener:
 
     def __init__(self) -> None:
         self._weight = np.zeros(0)
-        self._root: mx.array | None = None
+        self._root: Working | None = None
 
-    def root(self, weight: Any, rows: int, width: int, dtype: mx.Dtype) -> mx.array:
+    def root(self, weight: Any, rows: int, width: int, dtype: mx.Dtype) -> Working:
         """``L`` with ``L Lᵀ = Ω``, as (width, width, 1 or rows)."""
         matrices = _matrices(to_host(weight), rows, width)
-        known = self._root is not None and self._root.dtype == dtype
+        known = self._root is not None and dtype_of(self._root) == dtype
         if not (known and np.array_equal(matrices, self._weight)):
             roots = np.ascontiguousarray(_square_roots(matrices).transpose(1, 2, 0))
-            self._weight, self._root = matrices.copy(), mx.array(roots, dtype)
-        assert self._root is not None
+            self._weight, self._root = matrices.copy(), working(roots, dtype)
         return self._root
 
 

@@ -6,11 +6,11 @@ Each solves ``(JᵀJ + λ D) δ = -Jᵀ r``, where ``D`` is the diagonal of ``J�
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.least_squares.arrays import Working, library_of
 from mlx_lattice.least_squares.bsr import Pattern
 
 
@@ -65,15 +65,15 @@ class Structure:
 class Linearization(NamedTuple):
     """Weighted residuals by group, and Jacobian blocks by group and then by parameter."""
 
-    residuals: list[mx.array]
-    blocks: list[list[mx.array]]
+    residuals: list[Working]
+    blocks: list[list[Working]]
     diagonal_bounds: tuple[float, float]
 
 
 class Step(NamedTuple):
     """A flat step for each parameter, and the decrease in cost that the linear model predicts."""
 
-    changes: list[mx.array]
+    changes: list[Working]
     predicted: float
 
 
@@ -98,13 +98,13 @@ class LinearSolver(ABC):
     def _plan(self, structure: Structure) -> Plan: ...
 
 
-def invert_blocks(blocks: Any, xp: Any) -> Any:
-    """Invert small positive definite matrices, (N, w, w), with ``xp`` NumPy or MLX.
+def invert_blocks(blocks: Working) -> Working:
+    """Invert small positive definite matrices, (N, w, w).
 
     Gauss–Jordan elimination across the batch: MLX has no inverse on a GPU, and NumPy's spends its
     time between blocks.
     """
-    width = blocks.shape[1]
+    xp, width = library_of(blocks), blocks.shape[1]
     eye = xp.eye(width, dtype=blocks.dtype)[:, :, None]
     table = xp.concatenate([blocks.transpose(1, 2, 0), xp.broadcast_to(eye, blocks.T.shape)], 1)
     for k in range(width):

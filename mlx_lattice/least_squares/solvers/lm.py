@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import on_gpu, stream_for, to_host
+from mlx_lattice.least_squares.arrays import call_in, dtype_of, on_gpu, to_host, widest
 from mlx_lattice.least_squares.errors import list_some
 from mlx_lattice.least_squares.parameter import Parameter, block_width, leading_group, moved
 from mlx_lattice.least_squares.solvers.cg import PCG
@@ -143,13 +143,8 @@ class LM:
 
     def _evaluator(self, input: Any, target: Any, weight: Any) -> Callable[[], Evaluation]:
         weight = self.weight if weight is None else weight
-        dtypes = [parameter.dtype for parameter in held_parameters(self.model).values()]
-
-        def evaluate() -> Evaluation:
-            with stream_for(*dtypes):
-                return self._objective.evaluate(input, target, weight)
-
-        return evaluate
+        dtype = widest(*(parameter.dtype for parameter in held_parameters(self.model).values()))
+        return lambda: call_in(dtype, lambda: self._objective.evaluate(input, target, weight))
 
     def _advance(
         self, current: Evaluation, evaluate: Callable[[], Evaluation], tolerance: float
@@ -163,7 +158,7 @@ class LM:
         self.loss = self.last = np.float64(current.cost)
         self.reject_count = 0
         parameters = list(named.values())
-        rounding = max(mx.finfo(group.whitened.dtype).eps for group in current.groups)
+        rounding = max(mx.finfo(dtype_of(group.whitened)).eps for group in current.groups)
         floor = max(tolerance, rounding) * current.cost
         negligible = False
         while self.reject_count <= self.reject and not negligible:
@@ -208,7 +203,7 @@ class LM:
                 _require_unit_quaternions(name, parameter)
                 if not self._allow_untouched:
                     _require_touched(name, structure, position)
-            solver = self._solver or self._default_solver(structure, groups[0][0].dtype)
+            solver = self._solver or self._default_solver(structure, dtype_of(groups[0][0]))
             self._planned = structure, solver._plan(structure)
         blocks = [[jacobian._values for jacobian in jacobians] for _, jacobians in groups]
         residuals = [residual for residual, _ in groups]
@@ -271,8 +266,7 @@ def _go_further(
     minimum at ``1 / (2 - quality)`` steps; go to two at most.
     """
     share = 1 / (2 - min(quality, 1.5)) - 1
-    with stream_for(*(change.dtype for change in step.changes)):
-        rest = step._replace(changes=[share * change for change in step.changes])
+    rest = step._replace(changes=[share * change for change in step.changes])
     return _attempt(parameters, rest, evaluate, reached.cost) or reached
 
 

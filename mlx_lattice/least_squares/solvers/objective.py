@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import cast, stream_for, to_host, widest
+from mlx_lattice.least_squares.arrays import (
+    Working,
+    contiguous,
+    dtype_of,
+    library_of,
+    to_host,
+    working,
+)
 from mlx_lattice.least_squares.bsr import BSR
 from mlx_lattice.least_squares.differentiation import differentiate, root_of
 from mlx_lattice.least_squares.errors import FactorError
@@ -16,7 +23,7 @@ from mlx_lattice.least_squares.parameter import Parameter
 from mlx_lattice.least_squares.solvers.information import Whitener
 from mlx_lattice.least_squares.solvers.losses import Loss
 from mlx_lattice.least_squares.solvers.model import call, used_parameters
-from mlx_lattice.least_squares.tracking.graph import Node
+from mlx_lattice.least_squares.tracking.graph import Node, dtype_among
 from mlx_lattice.least_squares.tracking.pullback import identity_seed
 
 
@@ -33,8 +40,8 @@ class Group(NamedTuple):
     """
 
     node: Node
-    root: mx.array | None
-    whitened: mx.array
+    root: Working | None
+    whitened: Working
     squares: np.ndarray
     loss: Loss | None
     label: str
@@ -73,7 +80,7 @@ class Objective:
             root_of(residual if goal is None else residual - goal)
             for residual, goal in zip(outputs, targets, strict=True)
         ]
-        dtype = widest(*(node.value.dtype for node in nodes))
+        dtype = dtype_among(nodes)
         groups, cost = [], 0.0
         for position, (node, information, loss) in enumerate(
             zip(nodes, weights, losses, strict=True)
@@ -81,11 +88,10 @@ class Objective:
             root = None
             if information is not None:
                 root = self._whiteners[position].root(information, node.rows, node.width, dtype)
-            with stream_for(dtype):
-                whitened = mx.contiguous(cast(node.value, dtype).reshape(node.rows, node.width).T)
+            whitened = contiguous(working(node.value, dtype).reshape(node.rows, node.width).T)
+            with np.errstate(all="ignore"):
                 if root is not None:
                     whitened = (root * whitened[:, None]).sum(axis=0)
-            with np.errstate(all="ignore"):
                 squares = np.square(to_host(whitened)).sum(axis=0)
                 cost += 0.5 * float((squares if loss is None else loss(squares)).sum())
             label = f" of residual {position}" if several else ""
@@ -119,18 +125,19 @@ def require_finite(evaluation: Evaluation) -> None:
 
 def linearize(
     group: Group, parameters: Sequence[Parameter], check_rows: bool
-) -> tuple[mx.array, list[BSR]]:
+) -> tuple[Working, list[BSR]]:
     """The weighted residual, (factors, width), and its Jacobians in the solver's coordinates."""
     node, residual = group.node, group.whitened
-    with stream_for(residual.dtype):
-        seed = cast(identity_seed(node) if group.root is None else group.root, residual.dtype)
-        if group.loss is not None:
-            scale = mx.array(np.sqrt(group.loss.slope(group.squares)), residual.dtype)
-            seed, residual = seed * scale, residual * scale
-        seed = mx.contiguous(mx.broadcast_to(seed, (node.width, node.width, node.rows)))
-        jacobians = differentiate(node, seed, parameters, centred=True, check_rows=check_rows)
-        residual = mx.contiguous(residual.T)
-    mx.eval(residual, [jacobian._values for jacobian in jacobians])
+    dtype = dtype_of(residual)
+    seed = identity_seed(node, dtype) if group.root is None else group.root
+    if group.loss is not None:
+        scale = working(np.sqrt(group.loss.slope(group.squares)), dtype)
+        seed, residual = seed * scale, residual * scale
+    seed = library_of(seed).broadcast_to(seed, (node.width, node.width, node.rows))
+    jacobians = differentiate(node, seed, parameters, centred=True, check_rows=check_rows)
+    residual = contiguous(residual.T)
+    if dtype == mx.float32:
+        mx.eval(residual, [jacobian._values for jacobian in jacobians])
     for jacobian in jacobians:
         finite = np.isfinite(np.asarray(jacobian._values))
         if not finite.all():

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_map
 
-from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_floats, widest
+from mlx_lattice.least_squares.arrays import alias, call_in, cast, stream_for, to_floats, widest
 from mlx_lattice.least_squares.errors import TracingError
 from mlx_lattice.least_squares.tracking import graph
 from mlx_lattice.least_squares.tracking.tracked import (
@@ -43,16 +43,20 @@ def psjac(function: Callable[..., Any]) -> Callable[..., Any]:
         _map_leaves(leaves.append, (args, kwargs))
         nodes = [leaf.tensor()._node for leaf in leaves if is_tracked(leaf)]
         if nodes:
-            dtype = widest(*(node.value.dtype for node in nodes))
-        else:
-            dtype = widest(*(untyped(leaf).dtype for leaf in leaves if _is_array(leaf)))
-        arguments = _map_leaves(lambda leaf: _as_constant(leaf, dtype), (args, kwargs))
-        if not nodes:
-            with stream_for(dtype):
-                return function(*arguments[0], **arguments[1])
-        return _record(function, name, arguments, nodes)
+            return _record(function, name, _given((args, kwargs), graph.dtype_among(nodes)), nodes)
+        dtype = widest(*(untyped(leaf).dtype for leaf in leaves if _is_array(leaf)))
+
+        def untracked() -> Any:
+            positional, named = _given((args, kwargs), dtype)
+            return function(*positional, **named)
+
+        return call_in(dtype, untracked)
 
     return tracking
+
+
+def _given(arguments: Any, dtype: mx.Dtype) -> Any:
+    return _map_leaves(lambda leaf: _as_constant(leaf, dtype), arguments)
 
 
 def _map_leaves(function: Callable[[Any], Any], arguments: Any) -> Any:
@@ -153,9 +157,10 @@ def cat(parts: Sequence[Any], axis: int = 0, *, dim: int | None = None) -> Any:
     if len(kinds) > 1 and any(issubclass(kind, Operand) for kind in kinds):
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise ValueError(f"cat cannot join {names}; keep them in separate tables.")
-    stored = [part.tensor() if isinstance(part, Operand) else to_floats(part) for part in parts]
+    stored = [untyped(part) for part in parts]
     tracked = [part for part in stored if isinstance(part, Tracked)]
-    dtype = widest(*(part.dtype for part in tracked or stored))
+    deciding: list[Any] = tracked or [x if isinstance(x, Operand) else to_floats(x) for x in parts]
+    dtype = widest(*(part.dtype for part in deciding))
     nodes = tuple(
         part._node if isinstance(part, Tracked) else graph.Node(cast(part, dtype), ())
         for part in stored
@@ -172,7 +177,6 @@ def cat(parts: Sequence[Any], axis: int = 0, *, dim: int | None = None) -> Any:
             f"cat needs rows of one shape, but got {shapes}. A model can return residuals of "
             "different widths as a tuple."
         )
-    with stream_for(dtype):
-        value = mx.concatenate([node.value for node in nodes], axis=axis)
+    value = mx.concatenate([node.value for node in nodes], axis=axis, stream=stream_for(dtype))
     joined = Tracked(graph.Cat(value, nodes)) if tracked else value
     return kinds.pop()(joined) if len(kinds) == 1 and axis not in (-1, ndim - 1) else joined

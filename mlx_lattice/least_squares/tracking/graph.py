@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import stream_for, take
+from mlx_lattice.least_squares.arrays import call_in, take, widest
 from mlx_lattice.least_squares.errors import TracingError, mixes_factors
 
 
@@ -66,8 +66,7 @@ def index(node: Node, indices: np.ndarray) -> Index:
         )
     indices = indices.astype(np.int64)
     indices[indices < 0] += node.rows
-    with stream_for(node.value.dtype):
-        return Index(take(node.value, indices), (node,), indices)
+    return Index(take(node.value, indices), (node,), indices)
 
 
 def apply(
@@ -102,8 +101,12 @@ def _evaluate(
     function: Callable[..., mx.array], inputs: Sequence[Node], rows: int
 ) -> tuple[tuple[Node, ...], mx.array]:
     nodes = tuple(n if n.rows == rows else index(n, np.zeros(rows, int)) for n in inputs)
-    with stream_for(*(node.value.dtype for node in nodes)):
-        return nodes, function(*(node.value for node in nodes))
+    return nodes, call_in(dtype_among(nodes), lambda: function(*(node.value for node in nodes)))
+
+
+def dtype_among(nodes: Sequence[Node]) -> mx.Dtype:
+    """The dtype in which to compute on these nodes."""
+    return widest(*(node.value.dtype for node in nodes))
 
 
 def outputs_first(root: Node) -> list[Node]:

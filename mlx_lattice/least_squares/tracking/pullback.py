@@ -3,32 +3,41 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.least_squares.arrays import cast, stream_for, to_host, widest
+from mlx_lattice.least_squares.arrays import (
+    Working,
+    call_in,
+    cast,
+    contiguous,
+    dtype_of,
+    library_of,
+    stream_for,
+    to_host,
+    to_mlx,
+    widest,
+    working,
+)
 from mlx_lattice.least_squares.errors import TracingError, mixes_factors
-from mlx_lattice.least_squares.tracking.graph import Map, Node
+from mlx_lattice.least_squares.tracking.graph import Map, Node, dtype_among
 
 _POWERS = 2.0 ** np.arange(-12, 13)
 _SCALES = np.concatenate([_POWERS, -_POWERS])
 
 
-def identity_seed(node: Node) -> mx.array:
+def identity_seed(node: Node, dtype: mx.Dtype) -> Working:
     """An identity matrix for each row, as (width, width, rows)."""
-    dtype = widest(node.value.dtype)
-    with stream_for(dtype):
-        eye = mx.array(np.eye(node.width), dtype)
-        return mx.contiguous(mx.broadcast_to(eye[:, :, None], (*eye.shape, node.rows)))
+    eye = working(np.eye(node.width)[:, :, None], dtype)
+    return library_of(eye).broadcast_to(eye, (node.width, node.width, node.rows))
 
 
 def pull_back(
-    node: Map, positions: list[int], cotangents: mx.array, check_rows: bool
-) -> list[mx.array]:
+    node: Map, positions: list[int], cotangents: Working, check_rows: bool
+) -> list[Working]:
     """Carry cotangents of shape (width, k, rows) to the inputs at ``positions``.
 
     One reverse pass serves all rows at once, which is right only if rows do not mix. The check
     scales a random cotangent by a different power of two in each row: the gradient of a row-wise
     function scales with it, without rounding.
     """
-    cotangents = cast(cotangents, node.value.dtype)
     if check_rows:
         _require_repeatable(node)
     if not check_rows or node.rows < 2:
@@ -38,36 +47,45 @@ def pull_back(
     rounds = np.tile(_SCALES, (-(-node.rows // len(_SCALES)), 1))
     scales = random.permuted(rounds, axis=1).ravel()[: node.rows]
     probe = random.uniform(0.5, 1.5, (node.width, 1, node.rows))
-    probes = mx.array(np.concatenate([probe, probe * scales], axis=1), cotangents.dtype)
-    pulled = _reverse_passes(node, positions, mx.concatenate([cotangents, probes], axis=1))
-    mx.eval(pulled)
+    probes = working(np.concatenate([probe, probe * scales], axis=1), dtype_of(cotangents))
+    joined = library_of(probes).concatenate([cotangents, probes], axis=1)
+    pulled = _reverse_passes(node, positions, joined)
     _require_scaling(node, np.concatenate([np.asarray(x)[:, -2:] for x in pulled]), scales)
     return [gradient[:, :-2] for gradient in pulled]
 
 
-def _reverse_passes(node: Map, positions: list[int], cotangents: mx.array) -> list[mx.array]:
+def _reverse_passes(node: Map, positions: list[int], cotangents: Working) -> list[Working]:
     values = [source.value for source in node.inputs]
+    dtype = dtype_among([node, *node.inputs])
+    stream = stream_for(dtype)
 
     def function(*chosen: mx.array) -> mx.array:
         replaced = dict(zip(positions, chosen, strict=True))
         return node.function(*(replaced.get(i, value) for i, value in enumerate(values)))
 
     def one_pass(cotangent: mx.array) -> list[mx.array]:
-        primals = [values[position] for position in positions]
-        return mx.vjp(function, primals, [cotangent.reshape(node.value.shape)])[1]
+        # mx.vjp copies a primal on the stream of its pending operation, or else on the default one.
+        primals = [mx.stop_gradient(values[position], stream=stream) for position in positions]
+        return mx.vjp(function, primals, [cotangent.reshape(node.value.shape, stream=stream)])[1]
 
-    passes = cotangents.transpose(1, 2, 0)
-    try:
-        gradients = mx.vmap(one_pass)(passes)
-    except (ValueError, RuntimeError):
-        # Some of MLX's gradients have no vmap rule. A real fault is raised again here.
-        gradients = [mx.stack(list(each)) for each in zip(*map(one_pass, passes), strict=True)]
+    def all_passes() -> list[mx.array]:
+        try:
+            return mx.vmap(one_pass)(passes)
+        except (ValueError, RuntimeError):
+            # Some of MLX's gradients have no vmap rule. A real fault is raised again here.
+            single = map(one_pass, mx.split(passes, len(passes), stream=stream))
+            return [mx.stack(list(each), stream=stream) for each in zip(*single, strict=True)]
+
+    seeds = cast(to_mlx(contiguous(cotangents)), node.value.dtype)
+    passes = seeds.transpose(1, 2, 0, stream=stream)
+    gradients = [working(each, dtype_of(cotangents)) for each in call_in(dtype, all_passes)]
     return [each.reshape(len(passes), node.rows, -1).transpose(2, 0, 1) for each in gradients]
 
 
 def _require_repeatable(node: Map) -> None:
     """The derivative is that of the function as it is now, which must be as it was."""
-    again = node.function(*(source.value for source in node.inputs))
+    values = [source.value for source in node.inputs]
+    again = call_in(dtype_among(node.inputs), lambda: node.function(*values))
     before, now = (to_host(cast(each, widest(each.dtype))) for each in (node.value, again))
     epsilon = mx.finfo(widest(again.dtype)).eps
     rounding = 100 * epsilon * np.abs(before[np.isfinite(before)]).max(initial=0)
@@ -79,7 +97,7 @@ def _require_repeatable(node: Map) -> None:
 
 
 def _require_scaling(node: Map, probed: np.ndarray, scales: np.ndarray) -> None:
-    epsilon = float(np.finfo(probed.dtype).eps)
+    epsilon = max(mx.finfo(widest(each.value.dtype)).eps for each in (node, *node.inputs))
     plain, scaled = to_host(probed[:, 0]), to_host(probed[:, 1])
     size = np.abs(plain).max(axis=0, initial=0)
     # Kernels may round two cotangents differently, so allow for that.

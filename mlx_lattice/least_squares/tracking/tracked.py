@@ -1,7 +1,6 @@
 """Values that remember how they were computed from parameters."""
 
 import inspect
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,12 +9,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.backend.mlx_internals import HollowArray
-from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_mlx, widest
+from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_mlx
 from mlx_lattice.least_squares.errors import unsupported
 from mlx_lattice.least_squares.tracking import graph
 
 _UFUNCS = {"add": "+", "subtract": "-", "multiply": "*"}
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_OPERATORS = {sign: name for name, sign in _UFUNCS.items()}
 _NUMPY_READERS = "shape", "ndim", "size", "allclose", "isclose", "array_equal", "isfinite", "isnan"
 
 
@@ -28,11 +27,21 @@ def refusal(operation: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _untracked_only(operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _placed(name: str) -> Callable[..., mx.array]:
+    """MLX's function of that name, on the stream that its operands need."""
+
+    def function(*operands: Any) -> mx.array:
+        dtypes = (x.dtype for x in operands if isinstance(x, mx.array))
+        return getattr(mx, name)(*operands, stream=stream_for(*dtypes))
+
+    return function
+
+
+def _untracked_only(operation: str, name: str) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         if any(is_tracked(operand) for operand in operands):
             raise unsupported(operation)
-        return combine(function, operation, *operands)
+        return combine(_placed(name), operation, *operands)
 
     return method
 
@@ -104,7 +113,7 @@ class Operand:
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, int | float | mx.array | np.ndarray) and not is_tracked(other):
-            return _untracked_only("Comparison (==)", operator.eq)(self, other)
+            return _untracked_only("Comparison (==)", "equal")(self, other)
         return self is other
 
     def __ne__(self, other: object) -> Any:
@@ -115,13 +124,13 @@ class Operand:
     __add__, __radd__ = _operator_pair("+")
     __sub__, __rsub__ = _operator_pair("-")
     __mul__, __rmul__ = _operator_pair("*")
-    __truediv__ = _untracked_only("Division (/, truediv)", operator.truediv)
-    __pow__ = _untracked_only("Power (**, pow)", operator.pow)
-    __abs__ = _untracked_only("abs()", abs)
-    __lt__ = _untracked_only("Comparison (<)", operator.lt)
-    __le__ = _untracked_only("Comparison (<=)", operator.le)
-    __gt__ = _untracked_only("Comparison (>)", operator.gt)
-    __ge__ = _untracked_only("Comparison (>=)", operator.ge)
+    __truediv__ = _untracked_only("Division (/, truediv)", "divide")
+    __pow__ = _untracked_only("Power (**, pow)", "power")
+    __abs__ = _untracked_only("abs()", "abs")
+    __lt__ = _untracked_only("Comparison (<)", "less")
+    __le__ = _untracked_only("Comparison (<=)", "less_equal")
+    __gt__ = _untracked_only("Comparison (>)", "greater")
+    __ge__ = _untracked_only("Comparison (>=)", "greater_equal")
     __setitem__ = refusal("Item assignment (setitem)")
 
 
@@ -214,9 +223,8 @@ def combine(function: Callable[..., mx.array], name: str, *operands: Any) -> Any
     values = [x if isinstance(x, int | float) else untyped(x) for x in operands]
     nodes = [x._node for x in values if isinstance(x, Tracked)]
     if not nodes:
-        with stream_for(*(x.dtype for x in values if isinstance(x, mx.array))):
-            return function(*values)
-    dtype = widest(*(node.value.dtype for node in nodes))
+        return function(*values)
+    dtype = graph.dtype_among(nodes)
     values = [
         x if isinstance(x, int | float | Tracked) else constant_like(x, dtype) for x in values
     ]
@@ -230,7 +238,7 @@ def combine(function: Callable[..., mx.array], name: str, *operands: Any) -> Any
 
 def _arithmetic(sign: str, left: Any, right: Any) -> Any:
     left, right = (x.item() if isinstance(x, np.generic) else x for x in (left, right))
-    return combine(_OPERATORS[sign], f"Operator {sign}", left, right)
+    return combine(_placed(_OPERATORS[sign]), f"Operator {sign}", left, right)
 
 
 def _row_indices(key: Any) -> np.ndarray:
