@@ -9,6 +9,7 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from mlx_lattice._util.files import PathLike
+from mlx_lattice.convert.spconv_layouts import WeightLayout, as_krsc
 from mlx_lattice.convert.taps import minkowski_offsets, native_order, torchsparse_cells
 from mlx_lattice.engine.kernel import KernelSpec
 
@@ -16,6 +17,7 @@ Source = Literal["minkowski", "spconv", "torchsparse"]
 Kernels = PathLike | Mapping[str, Any]
 """A JSON file, or its contents: ``{"<module>.kernel": [kx, ky, kz]}``."""
 
+SPCONV_NAMES = {"KRSC": "spconv_o_xyz_i", "RSCK": "spconv_xyz_i_o", "RSKC": "spconv_xyz_o_i"}
 _FILE_LIMIT = 16 << 20
 _FIELDS = ("kernel_size", "stride", "region")
 
@@ -104,28 +106,30 @@ def _source_order(source: Source, spec: KernelSpec) -> tuple[str, list[int]]:
     return f"torchsparse_k_i_o_{fastest}_fastest", native_order(torchsparse_cells(spec.size))
 
 
-def _from_spconv(key: str, weight: mx.array, spec: KernelSpec) -> tuple[mx.array, str, list[int]]:
+def _from_spconv(
+    key: str, stored: mx.array, spec: KernelSpec, layout: WeightLayout
+) -> tuple[mx.array, str, list[int]]:
+    is_matrix = spec.volume == 1 and set(spec.stride) == {1}
+    weight = as_krsc(stored, layout, is_matrix=is_matrix)
     if weight.shape[1:-1] != spec.size:
         raise ValueError(
-            f"{key} has shape {weight.shape}, which is not (C_out, {str(spec.size)[1:-1]}, C_in). "
-            f"Correct the kernel size; if spconv before 2.2 wrote it, load and save it with a "
-            f"later one."
+            f"{key} has shape {stored.shape}, which is not (C_out, {str(spec.size)[1:-1]}, C_in) "
+            f"or an older layout of that. Correct the kernel size, or the weight layout."
         )
-    if spec.volume > 1 or set(spec.stride) != {1}:
-        return weight, "spconv_o_xyz_i", list(range(spec.volume))
-    # spconv multiplies by this buffer as it lies in memory.
+    if not is_matrix:
+        return weight, SPCONV_NAMES[layout], list(range(spec.volume))
     matrix = weight.reshape(weight.shape[-1], weight.shape[0])
     return matrix.T.reshape(weight.shape), "spconv_pointwise_i_o", [0]
 
 
 def convert_kernel(
-    source: Source, key: str, kernel: mx.array, spec: KernelSpec
+    source: Source, key: str, kernel: mx.array, spec: KernelSpec, stored_as: WeightLayout
 ) -> tuple[mx.array, str, list[int]]:
     """The weight as our modules hold it, the name of its old layout and the permutation."""
     if spec.region != "cube" and source != "minkowski":
         raise ValueError(f"{key} is given a region other than a cube, which {source} lacks.")
     if source == "spconv":
-        return _from_spconv(key, kernel, spec)
+        return _from_spconv(key, kernel, spec, stored_as)
     taps = kernel
     if kernel.ndim == 2:
         is_channelwise = source == "minkowski" and spec.volume > 1

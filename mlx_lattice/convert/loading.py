@@ -11,6 +11,7 @@ from mlx_lattice.artifact.export.comparison import by_coordinate
 from mlx_lattice.convert.kernels import Source
 from mlx_lattice.convert.minkunet import STEM, minkunet_names
 from mlx_lattice.convert.names import LoadReport, assign_all, slots_of
+from mlx_lattice.convert.spconv_layouts import WeightLayout
 from mlx_lattice.convert.state import Conversion, Rename, convert_state_dict
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.models import MinkUNet
@@ -48,13 +49,19 @@ def _check(model: mlx.nn.Module, inputs: Any, expected: Any, tolerance: float) -
 
 
 def convert_for(
-    model: mlx.nn.Module, checkpoint: Checkpoint, source: Source, rename: Rename | None = None
+    model: mlx.nn.Module,
+    checkpoint: Checkpoint,
+    source: Source,
+    rename: Rename | None = None,
+    weight_layout: WeightLayout | None = None,
 ) -> Conversion:
     """A checkpoint's weights under the names and in the shapes that ``model`` has."""
     state = read_checkpoint(checkpoint)
     if rename is None and isinstance(model, MinkUNet) and f"{STEM}.kernel" in state:
         rename = minkunet_names(model)
-    return convert_state_dict(state, source, model=model, rename=rename)
+    return convert_state_dict(
+        state, source, model=model, rename=rename, weight_layout=weight_layout
+    )
 
 
 def load_checkpoint(
@@ -66,6 +73,7 @@ def load_checkpoint(
     rename: Rename | None = None,
     check: tuple[Any, Any] | None = None,
     tolerance: float = 1e-4,
+    weight_layout: WeightLayout | None = None,
 ) -> LoadReport:
     """Convert a checkpoint and load it into a native model. On an error the model is unchanged.
 
@@ -79,13 +87,15 @@ def load_checkpoint(
         check: An input, or a tuple of them, and the output that the original gave in evaluation
             mode. A `SparseTensor` is compared by coordinate, and an array row by row.
         tolerance: The error allowed, as a share of the largest expected value.
+        weight_layout: How spconv stored its kernels, as for `convert_state_dict`.
 
     Returns:
         The missing and unexpected keys.
     """
     slots = slots_of(model)
     before = [(slot, slot.value) for slot in slots.values()]
-    report = assign_all(slots, convert_for(model, checkpoint, source, rename).weights, strict)
+    conversion = convert_for(model, checkpoint, source, rename, weight_layout)
+    report = assign_all(slots, conversion.weights, strict)
     try:
         if check is not None:
             _check(model, *check, tolerance)

@@ -10,6 +10,7 @@ import mlx.nn
 
 from mlx_lattice._util.checkpoints import Checkpoint, read_checkpoint
 from mlx_lattice.convert.kernels import (
+    SPCONV_NAMES,
     ConvertedKernel,
     Kernels,
     Source,
@@ -18,6 +19,7 @@ from mlx_lattice.convert.kernels import (
     read_kernels,
 )
 from mlx_lattice.convert.names import COUNTER, Slot, listed, nesting_prefix, slots_of
+from mlx_lattice.convert.spconv_layouts import WeightLayout, layouts_of, reading
 from mlx_lattice.engine.checks import require_choice
 from mlx_lattice.engine.kernel import KernelSpec
 
@@ -33,7 +35,6 @@ _POLICIES = {
 }
 # MinkowskiEngine wraps a PyTorch layer in a module that holds nothing else.
 _WRAPPED = ("bn", "linear", "module")
-_LARGEST_USUAL_SIZE = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +59,13 @@ class Conversion:
         Args:
             source_checkpoint: The path to record as the origin of the weights.
         """
+        used = {kernel.source_layout for kernel in self.kernels}
+        older = (SPCONV_NAMES[each] for each in ("RSCK", "RSKC") if SPCONV_NAMES[each] in used)
         return {
             "schema": f"{SCHEMA_NAME}/v2",
             "source_checkpoint": source_checkpoint,
             "source_library": self.source,
-            "source_kernel_layout_policy": _POLICIES[self.source],
+            "source_kernel_layout_policy": next(older, _POLICIES[self.source]),
             "target_kernel_layout": "lattice_o_xyz_i_z_fastest",
             "target_artifact_weight_layout": "conv3d_o_xyz_i",
             "tensor_count": len(self.weights),
@@ -148,10 +151,20 @@ def _spec_in(slot: Slot | None, ndim: int) -> KernelSpec | None:
     return spec if isinstance(spec, KernelSpec) else None
 
 
-def _evident_spec(source: Source, kernel: mx.array, ndim: int, cubic: bool) -> KernelSpec | None:
+def _spconv_shape(slot: Slot | None, ndim: int) -> tuple[int, ...] | None:
+    """The shape that spconv 2.2 would give the weight of the model's layer."""
+    spec = _spec_in(slot, ndim)
+    if slot is None or spec is None or slot.value.dtype == mx.uint32:
+        return None
+    return (slot.value.shape[0], *spec.size, slot.value.shape[-1])
+
+
+def _evident_spec(
+    source: Source, kernel: mx.array, stored_as: WeightLayout, ndim: int, cubic: bool
+) -> KernelSpec | None:
     """The shape where the tensor leaves no choice."""
     if source == "spconv":
-        return KernelSpec(kernel.shape[1:-1], ndim=kernel.ndim - 2)
+        return KernelSpec(reading(kernel.shape, stored_as).size, ndim=kernel.ndim - 2)
     volume = kernel.shape[0] if kernel.ndim > 2 else 1
     return cube_of(volume, ndim) if cubic or volume == 1 else None
 
@@ -162,11 +175,6 @@ def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str 
         return (
             f"{key} was read as a 1×1 layer of stride 1. If it has a stride, list it in the kernel "
             f'sizes as {{"kernel_size": {list(spec.size)}, "stride": 2}}.'
-        )
-    if source == "spconv" and spec.size[-1] > _LARGEST_USUAL_SIZE >= kernel.shape[0]:
-        return (
-            f"{key} has shape {kernel.shape}, read as (C_out, sizes, C_in). If spconv before 2.2 "
-            f"wrote it, load and save it with a later one first."
         )
     rows = kernel.shape[0]
     if source == "minkowski" and kernel.ndim == 2 and rows in (k**spec.ndim for k in (3, 5, 7)):
@@ -208,6 +216,7 @@ def convert_state_dict(
     cubic: bool = False,
     ndim: int = 3,
     rename: Rename | None = None,
+    weight_layout: WeightLayout | None = None,
 ) -> Conversion:
     """Convert a checkpoint in memory.
 
@@ -223,6 +232,8 @@ def convert_state_dict(
         cubic: States that every other kernel is a cube.
         ndim: The number of spatial axes, where no size tells it.
         rename: Maps the checkpoint's module names to the model's.
+        weight_layout: How spconv stored its kernels, for when their shapes do not tell: ``KRSC``
+            (2.2 and later), ``RSCK`` (spconv 1) or ``RSKC`` (2.0 and 2.1).
 
     Raises:
         ValueError: Some kernel's shape is unknown. The message lists the keys that need one.
@@ -237,10 +248,15 @@ def convert_state_dict(
         (ndim,) = dimensions
     weights = {targets[key]: _plain(key, state, source) for key in state}
     records, notes, unknown = [], _source_doubts(state, source, keys), []
+    keys = [k for k in keys if not (targets[k] in slots and slots[targets[k]].is_dense_kernel)]
+    layouts: dict[str, WeightLayout] = dict.fromkeys(keys, "KRSC")
+    if source == "spconv":
+        shapes = {key: _spconv_shape(slots.get(targets[key]), state[key].ndim - 2) for key in keys}
+        layouts = layouts_of(state, shapes, weight_layout, {k: v.size for k, v in stated.items()})
+    elif weight_layout is not None:
+        raise ValueError(f"weight_layout is for spconv, and the source is {source}; leave it out.")
     for key in keys:
         kernel, slot = state[key], slots.get(targets[key])
-        if slot is not None and slot.is_dense_kernel:
-            continue
         known = _spec_in(slot, kernel.ndim - 2 if source == "spconv" else ndim)
         if known and key in stated and stated[key].size != known.size:
             raise ValueError(
@@ -248,7 +264,7 @@ def convert_state_dict(
                 f"{known.size}; correct one of them."
             )
         known = known or stated.get(key)
-        spec = known or _evident_spec(source, kernel, ndim, cubic)
+        spec = known or _evident_spec(source, kernel, layouts[key], ndim, cubic)
         if spec is None:
             # A kernel that the model lacks is only an unexpected key, whatever its shape.
             if model is None or slot is not None:
@@ -256,11 +272,12 @@ def convert_state_dict(
             else:
                 weights[key] = weights.pop(targets[key])
             continue
-        weight, layout, order = convert_kernel(source, key, kernel, spec)
+        weight, layout, order = convert_kernel(source, key, kernel, spec, layouts[key])
         is_linear = slot is not None and isinstance(slot.owner, mlx.nn.Linear)
         weights[targets[key]] = weight.flatten(1) if is_linear else weight
         records.append(ConvertedKernel(key, targets[key], spec.size, layout, tuple(order)))
-        if not known and (doubt := _doubt(source, key, kernel, spec)):
+        # spconv 1's matrices mean the same with any stride.
+        if not known and layouts[key] != "RSCK" and (doubt := _doubt(source, key, kernel, spec)):
             notes.append(doubt)
     if unknown:
         hint = (

@@ -13,6 +13,7 @@ from mlx_lattice.convert.kernels import Kernels, Source, cube_of
 from mlx_lattice.convert.loading import convert_for
 from mlx_lattice.convert.minkunet import STEM, build_architecture
 from mlx_lattice.convert.names import assign_all, listed, slots_of
+from mlx_lattice.convert.spconv_layouts import WeightLayout
 from mlx_lattice.convert.state import SCHEMA_NAME, Conversion, Rename, convert_state_dict
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def convert_checkpoint(
     ndim: int = 3,
     rename: Rename | None = None,
     manifest: PathLike | None = None,
+    weight_layout: WeightLayout | None = None,
 ) -> Conversion:
     """Convert a checkpoint, and write it as a file that ``model.load_weights`` reads.
 
@@ -73,6 +75,7 @@ def convert_checkpoint(
         ndim: The number of spatial axes, where no size tells it.
         rename: Maps the checkpoint's module names to the model's.
         manifest: Where the record of the conversion goes; by default beside ``out``, as ``.json``.
+        weight_layout: How spconv stored its kernels, as for `convert_state_dict`.
 
     Returns:
         What was written. Its ``notes`` list what the checkpoint left in doubt.
@@ -84,7 +87,13 @@ def convert_checkpoint(
     if manifest is None:
         _refuse_other_json(record)
     conversion = convert_state_dict(
-        checkpoint, source, kernels=kernels, cubic=cubic, ndim=ndim, rename=rename
+        checkpoint,
+        source,
+        kernels=kernels,
+        cubic=cubic,
+        ndim=ndim,
+        rename=rename,
+        weight_layout=weight_layout,
     )
     write_tensors(out, conversion.weights)
     _write_manifest(conversion, checkpoint, record)

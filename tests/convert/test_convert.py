@@ -139,7 +139,6 @@ def test_a_model_may_itself_be_called_model():
     [
         ("minkowski", "a.kernel", (27, 8), "channelwise"),
         ("spconv", "a.weight", (2, 1, 1, 1, 3), "stride"),
-        ("spconv", "a.weight", (3, 3, 3, 16, 32), "before 2.2"),
     ],
 )
 def test_tensors_that_two_kinds_of_layer_could_have_get_a_note(source, key, shape, fragment):

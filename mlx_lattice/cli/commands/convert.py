@@ -51,6 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shapes.add_argument("--cubic", action="store_true", help="all unlisted kernels are cubes")
     shapes.add_argument("--ndim", type=int, help="the number of spatial axes (default: 3)")
+    shapes.add_argument(
+        "--weight-layout",
+        type=str.upper,
+        choices=("KRSC", "RSCK", "RSKC"),
+        help="spconv's order of axes, if shapes do not tell: 2.2 and later, 1, or 2.0 and 2.1",
+    )
     folder = parser.add_argument_group("a segmentation model from one of MinkowskiEngine's U-Nets")
     folder.add_argument(
         "--arch", metavar="NAME", help="MinkUNet14, 18, 34, 50 or 101, or a variant: MinkUNet34C"
@@ -109,8 +115,10 @@ def _convert_folder(args: argparse.Namespace) -> Any:
 
     if args.source != "minkowski":
         raise ValueError(f"--arch names MinkowskiEngine's networks, but --from is {args.source}.")
-    if args.kernels or args.ndim not in (None, 3):
-        raise ValueError("--arch gives every kernel's shape; leave out --kernels and --ndim.")
+    if args.kernels or args.weight_layout or args.ndim not in (None, 3):
+        raise ValueError(
+            "--arch gives every kernel's shape; leave out --kernels, --ndim and --weight-layout."
+        )
     classes, names = _classes(_items(args.classes))
     return convert.convert_minkunet(
         args.checkpoint,
@@ -149,6 +157,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             kernels=args.kernels,
             cubic=args.cubic,
             ndim=args.ndim or 3,
+            weight_layout=args.weight_layout,
             manifest=args.manifest,
         )
         manifest = manifest_beside(args.out)

@@ -9,7 +9,8 @@ import mlx.nn
 from mlx_lattice._util.checkpoints import Checkpoint, is_array, read_checkpoint, to_mlx
 from mlx_lattice.backend.mlx_internals import set_training, snapshot
 from mlx_lattice.compat.arrays import as_array, cast, dtype_among
-from mlx_lattice.convert.names import LoadReport, assign_all, nesting_prefix, slots_of
+from mlx_lattice.convert.names import LoadReport, Slot, assign_all, nesting_prefix, slots_of
+from mlx_lattice.convert.spconv_layouts import WeightLayout, as_krsc, layouts_of
 from mlx_lattice.nn.module import Module as NativeModule
 
 __all__ = ["Module", "Parameter", "load_state_dict", "state_dict"]
@@ -24,8 +25,28 @@ def state_dict(model: mlx.nn.Module) -> dict[str, mx.array]:
     return {name: snapshot(slot.saved) for name, slot in slots_of(model).items()}
 
 
+def _in_present_layout(
+    slots: Mapping[str, Slot], state: dict[str, mx.array], stated: WeightLayout | None
+) -> dict[str, mx.array]:
+    """``state``, with the kernels of an older spconv turned into those of today's."""
+    wanted = {
+        key: slot.value.shape
+        for key, slot in slots.items()
+        if key in state and slot.key == "weight" and hasattr(slot.owner, "conv1x1")
+        if slot.value.dtype != mx.uint32 and state[key].ndim == slot.value.ndim
+    }
+    return state | {
+        key: as_krsc(state[key], layout, is_matrix=slots[key].owner.conv1x1)
+        for key, layout in layouts_of(state, wanted, stated, {}).items()
+    }
+
+
 def load_state_dict(
-    model: mlx.nn.Module, state_dict: Checkpoint, strict: bool = True
+    model: mlx.nn.Module,
+    state_dict: Checkpoint,
+    strict: bool = True,
+    *,
+    weight_layout: WeightLayout | None = None,
 ) -> LoadReport:
     """Load weights as they are into any MLX module. On an error the model is unchanged.
 
@@ -34,6 +55,8 @@ def load_state_dict(
         state_dict: MLX, NumPy or PyTorch arrays by name, or a file for
             `mlx_lattice.convert.read_checkpoint`. Nesting and ``module.`` are undone.
         strict: Whether a missing or unexpected key is an error.
+        weight_layout: How spconv stored its kernels, for when their shapes do not tell: ``KRSC``
+            (2.2 and later), ``RSCK`` (spconv 1) or ``RSKC`` (2.0 and 2.1).
     """
     slots = slots_of(model)
     if isinstance(state_dict, Mapping) and (not state_dict or slots.keys() & state_dict.keys()):
@@ -42,7 +65,7 @@ def load_state_dict(
         state = read_checkpoint(state_dict)
         prefix = nesting_prefix(slots, state)
         state = {prefix + key: value for key, value in state.items()}
-    report = assign_all(slots, state, strict)
+    report = assign_all(slots, _in_present_layout(slots, state, weight_layout), strict)
     mx.eval(model.parameters())
     return report
 
@@ -165,9 +188,15 @@ class Module(NativeModule):
         """The parameters and buffers, with the names and shapes of the original library."""
         return state_dict(self)
 
-    def load_state_dict(self, state_dict: Checkpoint, strict: bool = True) -> LoadReport:
+    def load_state_dict(
+        self,
+        state_dict: Checkpoint,
+        strict: bool = True,
+        *,
+        weight_layout: WeightLayout | None = None,
+    ) -> LoadReport:
         """Load the original library's weights as they are; see `load_state_dict`."""
-        return load_state_dict(self, state_dict, strict)
+        return load_state_dict(self, state_dict, strict, weight_layout=weight_layout)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Cast the float parameters, if a dtype is given. A device has no effect."""
