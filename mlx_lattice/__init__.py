@@ -24,7 +24,7 @@ from mlx_lattice.core import (
     dequantize_weight,
     quantize_weight,
 )
-from mlx_lattice.ops import fused
+from mlx_lattice.ops import checkpoint, fused
 
 __all__ = [
     "QuantizedWeight",
@@ -34,6 +34,7 @@ __all__ = [
     "__version__",
     "artifact",
     "backend_info",
+    "checkpoint",
     "core",
     "dequantize_weight",
     "fused",

@@ -119,6 +119,11 @@ class Kernel:
         return links.transpose(0, 2, 1) if transposed else links
 
 
+def shifted(geometry):
+    """The options of a forward kernel, which takes as a shift what the equation calls padding."""
+    return {"shift" if name == "padding" else name: value for name, value in geometry.items()}
+
+
 def gradients(function, *arrays):
     """The value, and the gradients of its product with fixed noise."""
     out = function(*arrays)

@@ -33,7 +33,7 @@ class Operation(NamedTuple):
 def _on_voxels(coords: np.ndarray) -> dict[str, Operation]:
     x, norm = harness.random_tensor(coords, CHANNELS), nn.BatchNorm(CHANNELS).eval()
     rows, size, edges = len(coords), x.feats.nbytes, harness.count_edges(coords)
-    cube = functools.partial(ops.avg_pool3d, x, kernel_size=3, stride=1, padding=1)
+    cube = functools.partial(ops.avg_pool3d, x, kernel_size=3, stride=1)
     return {
         "2³ max pooling": Operation(lambda: ops.max_pool3d(x), size + 4 * rows, rows, 8),
         "2³ average pooling": Operation(lambda: ops.avg_pool3d(x), size + 4 * rows, rows, 8),

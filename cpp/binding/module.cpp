@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <unordered_map>
+
 #include "binding/primitive.h"
 #include "mlx/primitives.h"
 
@@ -21,6 +23,37 @@ static bool is_differentiated(const mx::array& array) {
   }
   return false;
 }
+
+// Finds an argument of mx.grad that some arrays depend on by no path through the known inputs.
+class CaptureSearch {
+ public:
+  explicit CaptureSearch(const std::vector<mx::array>& inputs) {
+    for (const mx::array& input : inputs) follows_input_[input.id()] = true;
+  }
+
+  // Whether the array is computed from an input.
+  bool visit(const mx::array& array) {
+    if (auto seen = follows_input_.find(array.id()); seen != follows_input_.end()) {
+      return seen->second;
+    }
+    if (!array.is_tracer() || !mx::issubdtype(array.dtype(), mx::inexact)) return false;
+    if (!array.has_primitive()) {
+      found |= is_differentiated(array);
+      return false;
+    }
+    const std::string_view name = array.primitive().name();
+    if (name == "StopGradient") return false;
+    bool follows = false;
+    for (const mx::array& input : array.inputs()) follows |= visit(input);
+    found |= name == "Copy" && !follows;
+    return follows_input_[array.id()] = follows;
+  }
+
+  bool found = false;
+
+ private:
+  std::unordered_map<std::uintptr_t, bool> follows_input_;
+};
 
 NB_MODULE(_native, module) {
   module.attr("mlx_version") = LATTICE_MLX_VERSION;
@@ -41,6 +74,13 @@ NB_MODULE(_native, module) {
     return marked->is_tracer();
   });
   module.def("identity_of", [](const mx::array& array) { return array.id(); });
+  module.def("is_tracer", [](const mx::array& array) { return array.is_tracer(); });
   module.def("is_differentiated", is_differentiated);
+  module.def("has_captured_argument",
+             [](const std::vector<mx::array>& outputs, const std::vector<mx::array>& inputs) {
+    CaptureSearch search(inputs);
+    for (const mx::array& output : outputs) search.visit(output);
+    return search.found;
+  });
   for (Registration::Define define : Registration::all()) define(module);
 }

@@ -28,6 +28,7 @@ from mlx_lattice.backend.primitives.products import (
 from mlx_lattice.backend.primitives.segments import (
     gather_rows as gather_rows,
     mask_rows as mask_rows,
+    reweighted as reweighted,
     segment_reduce as segment_reduce,
     segments_from_keys as segments_from_keys,
     segments_from_map as segments_from_map,

@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -21,6 +21,9 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import mlx.nn
 import numpy as np
+from mlx.utils import tree_flatten
+
+_ANY_ARRAY = mx.array(0.0)
 
 
 class Constant(int):
@@ -69,6 +72,45 @@ def node_of(array: mx.array) -> int:
 def is_differentiated(array: mx.array) -> bool:
     """Whether ``array`` is an argument of ``mx.grad``, or a view or a cast of one."""
     return _graph_probe().is_differentiated(array)
+
+
+def follows_argument(array: Any) -> bool:
+    """Whether this may be an array computed from an argument of a transform that is tracing."""
+    return isinstance(array, mx.array) and (not can_see_graph() or _graph_probe().is_tracer(array))
+
+
+def in_gradient_rule() -> bool:
+    """Whether MLX is calling the gradient rule of a primitive, as that of ``mx.checkpoint``.
+
+    Meanwhile it treats every array as an argument of ``mx.grad``, and refuses ``async_eval``.
+    """
+    if can_see_graph():
+        return is_differentiated(_ANY_ARRAY)
+    try:
+        mx.async_eval(mx.negative(_ANY_ARRAY, stream=mx.cpu))
+    except ValueError:
+        return True
+    return False
+
+
+def has_captured_argument(outputs: Any, inputs: Any) -> bool:
+    """Whether ``outputs`` depend on an argument of ``mx.grad`` other than by way of ``inputs``.
+
+    Both are trees of arrays. Without the extension, the answer is no.
+    """
+    trees = (outputs, inputs)
+    sides = [[x for x in dict(tree_flatten(t)).values() if isinstance(x, mx.array)] for t in trees]
+    return can_see_graph() and _graph_probe().has_captured_argument(*sides)
+
+
+def random_key() -> mx.array:
+    """The state of this thread's random numbers."""
+    return snapshot(mx.random.state[0])  # type: ignore[index]
+
+
+def set_random_key(key: mx.array) -> None:
+    """Return to a `random_key`. The state cannot be assigned, but its array can be written to."""
+    mx.random.state[0][:] = key  # type: ignore[index]
 
 
 def settle(*trees: Any) -> bool:
@@ -225,6 +267,27 @@ def shallow_copy(module: Any) -> Any:
     copied = copy.copy(module)
     copied._no_grad = set(module._no_grad)
     return copied
+
+
+class PartlyFrozen:
+    """Keeps some arrays of an ``mlx.nn.Module`` frozen. List it before that base.
+
+    Overriding ``unfreeze`` would not do: a parent's clears each child's set of keys directly.
+    """
+
+    def always_frozen(self) -> Iterable[str]:
+        """The names of the arrays that stay frozen when the module is unfrozen."""
+        return ()
+
+    @property
+    def _no_grad(self) -> set[str]:
+        keys = vars(self)["_no_grad"]
+        keys.update(self.always_frozen())
+        return keys
+
+    @_no_grad.setter
+    def _no_grad(self, keys: set[str]) -> None:
+        vars(self)["_no_grad"] = keys
 
 
 class Described:

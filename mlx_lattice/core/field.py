@@ -10,7 +10,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.backend.mlx_internals import Constant, snapshot
+from mlx_lattice.backend.mlx_internals import (
+    Constant,
+    has_captured_argument,
+    in_gradient_rule,
+    snapshot,
+)
 from mlx_lattice.core.coords.manager import CoordinateManager
 from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
 from mlx_lattice.engine.checks import PerAxis, check_feats, per_axis, require_float
@@ -25,6 +30,7 @@ from mlx_lattice.engine.points import (
     corner_cells,
     frozen_points,
     infer_batch_size,
+    interpolated,
     locate_batched,
     point_reader,
 )
@@ -40,6 +46,7 @@ class Cloud(Constant):
 
     arguments: tuple[Any, ...]
     located: Located
+    is_differentiated: bool
     levels: dict[tuple[Any, ...], tuple[Layout, Any]]
     readers: weakref.WeakKeyDictionary[Geometry, dict[Any, backend.Segments]]
 
@@ -48,8 +55,17 @@ class Cloud(Constant):
         cloud.located = locate_batched(coords, *arguments[:2])
         backend.settle(cloud.located)
         cloud.arguments = (frozen_points(coords), *arguments)
+        cloud.is_differentiated = not in_gradient_rule() and has_captured_argument(coords, ())
         cloud.levels, cloud.readers = {}, weakref.WeakKeyDictionary()
         return cloud
+
+    def require_reachable(self) -> None:
+        """The points are no array of the field's, so a checkpoint would lose their gradient."""
+        if self.is_differentiated and in_gradient_rule():
+            raise ValueError(
+                "A TensorField whose points are being differentiated was made outside a "
+                "checkpointed function and is used inside it. Pass the points, and make it inside."
+            )
 
     def level(
         self, stride: PerAxis, build: Callable[[Located], tuple[Geometry, Any]]
@@ -120,6 +136,12 @@ class TensorField(tuple):
     def __repr__(self) -> str:
         return f"TensorField(shape={self.feats.shape}, dtype={self.feats.dtype})"
 
+    def __len__(self) -> int:
+        return self.feats.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
     def __eq__(self, other: object) -> bool:
         return self is other
 
@@ -173,6 +195,7 @@ class TensorField(tuple):
             stride: The size of a cell, in voxels.
         """
         require_float(self.feats)
+        self[0].require_reachable()
         layout, segments = self[0].level(stride, corner_cells)
         return wrap(layout, backend.segment_reduce(self.feats, segments))
 
@@ -196,13 +219,16 @@ class TensorField(tuple):
         reader = self[0].reader(x, linear=False)
         return self.replace(feats=backend.gather_rows(x.feats, reader))
 
-    def interpolate(self, x: SparseTensor) -> TensorField:
+    def interpolate(self, x: SparseTensor, *, normalize: bool = False) -> TensorField:
         """Give each point the linear interpolation of the ``2^D`` voxels around it.
 
         Args:
             x: A tensor of any stride. A voxel's value sits at its lowest corner, and an absent
                 voxel counts as 0.
+            normalize: Divide each point's weights by their sum over the voxels that exist, as
+                TorchSparse does, so that absent voxels are left out and do not count as 0.
         """
         reader = self[0].reader(x, linear=True)
         require_float(x.feats)
-        return self.replace(feats=backend.segment_reduce(x.feats, reader))
+        self[0].require_reachable()
+        return self.replace(feats=interpolated(x.feats, reader, normalize=normalize))

@@ -12,7 +12,7 @@ from mlx_lattice.backend.structures import Weight
 from mlx_lattice.core.types import Triple
 from mlx_lattice.engine.checks import first_true, per_axis, require_array
 from mlx_lattice.engine.kernel import KernelSpec
-from mlx_lattice.engine.products import by_taps
+from mlx_lattice.engine.products import by_taps, require_size
 
 __all__ = ["QuantizedWeight", "QuantizedWeightLayout", "dequantize_weight", "quantize_weight"]
 
@@ -147,6 +147,8 @@ def taps_of(weight: AnyWeight, spec: KernelSpec) -> Weight:
             "weight was quantised as (K, C_in, C_out), but a 1-D weight is (C_out, k, C_in); "
             "quantise it with the shape (C_out, k, 1, 1, C_in)."
         )
+    if spec.ndim == 3 and weight.layout == "dense_5d":
+        require_size(weight.kernel_size, spec)
     return packed(weight)
 
 

@@ -20,6 +20,7 @@ from mlx_lattice.engine.checks import (
     check_feats,
     per_axis,
     read_count,
+    require_batch_fits,
     require_choice,
     require_instance,
     validate_coords,
@@ -31,6 +32,8 @@ from mlx_lattice.engine.joins import BINARY_OPS, BinaryOp, Join, gather_filled, 
 from mlx_lattice.engine.layout import Handle, Layout, layout_for, physical
 
 __all__ = ["SparseTensor", "SparseTensorComponents"]
+
+_BYTES_OF_AN_ARRAY = 1024
 
 
 def _checked_batch_counts(counts: Any, capacity: int, size: int | None) -> tuple[int, ...] | None:
@@ -237,6 +240,7 @@ class SparseTensor(tuple):
     def batch_rows(self) -> tuple[mx.array, ...]:
         """For each batch item, its active rows in ascending order."""
         self._layout.geometry.read_batches()
+        require_batch_fits(self.batch_size, _BYTES_OF_AN_ARRAY)
         segments = self._layout.geometry.batch_segments(self.batch_size)
         offsets: Any = segments.offsets.tolist()
         return tuple(segments.sources[start:end] for start, end in pairwise(offsets))
@@ -379,6 +383,12 @@ class SparseTensor(tuple):
 
     def __neg__(self) -> SparseTensor:
         return self * -1
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
 
     def __eq__(self, other: object) -> bool:
         return self is other

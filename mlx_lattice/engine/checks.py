@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import numbers
 import operator
 import os
+import resource
 from collections.abc import Sequence
 from math import inf
 from numbers import Real
@@ -195,6 +196,26 @@ def require_channels(**counts: Any) -> None:
             raise ValueError(f"{name} is {value!r}; it must be a positive int.")
 
 
+def require_sizes(volume: int = 1, **counts: Any) -> None:
+    """`require_channels` for the sides of a weight of ``volume`` taps, which must fit memory."""
+    require_channels(**counts)
+    sides = " × ".join(f"{name} {value:,}" for name, value in counts.items())
+    taps = f" × {volume:,} taps" if volume > 1 else ""
+    # Drawing random values takes a few times their own size.
+    values = volume * math.prod(map(int, counts.values()))
+    check_fits(f"A weight of {sides}{taps}", values, 16, "use fewer channels or a smaller kernel")
+
+
+def require_feats_fit(rows: int, channels: int, value_bytes: int) -> None:
+    what = f"A result of {rows:,} rows × {channels:,} channels"
+    check_fits(what, max(rows, 1), channels * value_bytes, "use fewer channels or fewer rows")
+
+
+def require_batch_fits(size: int, item_bytes: int = 64) -> None:
+    remedy = "number the batch items from 0, and pass their count as batch_size"
+    check_fits("batch_size", size, item_bytes, remedy)
+
+
 def head_width(channels: int, num_heads: int, name: str) -> int:
     if not hasattr(num_heads, "__index__") or not 0 < num_heads <= channels or channels % num_heads:
         raise ValueError(
@@ -203,17 +224,21 @@ def head_width(channels: int, num_heads: int, name: str) -> int:
     return channels // num_heads
 
 
-@functools.cache
-def _machine_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_MACHINE_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _most_bytes() -> int:
+    """The machine's memory, or what this process is limited to."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min(_MACHINE_BYTES, *(limit if limit > 0 else _MACHINE_BYTES for limit in limits))
 
 
 def check_fits(what: str, entries: int, entry_bytes: int, remedy: str) -> None:
     """Refuse an array with more entries than int32 numbers, or more bytes than the machine has."""
     needed = entries * entry_bytes
-    if entries > INT32_MAX or needed > _machine_bytes():
+    if entries > INT32_MAX or needed > _most_bytes():
         raise ValueError(
             f"{what} is too large: {entries:,} entries need {needed / 2**30:,.1f} GiB, and the "
-            f"limits are {INT32_MAX:,} entries and this machine's {_machine_bytes() / 2**30:.0f} "
-            f"GiB of memory; {remedy}."
+            f"limits are {INT32_MAX:,} entries and the {_most_bytes() / 2**30:.0f} "
+            f"GiB of memory that this process may use; {remedy}."
         )

@@ -27,6 +27,7 @@ from mlx_lattice.engine.checks import (
     first_true,
     narrow,
     read_count,
+    require_batch_fits,
     validate_coords,
 )
 from mlx_lattice.engine.kernel import MAX_TAPS, Window
@@ -317,6 +318,7 @@ class Geometry(Cached):
 
     def batch_segments(self, batch_size: int) -> backend.Segments:
         """The active rows of each batch item."""
+        require_batch_fits(batch_size)
         return self.cached(_batch_segments, batch_size)
 
     def require_within_batch(self, batch_size: int) -> None:

@@ -15,9 +15,11 @@ from mlx_lattice import backend
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue, KernelMap
 from mlx_lattice.backend.mlx_internals import snapshot
 from mlx_lattice.backend.structures import Activation, Weight
+from mlx_lattice.engine.checks import require_feats_fit
 
 # Emitting recurses through the pending steps, so a longer chain is cut.
 _DEEPEST = 48
+_SURELY_FITS = 1 << 24
 
 
 class Step:
@@ -97,6 +99,8 @@ class Product(Step):
         self, source: Step, weight: Weight, kernel_map: KernelMap | None, bias: mx.array | None
     ) -> None:
         rows = source.shape[0] if kernel_map is None else kernel_map.n_out
+        if rows * weight.shape[0] > _SURELY_FITS:
+            require_feats_fit(rows, weight.shape[0], source.dtype.size)
         super().__init__((source,), (rows, weight.shape[0]), source.dtype)
         self.weight, self.kernel_map, self.bias = weight, kernel_map, snapshot(bias)
 

@@ -17,6 +17,7 @@ from mlx_lattice.engine.checks import INT32_MAX, INT32_MIN, PerAxis, per_axis
 Family = Literal["forward", "submanifold", "transposed", "generative"]
 
 MAX_TAPS = 1 << 20
+_MAX_AXES = 1024
 
 Offsets = tuple[tuple[int, ...], ...]
 Region = Literal["cube", "cross"] | Sequence[Sequence[int]]
@@ -73,8 +74,10 @@ class KernelSpec:
         ndim: int = 3,
         region: Region = "cube",
     ) -> None:
-        if not isinstance(ndim, int) or ndim < 1:
-            raise ValueError(f"ndim is {ndim!r}; pass the number of spatial axes, 1 or more.")
+        if not isinstance(ndim, int) or not 0 < ndim <= _MAX_AXES:
+            raise ValueError(
+                f"ndim is {ndim!r}; pass the number of spatial axes, 1 to {_MAX_AXES}."
+            )
         if not (isinstance(region, str) and region in ("cube", "cross")):
             region = _custom_offsets(region, ndim)
             size = [max(axis) - min(axis) + 1 for axis in zip(*region, strict=True)]
@@ -133,6 +136,36 @@ def make_spec(
     if isinstance(region, str) and all(type(value) is int for value in values):
         return _uniform_spec(*values, ndim, region)
     return KernelSpec(*values, ndim=ndim, region=region)
+
+
+def forward_spec(
+    size: PerAxis,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    shift: PerAxis,
+    ndim: int = 3,
+    region: Region = "cube",
+) -> KernelSpec:
+    """The kernel of a forward convolution or pool.
+
+    In other libraries, padding is what centres an odd window. Here it would move the window off its
+    centre, so it is refused, and ``shift`` is for those who mean that.
+    """
+    spec = make_spec(size, stride, padding, dilation, ndim, region)
+    if isinstance(region, str) and any(
+        p and k % 2 for k, p in zip(spec.size, spec.padding, strict=True)
+    ):
+        raise ValueError(
+            f"padding is {padding!r} with kernel_size {spec.size}, but a window of odd size is "
+            f"centred already, so leave padding out. To give an output to every cell whose window "
+            f"holds an input, pass expand=True; to move the window off its centre, pass shift=."
+        )
+    if type(shift) is int and not shift:
+        return spec
+    steps = per_axis(shift, ndim, name="shift", minimum=0)
+    moved = [p + step for p, step in zip(spec.padding, steps, strict=True)]
+    return KernelSpec(size, stride, moved, dilation, ndim=ndim, region=region)
 
 
 @dataclass(frozen=True)

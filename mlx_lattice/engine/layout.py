@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.backend.mlx_internals import Constant
-from mlx_lattice.engine.checks import narrow
+from mlx_lattice.engine.checks import narrow, require_batch_fits
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.identity import Identity
 
@@ -58,6 +58,7 @@ class Layout:
         # Counting waits for the device, so it is put off until someone asks.
         size = self.declared_batch_size
         if self._batch_counts is None and size is not None:
+            require_batch_fits(size)
             batches = self.geometry.read_batches()
             counts = np.bincount(batches[(batches >= 0) & (batches < size)], minlength=size)
             self._batch_counts = tuple(counts.tolist())

@@ -11,8 +11,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.backend.mlx_internals import snapshot
-from mlx_lattice.engine.checks import INT32_MAX, check_fits, first_true, read_count
+from mlx_lattice.backend.mlx_internals import follows_argument, snapshot
+from mlx_lattice.engine.checks import (
+    INT32_MAX,
+    check_fits,
+    first_true,
+    read_count,
+    require_batch_fits,
+)
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.joins import Merged
 from mlx_lattice.engine.layout import Layout
@@ -102,6 +108,17 @@ def _floor(
     return mx.array(cells), mx.array(fractions), mx.array(fits)
 
 
+def _following(
+    fractions: mx.array, points: Any, voxel_size: Sequence[float], first: int = 0
+) -> mx.array:
+    """The same places in cells, with their derivative by the points' columns from ``first`` on."""
+    if not follows_argument(points):
+        return fractions
+    single = points.astype(mx.float32, stream=mx.cpu if is_float64(points) else None)[:, first:]
+    single = backend.mask_rows(single, mx.isfinite(single).all(axis=1))
+    return fractions + (single - mx.stop_gradient(single)) / mx.array(list(voxel_size))
+
+
 def locate(
     points: Points,
     voxel_size: FloatPerAxis = 1.0,
@@ -120,6 +137,7 @@ def locate(
     count, ndim = points.shape
     sizes = floats_per_axis(voxel_size, ndim, "voxel_size", positive=True)
     cells, fractions, fits = _floor(points, sizes, floats_per_axis(origin, ndim, "origin"), shift)
+    fractions = _following(fractions, points, sizes)
     cells = mx.concatenate([_batch_column(batch_indices, count), cells], axis=1)
     size = read_count(active_rows, count)
     mask = None if size == count or active_rows is None else mx.arange(count) < active_rows
@@ -181,6 +199,7 @@ def infer_batch_size(geometry: Geometry, batch_size: int | None) -> int | None:
         isinstance(batch_size, int | np.integer) and batch_size >= 0
     ):
         raise ValueError(f"batch_size is {batch_size!r}; pass a non-negative int.")
+    require_batch_fits(batch_size or 0)
     if geometry.traced:
         return batch_size
     needed = geometry.batch_span
@@ -204,7 +223,11 @@ def locate_batched(
             f"{name} row {row} has batch index {values[row, 0].item()}; the first column must "
             f"hold whole batch indices, before the positions."
         )
-    return locate(values[:, 1:], voxel_size, origin, batch.cells[:, 1], name=name)
+    located = locate(values[:, 1:], voxel_size, origin, batch.cells[:, 1], name=name)
+    if not is_float64(coords):
+        return located
+    sizes = floats_per_axis(voxel_size, coords.shape[1] - 1, "voxel_size")
+    return located._replace(fractions=_following(located.fractions, coords, sizes, 1))
 
 
 def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.Segments:
@@ -221,6 +244,18 @@ def point_reader(located: Located, layout: Layout, *, linear: bool) -> backend.S
     rows, weights = corner_rows(located, geometry)
     places = backend.RowIndex(located.cells)
     return backend.segments_from_table(rows, geometry.capacity, weights, places)
+
+
+def interpolated(feats: mx.array, reader: backend.Segments, *, normalize: bool) -> mx.array:
+    """What the points of ``reader`` read; with ``normalize``, by weights that add up to 1."""
+    return backend.segment_reduce(feats, reader.cached(_normalized) if normalize else reader)
+
+
+def _normalized(reader: backend.Segments) -> backend.Segments:
+    assert reader.weights is not None and reader.width
+    weights = backend.mask_rows(reader.weights, reader.sources >= 0).reshape(-1, reader.width)
+    totals = weights.sum(axis=1, keepdims=True)
+    return backend.reweighted(reader, (weights / mx.where(totals == 0, 1, totals)).flatten())
 
 
 def corner_cells(located: Located) -> tuple[Geometry, backend.Segments]:

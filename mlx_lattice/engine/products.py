@@ -26,12 +26,23 @@ def channel_vector(vector: Any, channels: int, name: str, dtype: mx.Dtype) -> An
     return vector if vector.dtype == dtype else rounded(vector, dtype)
 
 
+def require_size(size: tuple[int, ...], spec: KernelSpec) -> None:
+    """Refuse a weight whose taps are as many as those of a cube, but lie along other axes."""
+    if spec.region == "cube" and size != spec.size and prod(size) == spec.volume:
+        raise ValueError(
+            f"weight has a kernel of size {size}, but kernel_size is {spec.size}; pass the "
+            f"weight's own kernel_size, which is never inferred."
+        )
+
+
 def by_taps(weight: mx.array, spec: KernelSpec) -> mx.array:
     """A float weight of any accepted shape as ``(C_out, K, C_in)``, with no copy."""
     require_array(weight, "weight")
     require_float(weight, "weight")
     shape = weight.shape
     if len(shape) == spec.ndim + 2 and (spec.ndim > 1 or spec.region == "cube"):
+        if shape[1:-1] != spec.size:
+            require_size(shape[1:-1], spec)
         return weight.reshape(shape[0], prod(shape[1:-1]), shape[-1])
     if len(shape) == 3:
         return weight.transpose(2, 0, 1)

@@ -28,6 +28,7 @@ __all__ = [
     "MinkUNet101",
 ]
 
+_MOST_LAYERS = 1000
 _BLOCKS: dict[str, Any] = {"basic": BasicBlock, "bottleneck": Bottleneck}
 
 
@@ -69,6 +70,8 @@ class MinkUNet(Module):
                 f"planes is {planes} and layers is {layers}; give an even number of planes, and "
                 f"at least one layer for each."
             )
+        if max(counts) > _MOST_LAYERS:
+            raise ValueError(f"layers is {layers}; a stage takes at most {_MOST_LAYERS} blocks.")
         self.in_channels, self.num_classes, self.ndim = in_channels, num_classes, ndim
         self.planes, self.layers, self.block = tuple(planes), tuple(counts), block
         self.stem_channels, self.stem_kernel_size = stem_channels, stem_kernel_size

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_lattice.core.quantized import AnyWeight
 from mlx_lattice.core.tensor import SparseTensor, Target
-from mlx_lattice.engine.checks import check_fits, require_channels, require_eps
+from mlx_lattice.engine.checks import require_channels, require_eps, require_sizes
 from mlx_lattice.engine.kernel import Family, KernelSpec, require_centered, window_of
 from mlx_lattice.nn.module import Module
 from mlx_lattice.ops.conv import convolve
@@ -54,7 +54,7 @@ class Layer(Module):
         shape = (self.out_channels, *spec.size, reads)
         if spec.region != "cube":
             shape = (spec.volume, reads, self.out_channels)
-        check_fits(f"A weight of shape {shape}", math.prod(shape), 4, "use a smaller kernel")
+        require_sizes(spec.volume, in_channels=reads, out_channels=self.out_channels)
         bound = 1 / math.sqrt(reads * spec.volume)
         self.weight = mx.random.uniform(-bound, bound, shape)
         if bias:

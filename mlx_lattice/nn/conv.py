@@ -2,7 +2,7 @@
 
 from mlx_lattice.core.quantized import require_affine
 from mlx_lattice.engine.checks import PerAxis
-from mlx_lattice.engine.kernel import KernelSpec, Region
+from mlx_lattice.engine.kernel import KernelSpec, Region, forward_spec
 from mlx_lattice.nn._layer import Forward, Generative, Layer, Submanifold, Transposed
 from mlx_lattice.nn.quantized_conv import quantized_form
 
@@ -51,9 +51,9 @@ class _Float(Layer):
 class ConvNd(_Float, Forward):
     """A sparse convolution in any dimension, which may also downsample.
 
-    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
-    where ``c`` centres an odd size and is 0 for an even one. The result has a new coordinate
-    identity even at stride 1, unless the kernel is pointwise.
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − p``,
+    where ``c`` centres an odd size and is 0 for an even one, and ``p`` is ``padding + shift``.
+    The result has a new coordinate identity even at stride 1, unless the kernel is pointwise.
 
     ``weight`` is ``(C_out, k₁, …, k_D, C_in / groups)``, or ``(K, C_in / groups, C_out)`` for a
     cross or a table of offsets. Call it as ``layer(x, coordinates=...)`` to choose the output
@@ -65,14 +65,15 @@ class ConvNd(_Float, Forward):
         ndim: The number of spatial axes, ``D``.
         kernel_size: The kernel's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd kernel is already centred
-            with 0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the kernel's taps, in cells.
         bias: Whether to add a learned ``(C_out,)`` bias.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
         groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
         region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -89,8 +90,9 @@ class ConvNd(_Float, Forward):
         expand: bool = False,
         groups: int = 1,
         region: Region = "cube",
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation, ndim=ndim, region=region)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift, ndim, region)
         self._configure(in_channels, out_channels, spec, groups=groups, expand=expand)
         self._initialize(bias)
 
@@ -218,9 +220,9 @@ class GenerativeConvTransposeNd(_Float, Generative):
 class Conv3d(ConvNd):
     """A 3-D sparse convolution, which may also downsample.
 
-    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
-    where ``c`` centres an odd size and is 0 for an even one. The result has a new coordinate
-    identity even at stride 1, unless the kernel is pointwise.
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − p``,
+    where ``c`` centres an odd size and is 0 for an even one, and ``p`` is ``padding + shift``.
+    The result has a new coordinate identity even at stride 1, unless the kernel is pointwise.
 
     ``weight`` is ``(C_out, kx, ky, kz, C_in / groups)``. Call it as ``layer(x, coordinates=...)``
     to choose the output voxels yourself.
@@ -230,13 +232,14 @@ class Conv3d(ConvNd):
         out_channels: The number of output channels, ``C_out``.
         kernel_size: The kernel's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd kernel is already centred
-            with 0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the kernel's taps, in cells.
         bias: Whether to add a learned ``(C_out,)`` bias.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
         groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -251,8 +254,9 @@ class Conv3d(ConvNd):
         bias: bool = True,
         expand: bool = False,
         groups: int = 1,
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift)
         self._configure(in_channels, out_channels, spec, groups=groups, expand=expand)
         self._initialize(bias)
 

@@ -10,10 +10,12 @@ import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice import ops
-from mlx_lattice.backend.mlx_internals import dropout_rate, gelu_form, leaky_slope
+from mlx_lattice.backend.mlx_internals import PartlyFrozen, dropout_rate, gelu_form, leaky_slope
 from mlx_lattice.core.pickling import Versioned
 from mlx_lattice.core.quantized import require_affine
 from mlx_lattice.core.tensor import SparseTensor
+from mlx_lattice.engine.checks import require_sizes
+from mlx_lattice.engine.replay import is_second_run, require_replay
 from mlx_lattice.nn.module import Module
 from mlx_lattice.nn.quantized_feature import QuantizedLinear
 from mlx_lattice.ops.feature.activations import activate_either
@@ -51,6 +53,10 @@ class Linear(Versioned, mlx.nn.Linear):
         bias: Whether to add a learned ``(C_out,)`` bias.
     """
 
+    def __init__(self, input_dims: int, output_dims: int, bias: bool = True) -> None:
+        require_sizes(input_dims=input_dims, output_dims=output_dims)
+        super().__init__(input_dims, output_dims, bias)
+
     def __call__(self, x: Any) -> Any:
         return project(x, self.weight, self.get("bias"))
 
@@ -74,7 +80,7 @@ class Linear(Versioned, mlx.nn.Linear):
         return QuantizedLinear.from_linear(self, group_size, 4 if bits is None else bits)
 
 
-class BatchNorm(Versioned, mlx.nn.BatchNorm):
+class BatchNorm(Versioned, PartlyFrozen, mlx.nn.BatchNorm):
     """Batch normalisation of each channel, over all the voxels of the batch.
 
     Training uses the batch's mean and biased variance, padding excluded, and moves the running
@@ -92,6 +98,17 @@ class BatchNorm(Versioned, mlx.nn.BatchNorm):
             evaluation uses the batch's own statistics too.
     """
 
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        require_sizes(num_features=num_features)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
     def __call__(self, x: Any) -> Any:
         if isinstance(x, mx.array):
             return self._of_array(x)
@@ -104,7 +121,7 @@ class BatchNorm(Versioned, mlx.nn.BatchNorm):
                 f"x has {x.channels} channels, and num_features is {self.num_features}."
             )
         result, statistics = normalize_batch(x, weight, bias, self.eps, self._group())
-        if self.track_running_stats:
+        if self.track_running_stats and not is_second_run():
             self._track(statistics)
         return result
 
@@ -116,6 +133,10 @@ class BatchNorm(Versioned, mlx.nn.BatchNorm):
             )
         # Only the rows matter to a norm, not where they are.
         return self(SparseTensor(mx.zeros((x.shape[0], 2), mx.int32), x)).feats
+
+    def always_frozen(self) -> tuple[str, ...]:
+        """The running statistics, which no optimiser may change."""
+        return ("running_mean", "running_var")
 
     def _group(self) -> Any:
         return None
@@ -184,6 +205,12 @@ class LayerNorm(Versioned, mlx.nn.LayerNorm):
         bias: Whether to learn a ``(C,)`` shift too, if ``affine``.
     """
 
+    def __init__(
+        self, dims: int, eps: float = 1e-5, affine: bool = True, bias: bool = True
+    ) -> None:
+        require_sizes(dims=dims)
+        super().__init__(dims, eps, affine, bias)
+
     def __call__(self, x: Any) -> Any:
         return layer_norm_either(x, self.get("weight"), self.get("bias"), self.eps)
 
@@ -198,6 +225,10 @@ class RMSNorm(Versioned, mlx.nn.RMSNorm):
         dims: The number of channels, ``C``.
         eps: Added to the mean square.
     """
+
+    def __init__(self, dims: int, eps: float = 1e-5) -> None:
+        require_sizes(dims=dims)
+        super().__init__(dims, eps)
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, mx.array):
@@ -219,6 +250,7 @@ class GroupNorm(Module):
 
     def __init__(self, num_groups: int, dims: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__()
+        require_sizes(dims=dims)
         if num_groups < 1 or dims % num_groups:
             raise ValueError(f"num_groups is {num_groups}; it must divide dims, {dims}.")
         self.num_groups, self.dims, self.eps = num_groups, dims, eps
@@ -333,5 +365,7 @@ class Dropout(Versioned, mlx.nn.Dropout):
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, mx.array):
+            if self.training and dropout_rate(self):
+                require_replay("Dropout")
             return super().__call__(x)
         return ops.dropout(x, p=dropout_rate(self), training=self.training)

@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlx_lattice import ops
 from mlx_lattice.core.tensor import SparseTensor, Target
 from mlx_lattice.engine.checks import PerAxis, per_axis
-from mlx_lattice.engine.kernel import KernelSpec, Region
+from mlx_lattice.engine.kernel import KernelSpec, Region, forward_spec
 from mlx_lattice.nn.module import Module
 from mlx_lattice.ops.pool import PoolMode, pool_window, reduction_of
 
@@ -46,12 +46,13 @@ class PoolNd(_Window):
         mode: ``"sum"``, ``"max"`` or ``"avg"``.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
         region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -65,8 +66,9 @@ class PoolNd(_Window):
         dilation: PerAxis = 1,
         expand: bool = False,
         region: Region = "cube",
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation, ndim=ndim, region=region)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift, ndim, region)
         self._configure(mode, spec, expand)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
@@ -84,11 +86,12 @@ class Pool3d(PoolNd):
         mode: ``"sum"``, ``"max"`` or ``"avg"``.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -100,8 +103,9 @@ class Pool3d(PoolNd):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         expand: bool = False,
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift)
         self._configure(mode, spec, expand)
 
 
@@ -114,11 +118,12 @@ class SumPool3d(Pool3d):
     Args:
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -129,8 +134,9 @@ class SumPool3d(Pool3d):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         expand: bool = False,
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift)
         self._configure("sum", spec, expand)
 
 
@@ -143,11 +149,12 @@ class MaxPool3d(Pool3d):
     Args:
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -158,8 +165,9 @@ class MaxPool3d(Pool3d):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         expand: bool = False,
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift)
         self._configure("max", spec, expand)
 
 
@@ -172,11 +180,12 @@ class AvgPool3d(Pool3d):
     Args:
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -187,8 +196,9 @@ class AvgPool3d(Pool3d):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         expand: bool = False,
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift)
         self._configure("avg", spec, expand)
 
 

@@ -4,9 +4,10 @@ from typing import Self
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import PartlyFrozen
 from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight
 from mlx_lattice.engine.checks import PerAxis
-from mlx_lattice.engine.kernel import KernelSpec
+from mlx_lattice.engine.kernel import KernelSpec, forward_spec
 from mlx_lattice.engine.products import by_taps
 from mlx_lattice.nn._layer import Forward, Generative, Layer, Submanifold, Transposed
 
@@ -18,7 +19,7 @@ __all__ = [
 ]
 
 
-class _Quantized(Layer):
+class _Quantized(PartlyFrozen, Layer):
     @classmethod
     def from_conv(cls, source: Layer, group_size: int | None = None, bits: int = 4) -> Self:
         """Quantise a float layer. A normalised layer stays normalised.
@@ -62,6 +63,10 @@ class _Quantized(Layer):
         self.out_channels, self.in_channels = packed.out_channels, packed.in_channels * self.groups
         self.freeze()
 
+    def always_frozen(self) -> tuple[str, ...]:
+        """The packed codes, which a step of an optimiser would corrupt."""
+        return ("weight",)
+
     def _kernel(self) -> QuantizedWeight:
         return QuantizedWeight(
             self.weight,
@@ -91,8 +96,8 @@ class QuantizedConv3d(_Quantized, Forward):
         out_channels: The number of output channels, ``C_out``.
         kernel_size: The kernel's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd kernel is already centred
-            with 0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the kernel's taps, in cells.
         bias: Whether to add a learned ``(C_out,)`` bias.
         group_size: How many input channels share a scale: 32, 64 or 128. The default is 64, or 32
@@ -101,6 +106,7 @@ class QuantizedConv3d(_Quantized, Forward):
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
         groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
     """
 
     def __init__(
@@ -117,8 +123,9 @@ class QuantizedConv3d(_Quantized, Forward):
         bits: int = 4,
         expand: bool = False,
         groups: int = 1,
+        shift: PerAxis = 0,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        spec = forward_spec(kernel_size, stride, padding, dilation, shift)
         self._configure(in_channels, out_channels, spec, groups=groups, expand=expand)
         self._initialize(bias)
         self._pack(self.weight, group_size, bits)

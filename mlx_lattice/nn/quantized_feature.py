@@ -4,14 +4,16 @@ from typing import Any, Self
 
 import mlx.nn
 
+from mlx_lattice.backend.mlx_internals import PartlyFrozen
 from mlx_lattice.core.quantized import QuantizedWeight, quantize_weight, require_affine
+from mlx_lattice.engine.checks import require_sizes
 from mlx_lattice.nn.module import Module
 from mlx_lattice.ops.feature.dense import project
 
 __all__ = ["QuantizedLinear"]
 
 
-class QuantizedLinear(Module):
+class QuantizedLinear(PartlyFrozen, Module):
     """A `Linear` whose weight is packed to 4 or 8 bits, for any number of input channels.
 
     The packed parameters are ``weight``, ``scales`` and ``biases``, as in `QuantizedWeight`. All
@@ -37,6 +39,7 @@ class QuantizedLinear(Module):
         bits: int = 4,
         mode: str = "affine",
     ) -> None:
+        require_sizes(input_dims=input_dims, output_dims=output_dims)
         self._pack(mlx.nn.Linear(input_dims, output_dims, bias), group_size, bits, mode)
 
     @classmethod
@@ -70,6 +73,10 @@ class QuantizedLinear(Module):
         if "bias" in linear:
             self.bias = linear.bias
         self.freeze()
+
+    def always_frozen(self) -> tuple[str, ...]:
+        """The packed codes, which a step of an optimiser would corrupt."""
+        return ("weight",)
 
     def __call__(self, x: Any) -> Any:
         packing = (self.group_size, self.bits, self.input_dims, self.output_dims)

@@ -8,6 +8,7 @@ offsets. A size, stride, padding or dilation is one int or one for each axis.
 from mlx_lattice.ops import (
     attention,
     broadcast,
+    checkpointing,
     conv,
     coords,
     entropy,
@@ -21,6 +22,7 @@ from mlx_lattice.ops import (
 )
 from mlx_lattice.ops.attention import *
 from mlx_lattice.ops.broadcast import *
+from mlx_lattice.ops.checkpointing import *
 from mlx_lattice.ops.conv import *
 from mlx_lattice.ops.coords import *
 from mlx_lattice.ops.entropy import *
@@ -39,6 +41,7 @@ from mlx_lattice.ops.tensor.selection import *
 
 __all__: list[str] = []
 __all__ += broadcast.__all__
+__all__ += checkpointing.__all__
 __all__ += conv.__all__
 __all__ += entropy.__all__
 __all__ += feature.__all__

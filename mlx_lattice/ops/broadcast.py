@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, wrap
-from mlx_lattice.engine.checks import require_array
+from mlx_lattice.engine.checks import require_array, require_feats_fit
 from mlx_lattice.engine.hooks import interceptable
 
 __all__ = ["broadcast_add", "broadcast_cat", "broadcast_mul", "broadcast_to_rows", "scale_shift"]
@@ -23,6 +23,7 @@ def _per_row(x: SparseTensor, values: mx.array, name: str, *, any_width: bool = 
         raise ValueError(
             f"{name} has shape {values.shape}; pass one row per batch item, shape {expected}."
         )
+    require_feats_fit(x.capacity, expected[1], values.dtype.size)
     layout.geometry.require_within_batch(items)
     rows = backend.gather_rows(values, backend.transposed(layout.geometry.batch_segments(items)))
     # Cast last, since the gradient is a sum over an item's rows.

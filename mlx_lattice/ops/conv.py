@@ -9,7 +9,7 @@ from mlx_lattice.core.tensor import SparseTensor, Target, layout_of, result_of, 
 from mlx_lattice.engine.checks import PerAxis, require_eps, require_float
 from mlx_lattice.engine.fusion import Known, Product, Step
 from mlx_lattice.engine.hooks import interceptable
-from mlx_lattice.engine.kernel import Family, KernelSpec, Region, make_spec
+from mlx_lattice.engine.kernel import Family, KernelSpec, Region, forward_spec, make_spec
 from mlx_lattice.engine.output_rows import link, output_stride
 from mlx_lattice.engine.products import channel_vector, check_weight, grouped, normalized
 
@@ -98,11 +98,12 @@ def conv_nd(
     expand: bool = False,
     groups: int = 1,
     region: Region = "cube",
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Convolve a sparse tensor of any dimension, and optionally downsample it.
 
-    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
-    where ``c`` centres an odd size and is 0 for an even one.
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − p``,
+    where ``c`` centres an odd size and is 0 for an even one, and ``p`` is ``padding + shift``.
 
     Args:
         x: A sparse tensor with ``C_in`` channels.
@@ -112,8 +113,8 @@ def conv_nd(
         bias: A ``(C_out,)`` vector to add, or None.
         kernel_size: The kernel's size on each axis. It is never read from the weight.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd kernel is already centred
-            with 0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the kernel's taps, in cells.
         coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
             array, at the output's stride.
@@ -121,12 +122,13 @@ def conv_nd(
             only to the cells ``floor(coords / stride)``.
         groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
         region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with ``C_out`` channels and stride ``x.stride · stride``. It has a new coordinate
         identity even at stride 1, unless the kernel is pointwise.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift, layout_of(x).ndim, region)
     return _convolve(
         x, weight, bias, spec, "forward", coordinates=coordinates, expand=expand, groups=groups
     )
@@ -258,11 +260,12 @@ def conv3d(
     coordinates: Target | None = None,
     expand: bool = False,
     groups: int = 1,
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Convolve a 3-D sparse tensor, and optionally downsample it.
 
-    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − padding``,
-    where ``c`` centres an odd size and is 0 for an even one.
+    Through tap ``t``, output cell ``o`` reads input cell ``o·stride + (t − c)·dilation − p``,
+    where ``c`` centres an odd size and is 0 for an even one, and ``p`` is ``padding + shift``.
 
     Args:
         x: A sparse tensor with ``C_in`` channels.
@@ -271,20 +274,21 @@ def conv3d(
         bias: A ``(C_out,)`` vector to add, or None.
         kernel_size: The kernel's size on each axis. It is never read from the weight.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd kernel is already centred
-            with 0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the kernel's taps, in cells.
         coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
             array, at the output's stride.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
         groups: The number of channel groups to convolve apart. ``C_in`` makes it depthwise.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with ``C_out`` channels and stride ``x.stride · stride``. It has a new coordinate
         identity even at stride 1, unless the kernel is pointwise.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift)
     return _convolve(
         x, weight, bias, spec, "forward", coordinates=coordinates, expand=expand, groups=groups
     )

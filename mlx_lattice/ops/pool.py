@@ -9,10 +9,16 @@ from mlx_lattice import backend
 from mlx_lattice.backend import KernelMap, Segments
 from mlx_lattice.backend.structures import Reduction
 from mlx_lattice.core.tensor import SparseTensor, Target, layout_of, rows_of, wrap
-from mlx_lattice.engine.checks import PerAxis, check_fits, per_axis, require_choice, require_float
+from mlx_lattice.engine.checks import (
+    PerAxis,
+    per_axis,
+    require_batch_fits,
+    require_choice,
+    require_float,
+)
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.hooks import interceptable
-from mlx_lattice.engine.kernel import KernelSpec, Region, make_spec
+from mlx_lattice.engine.kernel import KernelSpec, Region, forward_spec, make_spec
 from mlx_lattice.engine.output_rows import link
 
 __all__ = [
@@ -73,6 +79,7 @@ def pool_nd(
     coordinates: Target | None = None,
     expand: bool = False,
     region: Region = "cube",
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Reduce the voxels in each window to one, in any dimension.
 
@@ -86,19 +93,20 @@ def pool_nd(
         mode: ``"sum"``, ``"max"`` or ``"avg"``.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         coordinates: The output voxels, if you want to choose them: a tensor, a key or a coordinate
             array, at the output's stride.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
         region: Which taps the kernel has: ``"cube"``, ``"cross"`` or a ``(K, D)`` table of offsets.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with the channels of ``x`` and stride ``x.stride · stride``.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, layout_of(x).ndim, region)
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift, layout_of(x).ndim, region)
     return pool_window(x, mode, spec, "forward", coordinates, expand)
 
 
@@ -111,6 +119,7 @@ def pool3d(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     expand: bool = False,
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Reduce the voxels in each window of a 3-D sparse tensor to one.
 
@@ -123,16 +132,17 @@ def pool3d(
         mode: ``"sum"``, ``"max"`` or ``"avg"``.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with the channels of ``x`` and stride ``x.stride · stride``.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift)
     return pool_window(x, mode, spec, "forward", None, expand)
 
 
@@ -144,6 +154,7 @@ def sum_pool3d(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     expand: bool = False,
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Sum the voxels in each window of a 3-D sparse tensor.
 
@@ -154,16 +165,17 @@ def sum_pool3d(
         x: A sparse tensor with float features.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with the channels of ``x`` and stride ``x.stride · stride``.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift)
     return pool_window(x, "sum", spec, "forward", None, expand)
 
 
@@ -175,6 +187,7 @@ def max_pool3d(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     expand: bool = False,
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Take the maximum of the voxels in each window of a 3-D sparse tensor.
 
@@ -185,16 +198,17 @@ def max_pool3d(
         x: A sparse tensor with float features.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with the channels of ``x`` and stride ``x.stride · stride``.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift)
     return pool_window(x, "max", spec, "forward", None, expand)
 
 
@@ -206,6 +220,7 @@ def avg_pool3d(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     expand: bool = False,
+    shift: PerAxis = 0,
 ) -> SparseTensor:
     """Average the voxels that are present in each window of a 3-D sparse tensor.
 
@@ -216,16 +231,17 @@ def avg_pool3d(
         x: A sparse tensor with float features.
         kernel_size: The window's size, as one int or one for each axis.
         stride: The factor by which the resolution falls.
-        padding: Moves the window towards negative coordinates. An odd size is already centred with
-            0.
+        padding: Moves an even-sized window towards negative coordinates. It must be 0 for an odd
+            size, which is centred already.
         dilation: The spacing of the window's cells.
         expand: Give an output to every cell whose window holds an input, as spconv does, and not
             only to the cells ``floor(coords / stride)``.
+        shift: Moves a window of any size towards negative coordinates, by this many cells.
 
     Returns:
         A tensor with the channels of ``x`` and stride ``x.stride · stride``.
     """
-    spec = make_spec(kernel_size, stride, padding, dilation, 3, "cube")
+    spec = forward_spec(kernel_size, stride, padding, dilation, shift)
     return pool_window(x, "avg", spec, "forward", None, expand)
 
 
@@ -384,7 +400,7 @@ def global_pool(
     if not isinstance(size, int | np.integer) or size < 0:
         raise ValueError(f"batch_size is {size!r}; it must be a non-negative int.")
     size = int(size)
-    check_fits("batch_size", size, 4 + x.channels * x.dtype.size, "pass the number of items")
+    require_batch_fits(size, 64 + x.channels * x.dtype.size)
     layout.geometry.require_distinct()
     if mode == "max" and (not size or layout.geometry.cached(_empty_items, size)):
         raise ValueError(

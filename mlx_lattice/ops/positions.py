@@ -7,7 +7,7 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats
-from mlx_lattice.engine.checks import head_width, require_float
+from mlx_lattice.engine.checks import head_width, require_feats_fit, require_float
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.hooks import interceptable
 
@@ -30,6 +30,7 @@ def _waves_for(x: SparseTensor, width: int, base: float, name: str) -> tuple[mx.
             f"{name} is {width!r}; {x.ndim} axes need an int of at least {2 * x.ndim}, for a sine "
             f"and a cosine of each."
         )
+    require_feats_fit(x.capacity, width, 32)
     if not 1 <= base < math.inf:
         raise ValueError(f"base is {base!r}; it must be at least 1.")
     return layout_of(x).geometry.cached(_waves, width // (2 * x.ndim), base)

@@ -36,6 +36,7 @@ from mlx_lattice.engine.points import (
     check_points,
     floats_per_axis,
     infer_batch_size,
+    interpolated,
     locate,
     locate_batched,
     point_reader,
@@ -183,6 +184,7 @@ def devoxelize(
     origin: FloatPerAxis = _ZERO,
     interpolation: Interpolation = _LINEAR,
     point_voxel_map: PointVoxelMap | None = None,
+    normalize: bool = False,
 ) -> mx.array:
     """Read the features of voxels at points.
 
@@ -203,9 +205,11 @@ def devoxelize(
         point_voxel_map: A map from `build_point_voxel_map`, which saves the search. The optional
             arguments may then be left out, and one that differs from what built the map is an
             error.
+        normalize: Divide each point's weights by their sum over the voxels that exist, as
+            TorchSparse does, so that absent voxels are left out and do not count as 0.
 
     Returns:
-        A ``(P, C)`` array. Gradients reach the features, and not the points.
+        A ``(P, C)`` array. Gradients reach the features and the points.
     """
     geometry = layout_of(voxels, "voxels").geometry
     check_points(points, 3)
@@ -235,25 +239,28 @@ def devoxelize(
             origin=None if origin is _ZERO else floats_per_axis(origin, 3, "origin"),
             interpolation=None if interpolation is _LINEAR else interpolation,
         )
-    return maps.read_voxels(voxels.feats, point_voxel_map, geometry.most_active)
+        point_voxel_map = maps.following(point_voxel_map, points)
+    return maps.read_voxels(voxels.feats, point_voxel_map, geometry.most_active, normalize)
 
 
 @interceptable
-def interpolate(x: SparseTensor, queries: Points) -> mx.array:
+def interpolate(x: SparseTensor, queries: Points, *, normalize: bool = False) -> mx.array:
     """Read a sparse tensor at float positions by linear interpolation, in any dimension.
 
     Args:
         x: A sparse tensor with ``C`` channels. A voxel's value sits at ``coords · stride``, and an
             absent voxel counts as 0.
         queries: ``(Q, 1 + D)`` positions in cells of the finest level, the batch index first.
+        normalize: Divide each point's weights by their sum over the voxels that exist, as
+            TorchSparse does, so that absent voxels are left out and do not count as 0.
 
     Returns:
-        A ``(Q, C)`` array.
+        A ``(Q, C)`` array. Gradients reach the features and the positions.
     """
     layout = layout_of(x)
     require_float(x)
     reader = point_reader(locate_batched(queries, name="queries"), layout, linear=True)
-    return backend.segment_reduce(x.feats, reader)
+    return interpolated(x.feats, reader, normalize=normalize)
 
 
 class LabelledVoxels(NamedTuple):

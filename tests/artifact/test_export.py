@@ -43,7 +43,7 @@ def shifted(x):
 # Each is traced on one cloud and compared on another, with more batch items.
 FUNCTIONS = {
     "conv3d": lambda x: ops.conv3d(
-        x, weight(5, 3, 1, 2, 4), weight(5), kernel_size=(3, 1, 2), stride=(2, 1, 2), padding=1
+        x, weight(5, 3, 1, 2, 4), weight(5), kernel_size=(3, 1, 2), stride=(2, 1, 2), shift=1
     ),
     "subm_conv3d": lambda x: ops.subm_conv3d(x, weight(27, 4, 3), dilation=2),
     "normalized_subm_conv3d": lambda x: ops.normalized_subm_conv3d(x, W3, BIAS, eps=1e-3),

@@ -240,3 +240,47 @@ def test_no_mlx_function_makes_an_array_of_a_hollow_one():
                 if isinstance(function(*arguments), mx.array):
                     accepted.add(function.__name__)
     assert len(functions) > 150 and not accepted
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_what_follows_an_argument_is_marked(name):
+    assert seen_under(name, lambda x: internals.follows_argument(x + 1))
+    assert not seen_under(name, lambda _: internals.follows_argument(mx.ones(2) + 1))
+
+
+@pytest.mark.parametrize("has_extension", [True, False])
+def test_a_gradient_rule_is_noticed(monkeypatch, has_extension):
+    if not has_extension:
+        monkeypatch.setattr(internals, "_graph_probe", lambda: None)
+    seen = []
+    mx.grad(mx.checkpoint(lambda x: seen.append(internals.in_gradient_rule()) or x * x))(
+        mx.array(1.0)
+    )
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize("argument", [mx.array([1.0]), mx.ones(1) + 1], ids=["evaluated", "lazy"])
+def test_the_paths_to_an_argument_of_grad_can_be_followed(argument):
+    def look(x):
+        y, has = x + 1, internals.has_captured_argument
+        assert has(x * y, [y]) and not has(y * y, [y]) and not has(mx.stop_gradient(x) * y, [y])
+        return y.sum()
+
+    assert mx.grad(look)(argument).item() == 1
+
+
+def test_the_random_state_can_be_written_to():
+    key = internals.random_key()
+    first = mx.random.uniform().item()
+    internals.set_random_key(key)
+    assert mx.random.uniform().item() == first != mx.random.uniform().item()
+
+
+def test_a_parent_asks_the_childs_set_of_frozen_keys():
+    class Pinned(internals.PartlyFrozen, mlx.nn.Linear):
+        def always_frozen(self):
+            return ("weight",)
+
+    parent = mlx.nn.Sequential(Pinned(1, 1)).freeze()
+    parent.unfreeze()
+    assert parent.trainable_parameters()["layers"][0].keys() == {"bias"}

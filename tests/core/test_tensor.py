@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import SparseTensor, ops
+from mlx_lattice import SparseTensor, TensorField, ops
 from mlx_lattice.core import CoordinateManager, CoordinateMapKey
 from mlx_lattice.core.relations import KernelSpec
 from mlx_lattice.core.tensor import layout_of
@@ -156,3 +156,11 @@ def test_a_write_to_one_tensors_coords_reaches_no_other_tensor(monkeypatch, has_
     other = line({4: 7})
     onto = ops.conv3d(other, mx.ones((8, 1, 1)), kernel_size=2, stride=2, coordinates=pooled)
     assert as_line(onto) == {0: 0, 2: 7}
+
+
+def test_the_length_is_the_number_of_rows(rng):
+    x = tensor(rng, count=7)
+    none = ops.prune_mask(x, mx.zeros(7, mx.bool_))
+    field = TensorField(x.coords.astype(mx.float32), x.feats)
+    assert (len(x), len(none), len(field)) == (7, 0, 7) and none
+    assert len(mx.compile(lambda y: y * 2)(x)) == 7

@@ -88,6 +88,7 @@ def kernel_step(draw, rng, x, ancestors):
     if not (goes_up and mode) and family != "submanifold":
         geometry["expand"] = expand
     links = kernel.links(rows, outputs or [], goes_up)
+    geometry = geometry if goes_up else oracle.shifted(geometry)
     if mode:
         pool = ops.pool_transpose_nd if goes_up else ops.pool_nd
         return (

@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+import mlx_lattice.compat.minkowski as ME
 from mlx_lattice import dequantize_weight, nn, ops
-from tests.oracle import assert_close, normal, padded, rows_of, tensor
+from mlx_lattice.compat import nn as ported
+from tests.oracle import assert_close, normal, padded, rows_of, shifted, tensor
 
 WIDE = {"kernel_size": (3, 1, 3), "dilation": (2, 1, 1)}
 STRIDED = WIDE | {"stride": (2, 1, 2), "padding": (0, 1, 0)}
+FORWARD = shifted(STRIDED)
 GROWING = {"kernel_size": (3, 1, 2), "stride": (2, 1, 2)}
 CONVOLUTIONS = [
-    (nn.Conv3d, ops.conv3d, STRIDED | {"expand": True, "groups": 2}),
+    (nn.Conv3d, ops.conv3d, FORWARD | {"expand": True, "groups": 2}),
     (nn.SubmConv3d, ops.subm_conv3d, WIDE),
     (nn.ConvTranspose3d, ops.conv_transpose3d, STRIDED),
     (nn.GenerativeConvTranspose3d, ops.generative_conv_transpose3d, GROWING),
@@ -57,8 +60,8 @@ def test_other_dimensions(rng, ndim, region):
 @pytest.mark.parametrize(
     ("layer", "function"),
     [
-        (nn.Pool3d(mode="avg", **STRIDED), lambda x: ops.avg_pool3d(x, **STRIDED)),
-        (nn.MaxPool3d(expand=True, **STRIDED), lambda x: ops.max_pool3d(x, expand=True, **STRIDED)),
+        (nn.Pool3d(mode="avg", **FORWARD), lambda x: ops.avg_pool3d(x, **FORWARD)),
+        (nn.MaxPool3d(expand=True, **FORWARD), lambda x: ops.max_pool3d(x, expand=True, **FORWARD)),
         (nn.SumPool3d(), ops.sum_pool3d),
         (nn.AvgPool3d(), ops.avg_pool3d),
         (nn.PoolTranspose3d(**STRIDED), lambda x: ops.pool_transpose3d(x, **STRIDED)),
@@ -140,3 +143,22 @@ def test_float32_parameters_get_gradients_that_float16_cannot_hold(route, rng, b
 
     for (_, got), (_, want) in zip(gradients(x.astype(mx.float16)), gradients(x), strict=True):
         assert_close(got, want, mx.float16)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.SubmConv3d(3, 3),
+        nn.Linear(3, 3),
+        ported.Linear(3, 3),
+        ME.MinkowskiConvolution(3, 3, 3, dimension=3),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_unfreezing_spares_packed_codes_and_running_statistics(layer):
+    model = mlx.nn.Sequential(layer, ported.BatchNorm1d(3), nn.BatchNorm(3))
+    mlx.nn.quantize(model)
+    model.unfreeze()
+    learned = dict(tree_flatten(model.trainable_parameters()))
+    assert "layers.0.scales" in learned and not any("running" in name for name in learned)
+    assert all(value.dtype == mx.float32 for value in learned.values())

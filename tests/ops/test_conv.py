@@ -68,7 +68,8 @@ def test_values_rows_and_gradients(rng, geometry, form):
     def run(feats, weight, bias):
         function = ops.conv_transpose_nd if goes_up else ops.conv_nd
         options = {"coordinates": target, "expand": form == "expand"}
-        return function(x.replace(feats=feats), weight, bias, **geometry, **options)
+        options |= geometry if goes_up else oracle.shifted(geometry)
+        return function(x.replace(feats=feats), weight, bias, **options)
 
     y = run(x.feats, weight, bias)
     assert rows_of(y) == rows and y.capacity == len(rows) and not y.same_coords(x)
@@ -158,7 +159,12 @@ def test_a_pointwise_submanifold_kernel_is_not_normalized(rng):
     ("values", "weight", "options", "want"),
     [
         ({0: 1, 1: 2, 2: 3, 3: 4}, (1, 10, 100), x_only(3), {0: 210, 1: 321, 2: 432, 3: 43}),
-        ({0: 1, 1: 2, 2: 3, 3: 4}, (1, 10, 100), x_only(3, 1, 1), {0: 100, 1: 210, 2: 321, 3: 432}),
+        (
+            {0: 1, 1: 2, 2: 3, 3: 4},
+            (1, 10, 100),
+            oracle.shifted(x_only(3, 1, 1)),
+            {0: 100, 1: 210, 2: 321, 3: 432},
+        ),
         ({0: 1, 1: 2, 2: 3, 3: 4}, (1, 10, 100), x_only(3, 2), {0: 210, 1: 432}),
         ({0: 1, 1: 2}, (10, 1), x_only(2) | {"expand": True}, {-1: 1, 0: 12, 1: 20}),
         ({0: 1, 1: 10, 2: 100}, (1, 1, 1), x_only(3) | {"dilation": 2}, {0: 101, 1: 10, 2: 101}),

@@ -10,6 +10,7 @@ from tests.oracle import line, padded
 
 X, OTHER = line({0: 1, 1: 2}), line({0: 1}, 2)
 W, POINTS = mx.ones((27, 1, 1)), mx.zeros((2, 3))
+TURNED = mx.ones((1, 1, 5, 3, 1))
 KEYED = {"coord_key": X.coord_key, "coord_manager": X.coord_manager}
 SEVEN = SparseTensor(mx.zeros((1, 8), mx.int32), mx.ones((1, 1)))
 REPEATED = SparseTensor(mx.zeros((2, 4), mx.int32), X.feats, batch_counts=[2])
@@ -78,7 +79,19 @@ CASES = [
     ("does not belong", lambda: ops.conv3d(X, W, stride=2, coordinates=OTHER.coord_key)),
     ("3 spatial axes and the tensor has 7", lambda: ops.conv3d(SEVEN, W)),
     ("x is a array", lambda: ops.conv3d(X.feats, W)),
-    ("overflows int32", lambda: ops.conv3d(X, W, dilation=2**31 - 1, padding=2)),
+    ("overflows int32", lambda: ops.conv3d(X, W, dilation=2**31 - 1, shift=2)),
+    ("centred already", lambda: ops.conv3d(X, W, padding=1)),
+    ("shift=", lambda: ops.max_pool3d(X, kernel_size=(2, 3, 2), padding=(0, 1, 0))),
+    ("centred already", lambda: ops.pool_nd(X, kernel_size=1, padding=1)),
+    ("centred already", lambda: nn.Conv3d(1, 1, padding=1)),
+    ("centred already", lambda: nn.QuantizedConv3d(1, 1, padding=1)),
+    ("centred already", lambda: nn.AvgPool3d(kernel_size=3, padding=1)),
+    ("shift is -1", lambda: ops.conv3d(X, W, shift=-1)),
+    (
+        "size (1, 5, 3), but kernel_size is (5, 3, 1)",
+        lambda: ops.subm_conv3d(X, TURNED, kernel_size=(5, 3, 1)),
+    ),
+    ("size (1, 5, 3)", lambda: ops.conv3d(X, quantize_weight(TURNED), kernel_size=(5, 3, 1))),
     ("170,859,375 taps", lambda: ops.pool_nd(SEVEN, kernel_size=15)),
     ("170,859,375 taps", lambda: nn.SubmConvNd(8, 8, ndim=7, kernel_size=15)),
     ("too large", lambda: ops.sum_pool3d(line(dict.fromkeys(range(4000), 1)), kernel_size=99)),

@@ -30,7 +30,8 @@ def test_windows(rng, mode, form, geometry):
     def run(feats):
         if form == "transposed":
             return ops.pool_transpose_nd(x.replace(feats=feats), mode=mode, **geometry)
-        return ops.pool3d(x.replace(feats=feats), mode=mode, expand=form == "expand", **geometry)
+        options = oracle.shifted(geometry)
+        return ops.pool3d(x.replace(feats=feats), mode=mode, expand=form == "expand", **options)
 
     assert rows_of(run(x.feats)) == rows
     assert_matches(lambda f: run(f).feats, lambda f: oracle.dense_pool(links, f, mode), x.feats)
@@ -136,3 +137,9 @@ def test_no_rows(rng):
         )
         assert out.shape == gradient.shape == (0, 3)
     assert ops.global_avg_pool(x).tolist() == [[0] * 3] * 2
+
+
+def test_the_mean_of_many_rows_does_not_drift():
+    coords = mx.stack([mx.arange(300_000) % 3 // 2 * 2, mx.arange(300_000)], axis=1)
+    x = SparseTensor(coords, mx.full((300_000, 1), 0.1))
+    np.testing.assert_allclose(ops.global_avg_pool(x, batch_size=3), [[0.1], [0], [0.1]], rtol=1e-5)

@@ -12,6 +12,7 @@ from mlx_lattice.artifact.export import probes
 from mlx_lattice.artifact.export.builder import InexpressibleError, element_of
 from mlx_lattice.artifact.export.probes import Inputs
 from mlx_lattice.core import SparseTensor
+from mlx_lattice.engine.replay import modules_of
 
 
 class Subject:
@@ -33,7 +34,7 @@ class Subject:
         self.inputs = probes.copied(natives)
         self.modules: dict[str, nn.Module] = {}
         self.parameters: dict[str, mx.array] = {}
-        for prefix, root in _modules_of(model).items():
+        for prefix, root in modules_of(model).items():
             for name, module in root.named_modules():
                 self.modules[f"{prefix}.{name}".strip(".")] = module
             for name, array in dict(tree_flatten(root.parameters())).items():
@@ -69,19 +70,6 @@ class Subject:
 def _unboxed(value: Any) -> Any:
     """What a tensor of `mlx_lattice.compat` holds. That package sits above this one."""
     return getattr(value, "payload", value)
-
-
-def _modules_of(model: Callable[..., Any]) -> dict[str, nn.Module]:
-    """The module that ``model`` is or wraps, or else those that a function refers to."""
-    inner = inspect.unwrap(model)
-    owner = getattr(inner, "__self__", inner)
-    if isinstance(owner, nn.Module):
-        return {"": owner}
-    if not inspect.isfunction(inner):
-        return {}
-    variables = inspect.getclosurevars(inner)
-    named = {**variables.globals, **variables.nonlocals}
-    return {name: value for name, value in named.items() if isinstance(value, nn.Module)}
 
 
 def _parameter_names(model: Callable[..., Any], count: int) -> list[str]:

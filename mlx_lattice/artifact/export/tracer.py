@@ -307,6 +307,8 @@ class Tracer:
     def _on_devoxelize(self, result: Any, points: Any, voxels: Any, **options: Any) -> Value:
         if options["point_voxel_map"] is not None:
             raise InexpressibleError("devoxelize with a point_voxel_map")
+        if options["normalize"]:
+            raise InexpressibleError("devoxelize with normalize=True")
         first, *others = self._points(
             points, options["batch_indices"], options["point_active_rows"]
         )

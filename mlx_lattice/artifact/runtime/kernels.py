@@ -138,6 +138,11 @@ def _batch_norm(
     return ops.batch_norm(x, weight=scale, bias=bias, mean=mean, var=var, eps=eps)
 
 
+def _pool(x: SparseTensor, *, padding: Any = 0, **attrs: Any) -> SparseTensor:
+    # The format's padding moves a window of any size.
+    return ops.pool3d(x, shift=padding, **attrs)
+
+
 def _global_pool(x: SparseTensor, *, mode: Any, batch_size: int) -> mx.array:
     return ops.global_pool(x, mode=mode, batch_size=x.batch_size if batch_size < 0 else batch_size)
 
@@ -199,7 +204,7 @@ _KERNELS: dict[str, Kernel] = {
     "sparse.reindex": ops.reindex_sparse,
     "sparse.binary": ops.sparse_binary_op,
     "sparse.cat": ops.sparse_cat_aligned,
-    "pool3d": ops.pool3d,
+    "pool3d": _pool,
     "pool_transpose3d": ops.pool_transpose3d,
     "trilinear_upsample3d": ops.trilinear_upsample3d,
     "global_pool": _global_pool,

@@ -1,10 +1,12 @@
 """Segment reductions and gathers, with gradients that need no floating-point atomics."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend.primitives.autodiff import Operands, differentiable
+from mlx_lattice.backend.mlx_internals import follows_argument
+from mlx_lattice.backend.primitives.autodiff import Operands, bilinear_jvp, differentiable
 from mlx_lattice.backend.primitives.coordinates import group_by, neighbor_table
 from mlx_lattice.backend.route import current_route
 from mlx_lattice.backend.structures import (
@@ -16,6 +18,8 @@ from mlx_lattice.backend.structures import (
     Segments,
     accumulator,
 )
+
+_GATHERED_ELEMENTS = 1 << 22
 
 
 def segments_from_table(
@@ -63,7 +67,7 @@ def _transpose(segments: Segments) -> Segments:
     offsets, order = group_by(segments.sources, segments.n_in)
     if not order.size:
         return Segments(offsets, order, None, segments.n_out)
-    weights = None if segments.weights is None else segments.weights[order]
+    weights = None if segments.weights is None else segments.weights[mx.stop_gradient(order)]
     return Segments(
         offsets, mx.where(order < 0, -1, segments.owners[order]), weights, segments.n_out
     )
@@ -102,9 +106,11 @@ def _mean_gradient(cotangent: mx.array, segments: Segments) -> mx.array:
 def segment_reduce(values: mx.array, segments: Segments, mode: Reduction = "sum") -> mx.array:
     """Differentiable `Route.segment_reduce` of ``(n_in, C)`` float values.
 
-    The weights are constants. Tied maxima share the gradient equally, and the tangent is that of
-    the lowest tied row.
+    A sum is differentiable in its weights too. Tied maxima share the gradient equally, and the
+    tangent is that of the lowest tied row.
     """
+    if mode == "sum" and follows_argument(segments.weights):
+        return _weighted_sum(values, segments)
 
     def vjp(over: Segments, o: Operands, cotangents: Operands, outputs: Operands) -> Operands:
         if mode == "sum":
@@ -127,6 +133,44 @@ def segment_reduce(values: mx.array, segments: Segments, mode: Reduction = "sum"
     return differentiable(
         lambda over, o: [_reduce(o[0], over, mode)], (values,), segments, vjp=vjp, jvp=jvp
     )[0]
+
+
+def _weighted_sum(values: mx.array, segments: Segments) -> mx.array:
+    def vjp(over: Segments, o: Operands, cotangents: Operands, _: Operands) -> Operands:
+        return [segment_reduce(cotangents[0], transposed(over)), _dots(o[0], cotangents[0], over)]
+
+    def product(over: Segments, left: mx.array, weights: mx.array) -> mx.array:
+        return segment_reduce(left, reweighted(over, weights))
+
+    return differentiable(
+        lambda over, o: [_reduce(o[0], over, "sum")],
+        (values, segments.weights),
+        segments,
+        vjp=vjp,
+        jvp=bilinear_jvp(product),
+    )[0]
+
+
+def _dots(values: mx.array, cotangent: mx.array, segments: Segments) -> mx.array:
+    """For each entry, the dot product of its input row and its output's cotangent."""
+    if not (values.size and cotangent.size and segments.sources.size):
+        return mx.zeros(segments.sources.shape)
+    sources, owners = mx.stop_gradient(segments.sources), mx.stop_gradient(segments.owners)
+    owners, wide = mx.minimum(owners, segments.n_out - 1), accumulator(values.dtype)
+    step, pieces = max(_GATHERED_ELEMENTS // values.shape[1], 1), []
+    for start in range(0, sources.size, step):
+        rows, outputs = sources[start : start + step], owners[start : start + step]
+        left, right = (mask_rows(side, rows >= 0) for side in (values[rows], cotangent[outputs]))
+        pieces.append((left.astype(wide) * right).sum(axis=1))
+    return mx.concatenate(pieces)
+
+
+def reweighted(segments: Segments, weights: mx.array) -> Segments:
+    """The same entries with other ``(E,)`` weights."""
+    if weights is segments.weights:
+        return segments
+    shape: dict[str, Any] = {"width": segments.width, "places": segments.places}
+    return Segments(segments.offsets, segments.sources, weights, segments.n_in, **shape)
 
 
 def _lowest_winners(values: mx.array, segments: Segments, largest: mx.array) -> mx.array:

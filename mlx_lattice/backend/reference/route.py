@@ -113,8 +113,17 @@ def _finish(total: mx.array, epilogue: Epilogue, dtype: mx.Dtype) -> mx.array:
 
 
 def _segment_sum(entries: mx.array, segments: Segments) -> mx.array:
-    totals = mx.zeros((segments.n_out + 1, entries.shape[1]), entries.dtype)
-    return totals.at[segments.owners].add(entries)[:-1]
+    """Sum each segment as a tree, as `_sum_rows` does."""
+    owners, n_out, longest = segments.owners, segments.n_out, segments.width or entries.shape[0]
+    while longest > _SUMMED_AT_ONCE:
+        # Owners ascend, so this numbers the parts of each segment within each run of entries.
+        parts = owners + mx.arange(owners.size, dtype=mx.int32) // _SUMMED_AT_ONCE
+        count = n_out + 1 + owners.size // _SUMMED_AT_ONCE
+        entries = mx.zeros((count, entries.shape[1]), entries.dtype).at[parts].add(entries)
+        owners = mx.cummax(mx.zeros((count,), mx.int32).at[parts].maximum(owners))
+        longest = longest // _SUMMED_AT_ONCE + 2
+    totals = mx.zeros((n_out + 1, entries.shape[1]), entries.dtype)
+    return totals.at[owners].add(entries)[:-1]
 
 
 class ReferenceRoute(Route):
@@ -213,8 +222,11 @@ class ReferenceRoute(Route):
         self, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap
     ) -> mx.array:
         cotangent = self._linked(cotangent, kernel_map)[:, None]
-        runs = [(run * cotangent).sum(axis=0) for _, run in self._gather_taps(feats, kernel_map)]
-        return mx.concatenate(runs)
+        runs = [
+            _sum_rows((run * cotangent).flatten(1))
+            for _, run in self._gather_taps(feats, kernel_map)
+        ]
+        return mx.concatenate(runs).reshape(-1, feats.shape[1])
 
     def segment_reduce(self, values: mx.array, segments: Segments, mode: Reduction) -> mx.array:
         present = (segments.sources >= 0)[:, None]

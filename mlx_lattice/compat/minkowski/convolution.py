@@ -10,9 +10,9 @@ from mlx_lattice.compat.minkowski.kernels import KernelGenerator
 from mlx_lattice.compat.minkowski.tensors import SparseTensor, as_sparse
 from mlx_lattice.compat.minkowski.windows import WindowLayer
 from mlx_lattice.compat.nn import functional
-from mlx_lattice.compat.nn.convolution import Packable, convolved, require_sizes, uniform
+from mlx_lattice.compat.nn.convolution import Packable, convolved, uniform
 from mlx_lattice.core.quantized import AnyWeight
-from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.checks import PerAxis, require_sizes
 
 __all__ = [
     "MinkowskiChannelwiseConvolution",

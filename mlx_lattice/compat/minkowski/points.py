@@ -20,7 +20,7 @@ __all__ = ["FieldKey"]
 def located(coordinates: Any, ndim: int | None, name: str) -> Located:
     """Positions, the batch index first, as cells and places in them. Integers stay exact."""
     points = coordinates
-    if not (isinstance(points, mx.array) and points.dtype == mx.float32):
+    if not (isinstance(points, mx.array) and points.dtype in (mx.float32, mx.float64)):
         points = on_host(points)
         if points.dtype.kind not in "iuf":
             raise ValueError(f"{name} has dtype {points.dtype}; pass numbers.")

@@ -1,6 +1,6 @@
 """What the three libraries' convolution modules share: a weight in their layout, or packed."""
 
-from math import prod
+from collections.abc import Iterable
 from typing import Any, Self
 
 import mlx.core as mx
@@ -9,19 +9,12 @@ from mlx_lattice.backend.mlx_internals import shallow_copy
 from mlx_lattice.compat.nn.module import Module
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.core.quantized import AnyWeight, QuantizedWeight, quantize_weight, require_affine
-from mlx_lattice.engine.checks import check_fits, require_channels
 from mlx_lattice.engine.kernel import Family, KernelSpec
 from mlx_lattice.ops.conv import convolve
 
 
 def uniform(shape: tuple[int, ...], fan: int) -> mx.array:
     return mx.random.uniform(-(fan**-0.5), fan**-0.5, shape)
-
-
-def require_sizes(volume: int, **channels: Any) -> None:
-    require_channels(**channels)
-    count = volume * prod(map(int, channels.values()))
-    check_fits(f"A weight of {count:,} values", count, 4, "use a smaller kernel")
 
 
 def convolved(
@@ -43,6 +36,10 @@ class Packable(Module):
     _fuses = True
     _weight_name = "weight"
     _packing: tuple[Any, ...] | None = None
+
+    def always_frozen(self) -> Iterable[str]:
+        """The buffers, and packed codes, which a step of an optimiser would corrupt."""
+        return self._buffers if self._packing is None else {*self._buffers, self._weight_name}
 
     def _float_weight(self) -> mx.array:
         """The weight as a view that native operations take."""

@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice.compat.nn.rows import as_matrix, on_features, on_rows
+from mlx_lattice.engine.replay import require_replay
 from mlx_lattice.ops.feature.activations import Kind, activate_either
 from mlx_lattice.ops.feature.dense import project
 
@@ -303,6 +304,7 @@ def rrelu(
     """
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
+    require_replay("RReLU")
 
     def function(x: mx.array) -> mx.array:
         return mx.where(x >= 0, x, mx.random.uniform(lower, upper, x.shape).astype(x.dtype) * x)
@@ -384,6 +386,8 @@ def _kept(x: mx.array, p: float) -> mx.array:
 def _drops(p: float, training: bool) -> bool:
     if not 0 <= p <= 1:
         raise ValueError(f"p must be between 0 and 1, got {p!r}.")
+    if training and p > 0:
+        require_replay("Dropout")
     return training and p > 0
 
 

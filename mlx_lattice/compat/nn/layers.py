@@ -9,11 +9,12 @@ import mlx.nn
 from mlx_lattice import ops
 from mlx_lattice.compat.arrays import as_array
 from mlx_lattice.compat.nn import functional
-from mlx_lattice.compat.nn.convolution import Packable, require_sizes, uniform
+from mlx_lattice.compat.nn.convolution import Packable, uniform
 from mlx_lattice.compat.nn.module import Module
 from mlx_lattice.compat.nn.rows import RowLayer, as_matrix, on_rows
 from mlx_lattice.core import SparseTensor
-from mlx_lattice.engine.checks import checked_rows
+from mlx_lattice.engine.checks import checked_rows, require_sizes
+from mlx_lattice.engine.replay import is_second_run
 from mlx_lattice.ops.feature.norms import Statistics, layer_norm_either, normalize_batch
 
 __all__ = ["BatchNorm1d", "Embedding", "Identity", "LayerNorm", "Linear", "SyncBatchNorm"]
@@ -171,7 +172,7 @@ class BatchNorm1d(RowLayer):
         if isinstance(x, mx.array):
             return self._normalize(SparseTensor(mx.zeros((x.shape[0], 2), mx.int32), x)).feats
         result, statistics = normalize_batch(x, weight, bias, self.eps, self._group())
-        if self.training and self.track_running_stats:
+        if self.training and self.track_running_stats and not is_second_run():
             self._track(statistics)
         return result
 

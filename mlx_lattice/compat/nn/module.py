@@ -1,13 +1,13 @@
 """An MLX module with the habits of a PyTorch one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn
 
 from mlx_lattice._util.checkpoints import Checkpoint, is_array, read_checkpoint, to_mlx
-from mlx_lattice.backend.mlx_internals import set_training, snapshot
+from mlx_lattice.backend.mlx_internals import PartlyFrozen, set_training, snapshot
 from mlx_lattice.compat.arrays import as_array, cast, dtype_among
 from mlx_lattice.convert.names import LoadReport, Slot, assign_all, nesting_prefix, slots_of
 from mlx_lattice.convert.spconv_layouts import WeightLayout, as_krsc, layouts_of
@@ -82,7 +82,7 @@ def Parameter(data: Any, requires_grad: bool = True) -> mx.array:
     return as_array(data, "data")
 
 
-class Module(NativeModule):
+class Module(PartlyFrozen, NativeModule):
     """An ``mlx.nn.Module`` that runs ``forward`` when called, and has PyTorch's state dict.
 
     ``parameters``, ``children`` and ``apply`` keep their MLX meanings, on which MLX's optimisers
@@ -153,14 +153,10 @@ class Module(NativeModule):
             return self.register_parameter(name, tensor)
         self.register_parameter(name, tensor)
         self._buffers = self._buffers | {name}
-        self.freeze(recurse=False, keys=name)
 
-    def unfreeze(self, **options: Any) -> Self:
-        """As in MLX, but buffers stay frozen."""
-        super().unfreeze(**options)
-        for module in self.modules():
-            mlx.nn.Module.freeze(module, recurse=False, keys=list(getattr(module, "_buffers", ())))
-        return self
+    def always_frozen(self) -> Iterable[str]:
+        """The buffers, which stay frozen when the module is unfrozen."""
+        return self._buffers
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Unfreeze or freeze every parameter."""

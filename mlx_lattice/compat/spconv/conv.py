@@ -5,12 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.compat.nn.convolution import Packable, convolved, require_sizes, uniform
+from mlx_lattice.compat.nn.convolution import Packable, convolved, uniform
 from mlx_lattice.compat.output_rows import back_onto, restrided
 from mlx_lattice.compat.spconv.core import SparseConvTensor
 from mlx_lattice.compat.spconv.windows import ConvAlgo, WindowLayer
 from mlx_lattice.core.tensor import SparseTensor, layout_of
-from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.checks import PerAxis, require_sizes
 from mlx_lattice.engine.kernel import Family, KernelSpec
 
 __all__ = [

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
+from mlx_lattice.backend.mlx_internals import follows_argument
 from mlx_lattice.core.coords._records import CountedRows
 from mlx_lattice.engine.checks import (
     check_vector,
@@ -28,8 +29,10 @@ from mlx_lattice.engine.points import (
     check_points,
     containing_rows,
     corner_rows,
+    corners,
     floats_per_axis,
     frozen_points,
+    interpolated,
     locate,
 )
 
@@ -270,12 +273,16 @@ def build_point_voxel_map(
 
 
 @interceptable
-def interpolate_point_features(voxel_feats: mx.array, point_voxel_map: PointVoxelMap) -> mx.array:
+def interpolate_point_features(
+    voxel_feats: mx.array, point_voxel_map: PointVoxelMap, *, normalize: bool = False
+) -> mx.array:
     """Give each point the weighted sum of the features of its voxels.
 
     Args:
         voxel_feats: ``(N, C)`` features of the voxels that the map was built for.
         point_voxel_map: The voxels and weights of ``P`` points, from `build_point_voxel_map`.
+        normalize: Divide each point's weights by their sum over the voxels that exist, as
+            TorchSparse does, so that absent voxels are left out and do not count as 0.
 
     Returns:
         A ``(P, C)`` array.
@@ -291,9 +298,24 @@ def interpolate_point_features(voxel_feats: mx.array, point_voxel_map: PointVoxe
             f"voxel_feats has {rows} rows, but point_voxel_map was built for {expected[-1]} "
             f"voxels; pass the features of those, or build a new map."
         )
-    return read_voxels(voxel_feats, point_voxel_map, rows)
+    return read_voxels(voxel_feats, point_voxel_map, rows, normalize)
 
 
-def read_voxels(feats: mx.array, point_voxel_map: PointVoxelMap, n_active: int) -> mx.array:
+def read_voxels(
+    feats: mx.array, point_voxel_map: PointVoxelMap, n_active: int, normalize: bool
+) -> mx.array:
     require_float(feats, "voxel_feats")
-    return backend.segment_reduce(feats, point_voxel_map._point_segments(feats.shape[0], n_active))
+    reader = point_voxel_map._point_segments(feats.shape[0], n_active)
+    return interpolated(feats, reader, normalize=normalize)
+
+
+def following(point_voxel_map: PointVoxelMap, points: Points) -> PointVoxelMap:
+    """The map, with weights that have their derivative by the ``points`` that it was built for."""
+    known = point_voxel_map._built_for
+    if known.get("interpolation") != "linear" or not follows_argument(points):
+        return point_voxel_map
+    count = known["point_active_rows"]
+    active_rows = None if count is None else mx.array([count])
+    located = locate(points, known["voxel_size"], known["origin"], None, active_rows)
+    rows = point_voxel_map.rows
+    return PointVoxelMap(rows, mx.where(rows < 0, 0, corners(located)[1]))

@@ -18,6 +18,8 @@ from mlx_lattice.backend import KernelMap
 from mlx_lattice.backend.primitives.edges import count_entries, offsets_of
 from mlx_lattice.engine import tables
 from mlx_lattice.engine.checks import (
+    INT32_MAX,
+    check_fits,
     check_vector,
     checked_rows,
     positive_count,
@@ -69,8 +71,8 @@ def checked_size(value: Any, name: str, implied: int | None = None, by: str = ""
     """A size that is stated, implied by another argument, both or neither."""
     if value is None:
         return implied
-    if not hasattr(value, "__index__") or value < 0:
-        raise ValueError(f"{name} is {value!r}; it must be a non-negative int.")
+    if not hasattr(value, "__index__") or not 0 <= value < INT32_MAX:
+        raise ValueError(f"{name} is {value!r}; it must be a non-negative int within int32.")
     if implied not in (None, value):
         raise ValueError(f"{name} is {value}, but {by} has {implied} rows; they must agree.")
     return int(value)
@@ -276,6 +278,7 @@ def shortcut(path: str) -> Any:
 
 def or_zeros(given: mx.array | None, length: int, name: str) -> mx.array:
     if given is None:
+        check_fits(name, length, 4, "state the real number of rows")
         return mx.zeros((length,), mx.int32)
     check_vector(given, None, name)
     return given

@@ -10,6 +10,7 @@ from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, result_o
 from mlx_lattice.engine.checks import FLOATS, require_array, require_choice
 from mlx_lattice.engine.fusion import Activate
 from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.replay import require_replay
 
 __all__ = [
     "activation",
@@ -197,6 +198,7 @@ def dropout(x: SparseTensor, *, p: float = 0.5, training: bool = True) -> Sparse
 
 @interceptable
 def random_dropout(x: SparseTensor, p: float) -> SparseTensor:
+    require_replay("Dropout")
     return map_feats(
         x, lambda v: mx.where(mx.random.bernoulli(1 - p, v.shape), v * (1 / (1 - p)), 0)
     )

@@ -10,7 +10,7 @@ from mlx_lattice.backend import Epilogue
 from mlx_lattice.backend.primitives.autodiff import Operands, differentiable
 from mlx_lattice.backend.primitives.channels import widened
 from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, result_of, step_of
-from mlx_lattice.engine.checks import require_eps, require_float, require_matrix
+from mlx_lattice.engine.checks import require_batch_fits, require_eps, require_float, require_matrix
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.fusion import Known, Normalization, Scaling, Step
 from mlx_lattice.engine.hooks import interceptable
@@ -293,6 +293,7 @@ def group_norm(
     weight, bias = _wide_vectors(x, weight=weight, bias=bias)
     if not isinstance(num_groups, int) or num_groups < 1 or x.channels % num_groups:
         raise ValueError(f"num_groups is {num_groups!r}; it must divide the {x.channels} channels.")
+    require_batch_fits(layout.batch_size, 64 + 16 * x.channels)
     items = layout.geometry.batch_segments(layout.batch_size)
     layout.geometry.require_within_batch(items.n_out)
     grouped = (items.n_out, num_groups, x.channels // num_groups)

@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from mlx_lattice import ops
 from mlx_lattice.compat import nn
-from mlx_lattice.compat.nn.convolution import Packable, require_sizes, uniform
+from mlx_lattice.compat.nn.convolution import Packable, uniform
 from mlx_lattice.compat.torchsparse.nn import functional
 from mlx_lattice.compat.torchsparse.tensor import SparseTensor, as_sparse
-from mlx_lattice.engine.checks import PerAxis
+from mlx_lattice.engine.checks import PerAxis, require_sizes
 from mlx_lattice.engine.kernel import KernelSpec
 
 __all__ = ["BatchNorm", "Conv3d", "GlobalAvgPool", "GlobalMaxPool", "GroupNorm", "SparseCrop"]
