@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mlx_lattice.io.colour import merge_colour, stored_colour, with_colour_peak
+from mlx_lattice.io.colour import merge_colour, stored_colour, with_colour_range
 from mlx_lattice.io.names import AXES, CHANNELS, find_column, find_label_field
 from mlx_lattice.io.table import (
     Columns,
@@ -14,6 +14,7 @@ from mlx_lattice.io.table import (
     group_components,
     standard_columns,
 )
+from mlx_lattice.io.units import units_of_positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class PointCloud:
 
     @property
     def units(self) -> tuple[str, str] | None:
-        """The horizontal and vertical units that a LAS header declares, such as ``"metre"``."""
+        """The horizontal and vertical units, such as ``"metre"``, where the file tells them."""
         return self._layout.units
 
     @property
@@ -78,11 +79,18 @@ class PointCloud:
         return replace(self, fields={**self.fields, **fields})
 
 
+def with_ranges(sample: Table) -> Layout:
+    """The layout with what only a whole file's values tell: the range of colour, and degrees."""
+    layout, columns = with_colour_range(sample), standard_columns(sample)
+    return replace(
+        layout, units=layout.units or units_of_positions(*map(columns.__getitem__, AXES))
+    )
+
+
 def cloud_from_table(table: Table) -> PointCloud:
     """Standard names and ranges, without the non-finite points."""
-    table = with_colour_peak(table)
     finite = finite_rows(table)
-    # Either way this copies, which frees the cloud from a memory-mapped file.
+    # Either way this copies, which frees each field from the records that it was read in.
     take = np.array if finite.all() else lambda values: np.asarray(values)[finite]
     columns = {
         name: take(values).astype(values.dtype.newbyteorder("="), copy=False)
@@ -90,21 +98,25 @@ def cloud_from_table(table: Table) -> PointCloud:
     }
     xyz = np.stack([columns.pop(axis) for axis in AXES], axis=1)
     columns = group_components(columns)
-    deep = merge_colour(columns, table.layout.colour_peak or 0.0)
+    deep = merge_colour(columns, table.layout)
     xyz_dtype = np.float32 if xyz.dtype == np.float32 else np.float64
     layout = replace(table.layout, deep_colour=deep, xyz_dtype=xyz_dtype)
     return PointCloud(xyz, columns, len(finite) - len(xyz), layout)
 
 
-def table_from_cloud(cloud: PointCloud) -> Table:
-    """The columns to store, with colour as ``red``, ``green`` and ``blue``."""
+def table_from_cloud(cloud: PointCloud, *, as_read: bool = False) -> Table:
+    """The columns to store, with colour as ``red``, ``green`` and ``blue``.
+
+    ``as_read`` says that the cloud is an untouched piece of a file, whose types it must keep.
+    """
     xyz: np.ndarray = cloud.xyz.astype(cloud._layout.xyz_dtype, copy=False)
     if not np.array_equal(xyz, cloud.xyz):
         xyz = cloud.xyz
     columns = dict(zip(AXES, xyz.T, strict=True))
     for name, values in cloud.fields.items():
         if name == "rgb":
-            colour = stored_colour(values, cloud._layout.deep_colour)
+            deep = cloud._layout.deep_colour
+            colour = deep if as_read and deep is not None else stored_colour(values, deep)
             columns.update(zip(CHANNELS, colour.T, strict=True))
         else:
             columns[name] = values.astype(np.uint8) if values.dtype == bool else values

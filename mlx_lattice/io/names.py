@@ -1,29 +1,31 @@
 """One name for each kind of value, whatever a format calls it."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 AXES = ("x", "y", "z")
 CHANNELS = ("red", "green", "blue")
+NORMALS = ("nx", "ny", "nz")
 
 _STANDARD = (
-    *AXES, *CHANNELS, "rgb", "rgba", "alpha", "nx", "ny", "nz", "normal_x", "normal_y", "normal_z",
+    *AXES, *CHANNELS, "rgb", "rgba", "alpha", *NORMALS, "normal_x", "normal_y", "normal_z",
     "intensity", "ring", "label", "instance", "classification", "return_number",
     "number_of_returns", "scan_direction_flag", "edge_of_flight_line", "synthetic", "key_point",
     "withheld", "overlap", "scan_angle", "scan_angle_rank", "user_data", "point_source_id",
     "gps_time", "class",
 )  # fmt: skip
 _KNOWN = {name.replace("_", ""): name for name in _STANDARD}
+_HEIGHTS = ("elevation", "elev", "height", "altitude", "alt", "h", "rl", "up", "u")
 # Each of these is taken as a set, and only where the standard names are absent.
 _SYNONYMS = (
     (("easting", "northing"), AXES[:2]),
     (("east", "north"), AXES[:2]),
-    (("elevation",), AXES[2:]),
-    (("height",), AXES[2:]),
-    (("altitude",), AXES[2:]),
+    (("e", "n"), AXES[:2]),
+    *(((name,), AXES[2:]) for name in _HEIGHTS),
     (("r", "g", "b"), CHANNELS),
+    (("rf", "gf", "bf"), CHANNELS),
     (("diffusered", "diffusegreen", "diffuseblue"), CHANNELS),
 )
 
@@ -51,6 +53,17 @@ def is_standard(name: str) -> bool:
     return bare_name(name) in _KNOWN
 
 
+def is_axis(name: str) -> bool:
+    """Whether ``name`` is some word for a coordinate."""
+    words = (word for words, to in _SYNONYMS if to != CHANNELS for word in words)
+    return bare_name(name) in {*AXES, *words, "lon", "long", "longitude", "lat", "latitude"}
+
+
+def has_axes(names: Iterable[str]) -> bool:
+    """Whether x, y and z are among these names, in any spelling."""
+    return set(AXES) <= set(standard_names(names).values())
+
+
 def standard_names(names: Iterable[str]) -> dict[str, str]:
     """Map each of a file's column names to ours. Unknown and clashing names stay as they are."""
     renamed = {name: name for name in names}
@@ -65,7 +78,7 @@ def standard_names(names: Iterable[str]) -> dict[str, str]:
     return renamed
 
 
-def positional_names(values: list[np.ndarray], *, pts: bool = False) -> list[str]:
+def positional_names(values: Sequence[np.ndarray], *, pts: bool = False) -> list[str]:
     """Names for columns that have none. One whose meaning is in doubt is ``column_N``."""
 
     def colour(start: int) -> bool:
@@ -75,20 +88,21 @@ def positional_names(values: list[np.ndarray], *, pts: bool = False) -> list[str
         return all(((v >= 0) & (v <= 65535) & (v == np.round(v))).all() for v in block)
 
     def normal(start: int) -> bool:
-        return np.allclose(sum(np.square(v) for v in values[start : start + 3]), 1, atol=1e-2)
+        lengths = np.linalg.norm(np.array(values[start : start + 3], float), axis=0)
+        return np.allclose(lengths, 1, atol=5e-3)
 
-    count, normals = len(values), ("nx", "ny", "nz")
+    count = len(values)
     extra: Iterable[str] = (f"column_{index + 1}" for index in range(3, count))
     if count == 4:
         extra = ("intensity",)
     elif count == 6 and normal(3):
-        extra = normals
+        extra = NORMALS
     elif count == 6 and colour(3):
         extra = CHANNELS
     elif count == 7 and colour(4) and (pts or not colour(3)):
         extra = ("intensity", *CHANNELS)
     elif count == 9 and colour(3) and normal(6):
-        extra = (*CHANNELS, *normals)
+        extra = (*CHANNELS, *NORMALS)
     elif count == 9 and normal(3) and colour(6):
-        extra = (*normals, *CHANNELS)
+        extra = (*NORMALS, *CHANNELS)
     return [*AXES, *extra]

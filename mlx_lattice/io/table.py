@@ -1,7 +1,8 @@
 """The table that every format reads and writes, and the checks that formats share."""
 
 import re
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ class Layout:
         xyz_dtype: The type in which the file stores coordinates.
         colour_peak: The largest colour value in the whole file, which tells its range.
         deep_colour: ``(N, 3)`` 16-bit colour, where ``rgb`` holds only the top 8 bits.
-        units: Names of the horizontal and vertical length units, where declared.
+        units: Names of the horizontal and vertical length units, where known.
+        signed_colour: Whether colour runs from -1 to 1, as it is fed to networks.
     """
 
     format: str = ""
@@ -31,6 +33,7 @@ class Layout:
     colour_peak: float | None = None
     deep_colour: np.ndarray | None = None
     units: tuple[str, str] | None = None
+    signed_colour: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,13 @@ class Table:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
-    def rows(self, start: int, stop: int) -> "Table":
-        """A view of some of the rows."""
-        return replace(self, columns={k: v[start:stop] for k, v in self.columns.items()})
+    def rows(self, rows: slice | np.ndarray) -> "Table":
+        """Some of the rows."""
+        return replace(self, columns={k: v[rows] for k, v in self.columns.items()})
+
+    def with_columns(self, columns: Columns) -> "Table":
+        """The table with these columns added or replaced."""
+        return replace(self, columns={**self.columns, **columns})
 
     def records(self) -> np.ndarray:
         """The columns as one structured array."""
@@ -67,6 +74,8 @@ def standard_columns(table: Table) -> Columns:
     columns = {names[name]: values for name, values in table.columns.items()}
     if not set(AXES) <= columns.keys():
         raise ValueError(f"it needs columns x, y and z, and has {', '.join(columns) or 'none'}")
+    if any(columns[axis].dtype.kind not in "fiu" or columns[axis].ndim > 1 for axis in AXES):
+        raise ValueError("its columns x, y and z must each hold one number a point")
     return columns
 
 
@@ -104,7 +113,16 @@ def holds(dtype: np.dtype | type, values: np.ndarray) -> bool:
     if np.dtype(dtype).kind not in "fiu" or values.dtype.kind not in "fiu":
         return False
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.array_equal(values.astype(dtype), values, equal_nan=values.dtype.kind == "f")
+        stored = values.astype(dtype)
+        # NumPy compares a 64-bit integer with a float as two floats, so go back as well.
+        both = (stored, stored.astype(values.dtype))
+        return all(np.array_equal(v, values, equal_nan=values.dtype.kind == "f") for v in both)
+
+
+def is_near_float32(positions: np.ndarray) -> bool:
+    """Whether float32 moves none of these coordinates by more than a tenth of a millimetre."""
+    with np.errstate(over="ignore"):
+        return np.allclose(positions.astype("f4"), positions, rtol=0, atol=1e-4, equal_nan=True)
 
 
 def require_numbers(columns: Columns, format_name: str) -> None:
@@ -112,6 +130,13 @@ def require_numbers(columns: Columns, format_name: str) -> None:
     for name, values in columns.items():
         if values.dtype.kind not in "fiu":
             raise ValueError(f"{format_name} cannot hold the text of '{name}'; write .csv or .npz")
+
+
+def require_distinct(names: list[str]) -> None:
+    """Refuse a header in which one column would hide another."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"its header names two fields '{name}'; rename one")
 
 
 def require_bytes(available: int, needed: int, points: int) -> None:

@@ -1,88 +1,79 @@
-"""The length units that a LAS header declares, as WKT, GeoTIFF keys or EPSG codes."""
+"""Length units, as files name or betray them."""
 
-import functools
-import math
 import re
-from typing import Any
 
-from mlx_lattice._util.extras import require
+import numpy as np
 
 METRES_PER_UNIT = {
     "metre": 1.0,
     "foot": 0.3048,
     "US survey foot": 1200 / 3937,
     "kilometre": 1000.0,
+    "decimetre": 0.1,
     "centimetre": 0.01,
     "millimetre": 0.001,
+    "micrometre": 1e-6,
+    "inch": 0.0254,
+    "yard": 0.9144,
 }
+FEET = ("US survey foot", "foot")
 
-_MODEL_TYPE, _GEOGRAPHIC, _LINEAR_UNITS, _VERTICAL_UNITS = 1024, 2, 3076, 4099
-_PROJECTED_SYSTEM, _VERTICAL_SYSTEM = 3072, 4096
-_EPSG_UNITS = {
-    9001: "metre",
-    9002: "foot",
-    9003: "US survey foot",
-    9036: "kilometre",
-    1033: "centimetre",
-    1025: "millimetre",
+Units = tuple[str, str]
+
+# The first that is found decides, so "height in feet" is not in inches.
+_SPELLINGS = {
+    "US survey foot": r"f(oo|ee)?t[ _-]?us|u\.?s\.?[ _-]?(survey[ _-]?|s)?f(oo|ee)?t|sft|"
+    r"survey[ _-]f(oo|ee)?t",
+    "foot": r"i?ft|f(oo|ee)t",
+    "degree": r"deg|degrees?|dd|°|\udcb0",
+    "kilometre": r"km|kilomet(re|er)s?",
+    "decimetre": r"dm|decimet(re|er)s?",
+    "centimetre": r"cm|centimet(re|er)s?",
+    "millimetre": r"mm|millimet(re|er)s?",
+    "micrometre": r"[uµμ\udcb5]m|microns?|micromet(re|er)s?",
+    "metre": r"m|met(re|er)s?",
+    "yard": r"yds?|yards?",
+    "inch": r"^in\.?$|inch(es)?",
 }
-_UNIT = re.compile(r'\b(?:LENGTH|ANGLE)?UNIT\s*\[\s*"([^"]*)"\s*,\s*(\d*\.?\d+(?:[eE][-+]?\d+)?)')
+# For use inside other patterns, so without groups or anchors.
+ANY_UNIT = re.sub("[$^]", "", "|".join(_SPELLINGS.values())).replace("(", "(?:")
+# The feet of Clarke, Sears and others are this near to today's.
+_SAME_UNIT = 2e-5
 
 
-def _feet(text: str) -> str | None:
-    if re.search(r"ftUS|US.survey.f|foot.US", text, re.IGNORECASE):
-        return "US survey foot"
-    return "foot" if re.search(r"\(ft\)|(?<![a-z])f(oo|ee)t(?![a-z])", text, re.I) else None
+def unit_named(text: str) -> str | None:
+    """The unit that a word of ``text`` names, if one does."""
+    for unit, spelling in _SPELLINGS.items():
+        if re.search(rf"(?<![a-z])(?:{spelling})(?![a-z])", text.strip(), re.IGNORECASE):
+            return unit
+    return None
 
 
-def _unit_name(name: str, metres: float) -> str:
-    if name.lower().startswith("degree"):
-        return "degree"
-    known = (k for k, v in METRES_PER_UNIT.items() if math.isclose(v, metres, rel_tol=1e-7))
-    return _feet(name) or next(known, name)
+def unit_of_size(metres: float, name: str) -> str:
+    """Our name for the unit of this length, or else ``name``."""
+    error, unit = min((abs(metres / size - 1), unit) for unit, size in METRES_PER_UNIT.items())
+    return unit if error < _SAME_UNIT else name
 
 
-@functools.cache
-def _unit_of_system(code: int | None, *, vertical: bool = False) -> str | None:
-    """The unit of the coordinate system with this EPSG code, if the registry has it."""
-    if not code:
-        return None
-    pyproj = require("pyproj", extra="io")
-    try:
-        system = pyproj.CRS.from_epsg(code)
-    except pyproj.exceptions.CRSError:
-        return None
-    # Old files give a datum's code for the height, and some of those now name projections.
-    if vertical and not system.is_vertical:
-        return None
-    axis = system.axis_info[-1 if vertical else 0]
-    return _unit_name(axis.unit_name, axis.unit_conversion_factor)
-
-
-def _last_unit(wkt: str) -> str | None:
-    """A system's own unit follows those of the systems that it is built on."""
-    units = _UNIT.findall(wkt)
-    return _unit_name(units[-1][0], float(units[-1][1])) if units else None
-
-
-def declared_units(header: Any) -> tuple[str, str] | None:
-    """The horizontal and the vertical unit, or ``None`` if the header names none."""
-    records = {type(vlr).__name__: vlr for vlr in [*header.vlrs, *(header.evlrs or ())]}
-    horizontal = vertical = None
-    if wkt := records.get("WktCoordinateSystemVlr"):
-        plane, *rest = re.split(r"\bVERT_?CR?S\s*\[", wkt.string, maxsplit=1)
-        horizontal, vertical = _last_unit(plane), _last_unit("".join(rest))
-    if horizontal is None and (directory := records.get("GeoKeyDirectoryVlr")):
-        keys = {key.id: key.value_offset for key in directory.geo_keys}
-        horizontal, vertical = (
-            _EPSG_UNITS.get(keys.get(key, 0)) for key in (_LINEAR_UNITS, _VERTICAL_UNITS)
-        )
-        if keys.get(_MODEL_TYPE) == _GEOGRAPHIC:
-            horizontal = "degree"
-        elif horizontal is None and (citation := records.get("GeoAsciiParamsVlr")):
-            horizontal = _feet(" ".join(citation.strings))
-        horizontal = horizontal or _unit_of_system(keys.get(_PROJECTED_SYSTEM))
-        vertical = vertical or _unit_of_system(keys.get(_VERTICAL_SYSTEM), vertical=True)
+def both_units(horizontal: str | None, vertical: str | None) -> Units | None:
+    """Fill in the unit that a file leaves out."""
     if horizontal is None and vertical is None:
         return None
     return horizontal or "metre", vertical or horizontal or "metre"
+
+
+def units_of_positions(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Units | None:
+    """Degrees, if these values, which include the extremes, can only be longitudes and latitudes.
+
+    Taken as lengths, they would be a needle, or a speck far from the origin.
+    """
+    axes = [values[np.isfinite(values)].astype(float) for values in (x, y, z)]
+    if not all(map(len, axes)):
+        return None
+    near, far = sorted(np.abs(values).max() for values in axes[:2])
+    *across, height = map(np.ptp, axes)
+    width = max(across)
+    is_on_the_globe = near <= 90 and 1 < far <= 360 and min(across) > 0 and width < 2
+    if is_on_the_globe and (height > 200 * width or width < min(0.01, far / 2000)):
+        return "degree", "metre"
+    return None

@@ -9,8 +9,32 @@ import plyfile
 import pytest
 
 from mlx_lattice import io
+from mlx_lattice.io import lines, pieces
 from mlx_lattice.io.formats import las
+from mlx_lattice.io.formats.text import _survey
 from tests.io.samples import make_las, peak_bytes
+
+COUNT = 40_000
+XYZ = np.random.default_rng(0).integers(0, 10**6, (COUNT, 3)) / 64
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 500)
+    monkeypatch.setattr(lines, "_BLOCK", 8000)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    for suffix in (".las", ".laz", ".ply", ".pcd", ".npy", ".csv"):
+        io.write_points(folder / f"a{suffix}", XYZ)
+    rows = (folder / "a.csv").read_text().partition("\n")[2].replace(",", " ")
+    axes = "".join(f"property double {axis}\n" for axis in "xyz")
+    faces = "element face 1\nproperty list uchar int vertex_indices\n"
+    header = f"ply\nformat ascii 1.0\nelement vertex {COUNT}\n{axes}{faces}end_header\n"
+    (folder / "text.ply").write_text(header + rows + "3 0 1 2\n")
+    return folder
 
 
 def test_a_piece_does_not_keep_its_whole_file_in_memory(tmp_path):
@@ -25,32 +49,62 @@ def test_a_piece_does_not_keep_its_whole_file_in_memory(tmp_path):
     assert len(piece) == 10 and held < vertices.nbytes / 2
 
 
-@pytest.mark.parametrize("suffix", [".las", ".laz", ".ply", ".npy"])
-def test_reading_in_pieces_needs_little_memory(tmp_path, suffix):
-    xyz, path = np.random.default_rng(0).random((300_000, 3)), tmp_path / f"a{suffix}"
-    io.write_points(path, xyz)
-    assert peak_bytes(lambda: sum(map(len, io.iter_points(path, 3000)))) < xyz.nbytes / 2
+@pytest.mark.parametrize(
+    ("source", "out"),
+    [
+        *((name, name) for name in ("a.las", "a.laz", "a.ply", "a.pcd", "a.npy", "a.csv")),
+        ("text.ply", "text.ply"),
+        ("a.csv", "a.laz"),
+        ("a.laz", "a.ply"),
+    ],
+)
+def test_reading_and_labelling_need_little_memory(files, tmp_path, small_pieces, source, out):
+    source, out, labels = files / source, tmp_path / out, np.arange(COUNT, dtype="u1") % 31
+    io.check_predictions(source, out, [0, 30], field="prediction")
+
+    def work():
+        assert sum(map(len, io.iter_points(source, 700))) == COUNT
+        io.write_predictions(source, out, labels, field="prediction")
+
+    assert peak_bytes(work) < XYZ.nbytes * 0.75
+    copy = io.read_points(out)
+    np.testing.assert_allclose(copy.xyz, XYZ, rtol=0, atol=1e-5)
+    np.testing.assert_array_equal(copy.fields["prediction"], labels)
 
 
-@pytest.mark.parametrize("field", ["classification", "prediction"])
-def test_a_labelled_copy_of_las_needs_little_memory(tmp_path, monkeypatch, field):
-    source, out = make_las(tmp_path / "a.las", 100_000), tmp_path / "b.las"
-    labels = np.arange(100_000) % 31
-    monkeypatch.setattr(las, "_CHUNK", 3000)
-    peak = peak_bytes(lambda: io.write_predictions(source, out, labels, field=field))
-    assert peak < source.stat().st_size / 4
-    np.testing.assert_array_equal(laspy.read(out)[field], labels)
+def test_what_the_last_rows_show_holds_for_the_first_piece(tmp_path, small_pieces):
+    rows = ["1.5,2,3,7,8,10,20,30"] * 3000 + ["1.5,2.5,3,7.5,oak,10,20,65535"]
+    (tmp_path / "a.csv").write_text("\n".join(["x,y,z,intensity,kind,r,g,b", *rows]))
+    first, whole = next(io.iter_points(tmp_path / "a.csv", 5)), io.read_points(tmp_path / "a.csv")
+    assert first.fields["intensity"].dtype == np.float64
+    assert first.fields["kind"].tolist() == ["8"] * 5
+    assert first.fields["rgb"].tolist() == whole.fields["rgb"][:5].tolist() == [[0, 0, 0]] * 5
+    assert whole.xyz[-1].tolist() == [1.5, 2.5, 3]
 
 
-def test_the_range_of_las_colour_is_sought_once_for_each_state_of_a_file(tmp_path, monkeypatch):
-    path, passes, chunks = make_las(tmp_path / "a.las"), [], laspy.LasReader.chunk_iterator
-    monkeypatch.setattr(
-        laspy.LasReader, "chunk_iterator", lambda *a: passes.append(1) or chunks(*a)
+def test_a_dark_piece_keeps_its_16_bit_colour_in_a_copy(tmp_path, small_pieces):
+    data = laspy.read(make_las(tmp_path / "a.las", 1200))
+    data.red[:600] = data.green[:600] = data.blue[:600] = 200
+    data.write(tmp_path / "a.las")
+    io.write_predictions(tmp_path / "a.las", tmp_path / "b.ply", np.zeros(1200, int))
+    np.testing.assert_array_equal(
+        plyfile.PlyData.read(tmp_path / "b.ply")["vertex"]["red"], data.red
     )
-    io.read_points(path)
-    io.read_points(path)
-    assert len(passes) == 1
-    data = laspy.read(path)[:30]
-    data.red = data.green = data.blue = np.full(30, 200)
-    data.write(path)
-    assert (io.read_points(path).fields["rgb"] == 200).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "step"), [("a.las", las, "read_points"), ("a.csv", _survey, "data_blocks")]
+)
+def test_a_large_file_is_surveyed_once_for_each_of_its_states(
+    tmp_path, monkeypatch, name, module, step
+):
+    path, passes, original = tmp_path / name, [], getattr(module, step)
+    monkeypatch.setattr(module, step, lambda *a: passes.append(1) or original(*a))
+    counts = []
+    for grey in (100, None, 200):
+        if grey:
+            io.write_points(path, XYZ, {"rgb": np.full((COUNT, 3), grey)})
+        passes.clear()
+        shade = next(io.iter_points(path, 10)).fields["rgb"][0, 0]
+        counts.append(len(passes))
+    assert counts[0] == counts[1] + 1 == counts[2] and shade == 200

@@ -5,16 +5,24 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_lattice.io.formats.npy import check_header, point_columns
+from mlx_lattice.io.formats.npy import check_header, check_matrix, matrix_names
 from mlx_lattice.io.names import AXES, CHANNELS, is_standard
-from mlx_lattice.io.table import Layout, Table, standard_columns
+from mlx_lattice.io.pieces import Pieces
+from mlx_lattice.io.table import Columns, Layout, Table, columns_of, standard_columns
 
 _POINT_KEYS = ("xyz", "points", "coords", "coord", "pos", "positions", "vertices", "arr_0")
 _COLOUR_KEYS = ("color", "colors", "colour", "colours")
 _DEFLATE_MAX_RATIO = 1032
 
 
-def read(path: Path) -> Table:
+def _point_columns(array: np.ndarray) -> Columns:
+    if array.dtype.names:
+        return columns_of(array.reshape(-1))
+    check_matrix(array)
+    return dict(zip(matrix_names(array.shape, list(array.T)), array.T, strict=True))
+
+
+def read(path: Path) -> Pieces:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             stored = min(member.compress_size, path.stat().st_size)
@@ -24,7 +32,7 @@ def read(path: Path) -> Table:
     with np.load(path) as archive:
         arrays = dict(archive)
     key = next((key for known in _POINT_KEYS for key in arrays if key.lower() == known), None)
-    points = point_columns(arrays.pop(key)) if key else {}
+    points = _point_columns(arrays.pop(key)) if key else {}
     count = len(standard_columns(Table({**points, **arrays}))["x"])
     others = {}
     for name, values in arrays.items():
@@ -37,10 +45,11 @@ def read(path: Path) -> Table:
             raise ValueError(f"its array '{name}' has shape {values.shape}, for {count} points")
         else:
             others[name] = values
-    return Table(points, Layout("npz", (key, others)))
+    return Pieces.of(Table(points, Layout("npz", (key, others))))
 
 
-def write(path: Path, table: Table) -> None:
+def write(path: Path, pieces: Pieces) -> None:
+    table = pieces.whole()
     key, others = table.layout.details if table.layout.format == "npz" else ("xyz", {})
     arrays = {**others, **table.columns}
     for name, parts in ((key, AXES), ("rgb", CHANNELS)):

@@ -1,48 +1,174 @@
-"""The .bin sweeps of KITTI and nuScenes: rows of float32, with no header."""
+"""The .bin sweeps of KITTI, nuScenes and mmdetection3d: rows of floats, with no header."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from mlx_lattice.io.names import AXES
-from mlx_lattice.io.table import Columns, Layout, Table
+from mlx_lattice.io.headings import ASK_FOR_COLUMNS, Headings
+from mlx_lattice.io.names import AXES, positional_names, standard_names
+from mlx_lattice.io.pieces import Pieces, read_records
+from mlx_lattice.io.table import Layout, Table, columns_of, holds, is_near_float32, require_numbers
 
 _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
+_WIDTHS = range(3, 17)
+_USUAL_WIDTHS = range(3, 8)
+_SAMPLED_RUNS, _RUN = 4, 3000
+# In standard deviations of a file whose columns are all alike.
+_CLEAR = 6
+_FEW_VALUES = 64
 
 
-def read(path: Path) -> Table:
-    size = path.stat().st_size
-    values = np.fromfile(path, "<f4")
-    # The two layouts have no header; a fifth column of beam numbers tells them apart.
-    has_ring = size > 0 and size % 20 == 0 and np.isin(values[4::5], np.arange(256)).all()
-    is_nuscenes = path.name.lower().endswith(".pcd.bin") or (
-        has_ring and (size % 16 != 0 or values[4::5].any())
+def _sample(path: Path, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """Runs of values from all over the file, and the place of each."""
+    count = path.stat().st_size // np.dtype(kind).itemsize
+    starts = np.linspace(0, max(count - _RUN, 0), _SAMPLED_RUNS).astype(int)
+    places = np.unique(starts[:, None] + np.arange(min(_RUN, count)))
+    return np.array(np.memmap(path, kind, "r", shape=count)[places]), places
+
+
+def _is_measured(values: np.ndarray) -> bool:
+    """Bytes of another type, taken as floats, are mostly absurdly large or small."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return bool(np.count_nonzero((sizes < 1e-18) | (sizes > 1e18)) <= len(sizes) / 25)
+
+
+def _value_type(path: Path) -> str | None:
+    """float32 or float64, whichever the bytes are."""
+    singles, places = _sample(path, "<f4")
+    # Where doubles hold round numbers, each one's first half is zero.
+    halves = singles[places % 2 == 0]
+    if _is_measured(singles) and (halves.any() or not singles.any()):
+        return "<f4"
+    if path.stat().st_size % 8 == 0 and _is_measured(_sample(path, "<f8")[0]):
+        return "<f8"
+    return "<f4" if _is_measured(singles) else None
+
+
+def _period(values: np.ndarray, places: np.ndarray) -> int | None:
+    """The width at which the columns differ most clearly from one another, if they do at any.
+
+    At a wrong width each column mixes those of the file, so all look alike. This is a G-test of
+    whether a value's column tells its size, and whether it is a whole number.
+    """
+    finite = np.isfinite(values)
+    values, places = values[finite], places[finite]
+    if len(values) < _FEW_VALUES // 2:
+        return None
+    edges = np.quantile(values, np.linspace(0, 1, 9 if len(values) > 400 else 5)[1:-1])
+    kinds = 2 * np.searchsorted(edges, values) + (values == np.rint(values))
+    kinds = np.unique(kinds, return_inverse=True)[1]
+    size, evidence, clarity = kinds.max() + 1, {}, {}
+    for width in _WIDTHS:
+        counts = np.bincount(places % width * size + kinds, minlength=width * size)
+        counts = counts.reshape(width, size)
+        alike = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(values)
+        seen = counts > 0
+        evidence[width] = 2 * np.sum(counts[seen] * np.log(counts[seen] / alike[seen]))
+        freedom = max((width - 1) * (size - 1), 1)
+        clarity[width] = (evidence[width] - freedom) / np.sqrt(2 * freedom)
+    best = max(_WIDTHS, key=clarity.__getitem__)
+    if clarity[best] < _CLEAR:
+        return None
+    # A scanner's beams take turns, so a multiple of the width may tell a little more.
+    return next(w for w in _WIDTHS if best % w == 0 and evidence[w] >= 0.7 * evidence[best])
+
+
+def _has_rings(values: np.ndarray, places: np.ndarray) -> bool:
+    return holds(np.uint8, values[places % 5 == 4])
+
+
+def _conventional_width(path: Path, values: np.ndarray, places: np.ndarray) -> int | None:
+    """For values too few or too alike to tell: KITTI's or nuScenes's, given another sign of it."""
+    count = path.stat().st_size // values.itemsize
+    possible = [width for width in _USUAL_WIDTHS if count % width == 0]
+    if path.name.lower().endswith(".pcd.bin"):
+        return 5
+    fourth, rest = values[places % 4 == 3], values[places % 4 < 3]
+    if 5 in possible and _has_rings(values, places) and not holds(np.int32, values):
+        return 5
+    fractions = [bool(((v >= 0) & (v <= 1)).all()) for v in (fourth, rest)]
+    labels = path.with_suffix(".label")
+    is_kitti = (
+        possible == [4]
+        or path.absolute().parent.name.startswith("velodyne")
+        or (labels.is_file() and labels.stat().st_size == count)
+        or (fractions[0] and (not fractions[1] or (count < _FEW_VALUES and 3 not in possible)))
+        or (holds(np.uint16, fourth) and not holds(np.int32, rest))
+        or not fourth.any()
     )
-    names = _NUSCENES if is_nuscenes else _KITTI
-    if size % (4 * len(names)):
+    return 4 if is_kitti else None
+
+
+def _row_type(path: Path, headings: Headings | None) -> np.dtype:
+    size = path.stat().st_size
+    names = headings.filled() if headings else None
+    kind = _value_type(path) if size >= 4 else "<f4"
+    if names is None and size < 4:
+        names = list(_NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI)
+    elif names is None:
+        if kind is None:
+            raise ValueError(f"it holds neither float32 nor float64 positions; {ASK_FOR_COLUMNS}")
+        values, places = _sample(path, kind)
+        width = _period(values, places) or _conventional_width(path, values, places)
+        if width is None:
+            raise ValueError(f"its values do not show how long a row is; {ASK_FOR_COLUMNS}")
+        names = positional_names([values[:0]] * width)
+        if width == 5 and _has_rings(values, places):
+            names = list(_NUSCENES)
+        elif width > 5 and size % (width * values.itemsize) == 0:
+            numbered = np.dtype([(str(index), kind) for index in range(width)])
+            names = positional_names(list(_rows(path, numbered).sample.columns.values()))
+    dtype = np.dtype([(name, kind or "<f4") for name in names])
+    if size % dtype.itemsize:
         raise ValueError(
-            f"it is truncated or not a sweep: {size} bytes is no whole number of float32 rows "
-            f"of {', '.join(names)}"
+            f"it is truncated or not a sweep: {size} bytes is no whole number of {dtype[0].name} "
+            f"rows of {', '.join(names)}; if it has other rows, {ASK_FOR_COLUMNS}"
         )
-    return Table(dict(zip(names, values.reshape(-1, len(names)).T, strict=True)), Layout("bin"))
+    return dtype
 
 
-def _sweep_columns(path: Path, columns: Columns) -> tuple[str, ...]:
-    """The columns of the sweep at ``path``, if it can hold these without loss."""
-    names = _NUSCENES if "ring" in columns or path.name.lower().endswith(".pcd.bin") else _KITTI
-    if extra := [name for name in columns if name not in (*names, "label", "instance")]:
+def _rows(path: Path, dtype: np.dtype) -> Pieces:
+    count = path.stat().st_size // dtype.itemsize
+
+    def tables() -> Iterator[Table]:
+        return (Table(columns_of(records)) for records in read_records(path, 0, dtype, count))
+
+    return Pieces(tables, Layout(), count)
+
+
+def read(path: Path, headings: Headings | None = None) -> Pieces:
+    dtype = _row_type(path, headings)
+    layout = Layout("bin", dtype, units=headings.units() if headings else None)
+    return _rows(path, dtype).with_layout(layout)
+
+
+def _written_type(path: Path, sample: Table) -> np.dtype:
+    """The rows of the sweep that the table came from, or else KITTI's or nuScenes's."""
+    columns, source = sample.columns, sample.layout
+    stored = columns.keys() - {"label", "instance"}
+    if source.format == "bin" and source.details and stored <= set(source.details.names):
+        dtype = source.details
+    else:
+        is_nuscenes = "ring" in columns or path.name.lower().endswith(".pcd.bin")
+        dtype = np.dtype([(name, "<f4") for name in (_NUSCENES if is_nuscenes else _KITTI)])
+    # The classes go into a .label file, which has no instances without them.
+    beside = ("label", "instance") if "label" in columns else ()
+    if extra := [k for k, v in columns.items() if k not in (*dtype.names, *beside) or v.ndim > 1]:
         raise ValueError(f"a .bin sweep cannot hold {', '.join(extra)}; write .ply, .laz or .npz")
-    for axis in AXES:
-        values = columns[axis]
-        if not np.allclose(values.astype(np.float32), values, rtol=0, atol=1e-4, equal_nan=True):
-            raise ValueError(
-                "a .bin sweep is float32, too coarse for these coordinates; write .ply"
-            )
-    return names
+    require_numbers(columns, "a .bin sweep")
+    axes = (columns[name] for name, ours in standard_names(columns).items() if ours in AXES)
+    if dtype[0] == np.float32 and not all(map(is_near_float32, axes)):
+        raise ValueError("a .bin sweep is float32, too coarse for these coordinates; write .ply")
+    return dtype
 
 
-def write(path: Path, table: Table) -> None:
-    names = _sweep_columns(path, table.columns)
-    values = [table.columns.get(name, np.zeros(len(table))) for name in names]
-    np.stack(values, axis=1).astype("<f4").tofile(path)
+def write(path: Path, pieces: Pieces) -> None:
+    dtype = _written_type(path, pieces.sample)
+    with path.open("wb") as file:
+        for table in pieces:
+            records = np.zeros(len(table), dtype)
+            for name in table.columns.keys() & set(dtype.names or ()):
+                records[name] = table.columns[name]
+            file.write(records.tobytes())

@@ -1,0 +1,156 @@
+"""The first pass over a table, which checks every row and finds each column's type and name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mlx_lattice.io.formats.text._cells import Numbers, is_number, split
+from mlx_lattice.io.formats.text._dialect import Dialect, find_dialect
+from mlx_lattice.io.formats.text._rows import data_blocks, is_pts, plain_columns, split_rows
+from mlx_lattice.io.headings import Headings
+from mlx_lattice.io.names import AXES, CHANNELS, positional_names, standard_names
+from mlx_lattice.io.pieces import remembered, summarise
+from mlx_lattice.io.table import Table, holds
+
+_NUMERIC = {*AXES, *CHANNELS, "intensity", "return_number", "number_of_returns", "withheld"}
+_FIRST_ROWS = 1000
+# NumPy gives every cell of a column the room of its longest.
+_MOST_PADDING = 1 << 28
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a whole table holds.
+
+    Attributes:
+        dialect: How it is written.
+        kinds: For each of its columns "i", "f" or "U": integers, floats or text.
+        names: The name of each column by its index. Unnamed, empty ones are left out.
+        count: The number of rows.
+        sample: The telling rows of its columns of numbers.
+        has_decimal_commas: Whether its numbers are written with them.
+    """
+
+    dialect: Dialect
+    kinds: tuple[str, ...]
+    names: dict[int, str]
+    count: int
+    sample: Table
+    has_decimal_commas: bool
+
+
+def _may_be_text(dialect: Dialect) -> list[bool]:
+    if dialect.headings:
+        names = dialect.headings.filled()
+        return [name not in _NUMERIC for name in standard_names(names).values()]
+    cells = split(dialect.first_row[1], dialect.separator) if dialect.first_row else []
+    return [index > 2 and not is_number(cell) for index, cell in enumerate(cells[: dialect.width])]
+
+
+class _Pass:
+    """Reads every row as numbers, and notes which columns are not."""
+
+    def __init__(self, path: Path, dialect: Dialect) -> None:
+        self._path, self._dialect = path, dialect
+        self.kinds = ["i" if dialect.first_row else "f"] * dialect.width
+        self.marks = [Numbers(dialect.separator) for _ in self.kinds]
+        self.claimed, self.longest = dialect.claimed or 0, (0, 0)
+        self.first: list[np.ndarray] = []
+
+    def _converted(
+        self, index: int, cells: tuple[str, ...], lines: list[int], text_ok: bool
+    ) -> np.ndarray:
+        values = (
+            None if self.kinds[index] == "U" else self.marks[index].convert(cells, lines, text_ok)
+        )
+        if values is None:
+            self.kinds[index] = "U"
+            self.longest = max(self.longest, *zip(map(len, cells), lines, strict=True))
+            return np.zeros(len(cells))
+        self.kinds[index] = "f" if values.dtype.kind == "f" else self.kinds[index]
+        return values
+
+    def tables(self) -> Iterator[Table]:
+        dialect, text_ok = self._dialect, _may_be_text(self._dialect)
+        yield Table({str(index): np.empty(0) for index in range(dialect.width)})
+        for block in data_blocks(self._path, dialect):
+            # Only the cells tell 7 from 7.0, so the first block is always cut into them.
+            if columns := self.first and plain_columns(block, dialect, self.kinds):
+                self.marks[0].has_point |= any("." in line for line in block.lines)
+            else:
+                rows = split_rows(block, dialect, pts=is_pts(self._path))
+                self.claimed += rows.claimed
+                cells = enumerate(zip(*rows.cells, strict=True))
+                columns = [self._converted(i, c, rows.numbers, text_ok[i]) for i, c in cells]
+            if columns:
+                self.first = self.first or [values[:_FIRST_ROWS].copy() for values in columns]
+                yield Table({str(index): values for index, values in enumerate(columns)})
+
+
+def _starts_with_numbering(columns: list[np.ndarray]) -> bool:
+    """Survey instruments put a point's number first, and then either axis.
+
+    The numbers may have gaps, start anew or be out of order. A coordinate that is whole where the
+    next two are not would come from a grid, and there it or the next one repeats.
+    """
+    rows = np.stack(columns[:3], axis=1)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    if len(rows) < 2 or not holds(np.int64, rows[:, 0]):
+        return False
+    steps = np.diff(rows, axis=0)
+    counts_up, second_counts_up = (steps[:, :2] > 0).all(axis=0)
+    if any(holds(np.int64, rows[:, axis]) for axis in (1, 2)):
+        return bool(counts_up and not second_counts_up and len(rows) >= 8)
+    changes = (steps[:, :2] != 0).mean(axis=0)
+    is_ordered = len(rows) > 2 and (counts_up or (steps[:, 0] < 0).all())
+    return bool(is_ordered or (changes[0] >= 0.9 and changes[1] >= 0.5 and len(rows) > 3))
+
+
+def _names(path: Path, found: _Pass, dialect: Dialect, values: list[np.ndarray]) -> dict[int, str]:
+    is_empty = [len(v) > 0 and bool(np.isnan(v).all()) for v in values]
+    if dialect.headings:
+        names = dict(enumerate(dialect.headings.filled()))
+        return {
+            i: name for i, name in names.items() if dialect.headings.names[i] or not is_empty[i]
+        }
+    # A table may start in column B.
+    first = next((i for i in range(len(values) - 3) if not is_empty[i]), len(values) - 3)
+    has_fourth = len(values) > first + 3 and found.kinds[first + 3] != "U"
+    if dialect.first_row and has_fourth and _starts_with_numbering(found.first[first:]):
+        number, line = dialect.first_row
+        raise ValueError(
+            f"line {number} ({line[:60]!r}) seems to start with a point number; name the columns "
+            "in a header or with --columns, such as id,x,y,z or id,northing,easting,elevation"
+        )
+    values = values[first : first + 3 if "U" in found.kinds else None]
+    # Semantic3D has the columns of a .pts file.
+    named = positional_names(values, pts=is_pts(path) or path.with_suffix(".labels").is_file())
+    others = (i for i in range(first + len(named), dialect.width) if not is_empty[i])
+    return dict(enumerate(named, first)) | {i: f"column_{i - first + 1}" for i in others}
+
+
+@remembered
+def survey(path: Path, given: Headings | None) -> Survey:
+    """Check a whole table. ``given`` replaces the names in the file."""
+    dialect = find_dialect(path, given)
+    found = _Pass(path, dialect)
+    count, sample = summarise(found.tables())
+    marks = Numbers(dialect.separator)
+    for kind, column_marks in zip(found.kinds, found.marks, strict=True):
+        if kind != "U":
+            marks.merge(column_marks)
+    marks.check()
+    if is_pts(path) and dialect.claimed is not None and found.claimed != count:
+        raise ValueError(
+            f"it is truncated or its count is wrong: {count} points follow a line that claims "
+            f"{found.claimed}"
+        )
+    length, line = found.longest
+    if length * count > max(_MOST_PADDING, 20 * path.stat().st_size):
+        raise ValueError(f"line {line} has a cell of {length} characters; shorten it")
+    values = list(sample.columns.values())
+    names = _names(path, found, dialect, values)
+    sample = Table({name: values[i] for i, name in names.items() if found.kinds[i] != "U"})
+    return Survey(dialect, tuple(found.kinds), names, count, sample, marks.first_comma is not None)
