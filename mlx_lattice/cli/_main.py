@@ -8,6 +8,7 @@ result is printed in place of ``show``. A result with ``"ok": False`` exits with
 
 import argparse
 import importlib
+import io
 import json
 import pkgutil
 import sys
@@ -67,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json:
         print(json.dumps(result, indent=2))
     else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A name from a file may keep bytes that are not UTF-8.
+            sys.stdout.reconfigure(errors="backslashreplace")
         # File and class names are users' text, never markup.
         args.handler.show(result, Console(markup=False, emoji=False, highlight=False))
     return 0 if result.get("ok", True) else 1

@@ -62,6 +62,15 @@ def pairs(values: list[str], option: str, example: str) -> dict[int, str]:
     return found
 
 
+def add_columns_option(parser: Any) -> None:
+    """The option that names the columns of files that do not."""
+    parser.add_argument(
+        "--columns",
+        metavar="NAMES",
+        help="the columns of .bin files, .npy arrays and tables, such as x,y,z,red,green,blue",
+    )
+
+
 def add_label_options(parser: Any, default: str) -> None:
     """The options that say how true classes are read. ``default`` describes the field."""
     parser.add_argument(
@@ -116,6 +125,7 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="scale a LAS file that declares another length unit than the model's",
     )
+    add_columns_option(parser)
     add_label_options(parser, "the model's")
 
 
@@ -125,6 +135,7 @@ def inference_arguments(args: argparse.Namespace) -> tuple[SegmentationModel, di
     return replace(model, labels=replace(model.labels, **label_options(args))), {
         "tiling": Tiling(args.memory, args.halo),
         "convert_units": args.convert_units,
+        "columns": args.columns,
         "group": mx.distributed.init(),
         "progress": True,
     }

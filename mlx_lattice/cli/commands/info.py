@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mlx_lattice import segmentation
+from mlx_lattice.cli.commands import _segmentation as shared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="where to count voxels (default: four sizes around the suggested one)",
     )
+    shared.add_columns_option(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    return {"file": args.file, **segmentation.describe(args.file, args.voxel_size)}
+    facts = segmentation.describe(args.file, args.voxel_size, columns=args.columns)
+    return {"file": args.file, **facts}
 
 
 def show(result: dict[str, Any], console: Console) -> None:

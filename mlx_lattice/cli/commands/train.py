@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     data = parser.add_argument_group("data")
     add = data.add_argument
+    shared.add_columns_option(data)
     add("--voxel-size", type=float, metavar="SIZE", help="default: from the points' spacing")
     add(
         "--features",
@@ -123,6 +124,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
         plots=not args.no_plots,
         group=group,
         progress=True,
+        columns=args.columns,
     )
     model = result.model
     report = {

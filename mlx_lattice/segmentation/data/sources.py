@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from mlx_lattice._util.files import PathLike
 from mlx_lattice.io import METRES_PER_UNIT, PointCloud, find_point_files, iter_points
+from mlx_lattice.io.finding import with_columns
+from mlx_lattice.io.headings import ColumnNames
 from mlx_lattice.segmentation.data.features import DERIVED, Feature, field_values
 
 Source = PathLike | PointCloud
@@ -17,6 +20,14 @@ def expand(sources: Source | Iterable[Source]) -> list[Source]:
     items = [sources] if isinstance(sources, str | os.PathLike | PointCloud) else list(sources)
     clouds = [item for item in items if isinstance(item, PointCloud)]
     return [*find_point_files([i for i in items if not isinstance(i, PointCloud)]), *clouds]
+
+
+def one_source(source: Source, columns: ColumnNames) -> Source:
+    """A file that carries the names of its columns, if there are any."""
+    if columns is None:
+        return source
+    source = source if isinstance(source, PointCloud) else Path(source)
+    return with_columns([source], columns)[0]
 
 
 def chunks_of(source: Source, size: int = 500_000) -> Iterator[PointCloud]:

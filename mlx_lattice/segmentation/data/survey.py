@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.core import SparseTensor
+from mlx_lattice.io.headings import ColumnNames
 from mlx_lattice.ops import subm_conv3d
-from mlx_lattice.segmentation.data.sources import Source, chunks_of, unit_factors
+from mlx_lattice.segmentation.data.sources import Source, chunks_of, one_source, unit_factors
 from mlx_lattice.segmentation.data.voxels import bounds, network_coords, unique_rows, voxel_indices
 
 _SAMPLE_POINTS = 400_000
@@ -94,14 +95,18 @@ def choose_voxel_size(sources: Sequence[Source], *, unit: str | None = None) -> 
     return _SIZES[sorted(indices)[len(indices) // 2]]
 
 
-def describe(source: Source, voxel_sizes: Sequence[float] | None = None) -> dict[str, Any]:
+def describe(
+    source: Source, voxel_sizes: Sequence[float] | None = None, *, columns: ColumnNames = None
+) -> dict[str, Any]:
     """What ``mlx-lattice info`` prints, ready for JSON. The file is streamed.
 
     Args:
         source: A file or a cloud.
         voxel_sizes: Where to count voxels. By default a few sizes around the suggested one.
             In a large cloud they are counted in one patch, of ``voxel_sample_points`` points.
+        columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
     """
+    source = one_source(source, columns)
     facts: dict[str, Any] = {"points": 0, "dropped": 0}
     corners: list[np.ndarray] = []
     classes: Counter[float] = Counter()

@@ -12,7 +12,10 @@ import numpy as np
 from mlx_lattice._util.files import PathLike, check_writable
 from mlx_lattice._util.progress import log_line, passing_bar, say
 from mlx_lattice.io import check_predictions, find_point_files, write_predictions
+from mlx_lattice.io.finding import with_columns
 from mlx_lattice.io.formats import FORMATS, format_of, las
+from mlx_lattice.io.headings import ColumnNames
+from mlx_lattice.io.predictions import copy_name
 from mlx_lattice.segmentation.data.sources import (
     Source,
     check_input,
@@ -51,7 +54,7 @@ def _destinations(files: list[Path], target: PathLike, added_suffix: str = "") -
         return [Path(target)]
     if Path(target).is_file():
         raise ValueError(f"{target} is a file without a suffix; name a folder, or add a suffix.")
-    paths = [Path(os.path.abspath(file)) for file in files]
+    paths = [Path(os.path.abspath(file)).with_name(copy_name(file)) for file in files]
     root = os.path.commonpath([path.parent for path in paths])
     return [Path(target, f"{path.relative_to(root)}{added_suffix}") for path in paths]
 
@@ -84,7 +87,8 @@ def _write(
     """Write what a job asks for, and say where it went."""
     written: dict[str, str] = {}
     if job.out:
-        field = write_predictions(str(job.source), job.out, predicted, field=job.field)
+        assert isinstance(job.source, Path)
+        field = write_predictions(job.source, job.out, predicted, field=job.field)
         written.update(output=str(job.out), field=field)
     if job.plot:
         _draw(model, job.source, job.plot, predicted, scores)
@@ -152,6 +156,7 @@ def segment_files(
     convert_units: bool = False,
     group: Group = None,
     progress: bool = False,
+    columns: ColumnNames = None,
 ) -> dict[str, Any]:
     """Write a labelled copy of each file. Every input and output is checked before any work.
 
@@ -165,13 +170,14 @@ def segment_files(
         convert_units: Scale a file that declares another length unit, rather than refuse it.
         group: Processes that share the files, or the tiles if there are fewer files than processes.
         progress: Show a bar on stderr.
+        columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
 
     Returns:
         ``points``, ``dropped`` and ``tiles``; where there are true classes, the entries of
         :meth:`ConfusionMatrix.summary`; and under ``files`` the same for each file, with its
         ``warnings``.
     """
-    files = find_point_files(inputs)
+    files = find_point_files(inputs, columns=columns)
     if not files:
         raise ValueError("inputs is empty; name at least one file.")
     outs = _destinations(files, out)
@@ -207,6 +213,7 @@ def evaluate(
     convert_units: bool = False,
     group: Group = None,
     progress: bool = False,
+    columns: ColumnNames = None,
 ) -> dict[str, Any]:
     """Score a model against the true classes, per point and over all the inputs together.
 
@@ -218,13 +225,14 @@ def evaluate(
         convert_units: Scale a file that declares another length unit, rather than refuse it.
         group: Processes that share the work.
         progress: Show a bar on stderr.
+        columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
 
     Returns:
         The report that :func:`segment_files` gives.
     """
     if plot and rank_and_size(group)[0] == 0:
         check_picture_path(plot)
-    sources = expand(inputs)
+    sources = with_columns(expand(inputs), columns)
     for source in sources:
         sample, where = first_points(source), name_of(source)
         model.labels.require(sample, where)

@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.core import SparseTensor
+from mlx_lattice.io.headings import ColumnNames
 from mlx_lattice.segmentation.data.scene import Scene, within
-from mlx_lattice.segmentation.data.sources import Source
+from mlx_lattice.segmentation.data.sources import Source, one_source
 from mlx_lattice.segmentation.data.voxels import (
     network_coords,
     unique_rows,
@@ -120,6 +121,7 @@ def predict(
     *,
     tiling: Tiling | None = None,
     convert_units: bool = False,
+    columns: ColumnNames = None,
 ) -> np.ndarray:
     """Predict the class of each point, in tiles if the cloud is large.
 
@@ -128,10 +130,12 @@ def predict(
         source: A file or a cloud, with the fields that the model takes as features.
         tiling: The memory limit and the halo.
         convert_units: Scale a file that declares another length unit, rather than refuse it.
+        columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
 
     Returns:
         ``(N,)`` int64 classes, one for each point that ``read_points`` gives.
     """
+    source = one_source(source, columns)
     # Without labels, so that a field of some other kind under that name does no harm.
     scene = Scene(
         source, model.voxel_size, model.features, unit=model.unit, convert_units=convert_units

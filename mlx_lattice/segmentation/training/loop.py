@@ -15,6 +15,8 @@ from mlx_lattice._util.extras import require
 from mlx_lattice._util.files import PathLike, check_writable, write_text
 from mlx_lattice._util.folders import CONFIG
 from mlx_lattice._util.progress import log_line, progress_bar, say
+from mlx_lattice.io.finding import with_columns
+from mlx_lattice.io.headings import ColumnNames
 from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.data.sources import Source, expand
 from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size
@@ -216,6 +218,7 @@ def train(
     plots: bool = True,
     group: Group = None,
     progress: bool = False,
+    columns: ColumnNames = None,
 ) -> TrainResult:
     """Train a model, and write it into a folder with its checkpoint, log and pictures.
 
@@ -231,6 +234,7 @@ def train(
         plots: Draw ``curves.png`` and ``confusion.png``.
         group: Processes to train on. Each needs the files; only the first writes.
         progress: Show bars on stderr.
+        columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
     """
     started, out, is_writer = time.perf_counter(), Path(out), rank_and_size(group)[0] == 0
     if checkpoint_every < 1:
@@ -239,6 +243,8 @@ def train(
         require("matplotlib", extra="plot")
     val = expand(val)
     sources = _split(expand(files), val)
+    named = with_columns([*sources, *val], columns)
+    sources, val = named[: len(sources)], named[len(sources) :]
     stored = Checkpoint.load(out / CHECKPOINT, group) if resume else None
     _check_folder(out, may_exist=overwrite or stored is not None, group=group)
     if stored:
