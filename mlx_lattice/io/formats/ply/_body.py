@@ -12,7 +12,7 @@ from mlx_lattice.io.lines import Block, read_blocks, typed_rows
 from mlx_lattice.io.pieces import remembered, require_no_more
 from mlx_lattice.io.table import require_bytes
 
-_RUN_BYTES = 1 << 20
+_RUN_BYTES = 1 << 17
 _LONGEST_LIST = 9999
 
 
