@@ -86,6 +86,9 @@ def stored():
 
 def breaks(old, new):
     """Whether some call that fits the parameters ``old`` no longer fits ``new``."""
+    # A parameter may gain a default.
+    required = {p for p in old if "=" not in p}
+    new = [name if (name := p.partition("=")[0]) in required else p for p in new]
     positional = [[p for p in side if p[0] not in ":*"] for side in (old, new)]
     kept = {p.lstrip(":") for p in new}
     added = kept - {p.lstrip(":") for p in old}

@@ -4,7 +4,11 @@
 them. ``primitives`` puts gradients and empty input above all three.
 """
 
-from mlx_lattice.backend.mlx_internals import read_back as read_back, settle as settle
+from mlx_lattice.backend.mlx_internals import (
+    guarded as guarded,
+    read_back as read_back,
+    settle as settle,
+)
 from mlx_lattice.backend.primitives.channels import (
     batch_normalize as batch_normalize,
     channel_affine as channel_affine,

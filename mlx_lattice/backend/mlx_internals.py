@@ -141,6 +141,23 @@ def settle(*trees: Any) -> bool:
     return True
 
 
+def guarded(values: mx.array, wrong: mx.array, message: str) -> mx.array:
+    """``values``, whose evaluation fails with ``message`` if ``wrong`` is traced and anywhere true.
+
+    The caller checks a ``wrong`` that is not traced. MLX keeps the exception of a CPU kernel, goes
+    on with the stream, and raises it from ``mx.eval``.
+    """
+    if not (wrong.size and in_transform()) or settle(wrong):
+        return values
+    if not can_see_graph():
+        raise ValueError(
+            "Traced coordinates and indices are checked by the C++ extension, which did not load. "
+            "Build the tensor outside the compiled function, or mend what mlx-lattice doctor names."
+        )
+    zero = _graph_probe().fail_if(mx.stop_gradient(wrong).any(), message)
+    return values + zero.astype(values.dtype)
+
+
 def read_back(array: mx.array) -> np.ndarray | None:
     """The values of ``array`` on the host, or None if it is traced. This waits for the device."""
     return np.asarray(array) if settle(array) else None

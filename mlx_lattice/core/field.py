@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +14,7 @@ from mlx_lattice.backend.mlx_internals import (
     Constant,
     has_captured_argument,
     in_gradient_rule,
+    in_transform,
     snapshot,
 )
 from mlx_lattice.core.coords.manager import CoordinateManager
@@ -34,6 +35,7 @@ from mlx_lattice.engine.points import (
     locate_batched,
     point_reader,
 )
+from mlx_lattice.engine.tags import Owner, Tags
 
 __all__ = ["TensorField"]
 
@@ -47,7 +49,9 @@ class Cloud(Constant):
     arguments: tuple[Any, ...]
     located: Located
     is_differentiated: bool
-    levels: dict[tuple[Any, ...], tuple[Layout, Any]]
+    tags: Tags
+    owner: Owner
+    levels: dict[tuple[Any, ...], tuple[Layout, Any, Any]]
     readers: weakref.WeakKeyDictionary[Geometry, dict[Any, backend.Segments]]
 
     def __new__(cls, coords: Points, *arguments: Any) -> Cloud:
@@ -56,8 +60,19 @@ class Cloud(Constant):
         backend.settle(cloud.located)
         cloud.arguments = (frozen_points(coords), *arguments)
         cloud.is_differentiated = not in_gradient_rule() and has_captured_argument(coords, ())
+        cloud.tags = Tags(int(cloud))
+        cloud.owner = cloud.tags.new_owner()
         cloud.levels, cloud.readers = {}, weakref.WeakKeyDictionary()
         return cloud
+
+    def tag(self, given: Any = None) -> Any:
+        """The tag of a new field, or of one that MLX puts together again with ``given``."""
+        if isinstance(given, mx.array) and given is not self.tags.outside:
+            self.tags.check(given, self.located.cells.shape[0], is_callers=False)
+            return given if in_transform() else self.tags.outside
+        if given is not None:
+            return given
+        return self.tags.inside_transform() if in_transform() else self.tags.outside
 
     def require_reachable(self) -> None:
         """The points are no array of the field's, so a checkpoint would lose their gradient."""
@@ -68,17 +83,17 @@ class Cloud(Constant):
             )
 
     def level(
-        self, stride: PerAxis, build: Callable[[Located], tuple[Geometry, Any]]
+        self, stride: PerAxis, build: Callable[..., tuple[Geometry, Any]], capacity: int | None
     ) -> tuple[Layout, Any]:
         """The voxels that ``build`` makes at a stride, and its way of filling them."""
         strides = per_axis(stride, self.located.fractions.shape[1], name="stride", minimum=1)
-        if (strides, build) not in self.levels:
-            geometry, filler = build(self.located.coarsened(strides))
+        if (strides, build, capacity) not in self.levels:
+            geometry, filler = build(self.located.coarsened(strides), capacity)
             batch_size, manager = self.arguments[3:]
             identity = Identity.of_geometry(manager, geometry, strides)
             layout = layout_for(identity, infer_batch_size(geometry, batch_size))
-            self.levels[strides, build] = layout, filler
-        return self.levels[strides, build]
+            self.levels[strides, build, capacity] = layout, filler, geometry.claim()
+        return self.levels[strides, build, capacity][:2]
 
     def reader(self, x: SparseTensor, *, linear: bool) -> backend.Segments:
         """The rows of ``x`` that each point reads."""
@@ -89,8 +104,8 @@ class Cloud(Constant):
         return known[layout.stride, linear]
 
 
-def _own_cells(located: Located) -> tuple[Geometry, Merged]:
-    merged = Merged(located.cells, located.mask)
+def _own_cells(located: Located, capacity: int | None) -> tuple[Geometry, Merged]:
+    merged = Merged(located.cells, located.mask, capacity=capacity)
     return merged.geometry, merged
 
 
@@ -104,6 +119,7 @@ class TensorField(tuple):
         coords: ``(P, 1 + D)`` float32 or float64 positions, from MLX or NumPy, the batch index
             first.
         feats: ``(P, C)`` features.
+        *tag: Only MLX passes this, when it rebuilds a field.
         voxel_size: The size of a voxel at stride 1, in the units of ``coords``.
         origin: The position of the lowest corner of voxel 0.
         batch_size: The number of batch items. The default is the largest batch index plus one.
@@ -111,27 +127,31 @@ class TensorField(tuple):
     """
 
     __slots__ = ()
-    _fields = ("cloud", "feats")
+    _fields = ("cloud", "feats", "tag")
 
     def __new__(
         cls,
         coords: Points,
-        feats: mx.array,
-        *,
+        feats: mx.array = None,  # type: ignore[assignment]
+        *tag: Any,
         voxel_size: FloatPerAxis = 1.0,
         origin: FloatPerAxis = 0.0,
         batch_size: int | None = None,
         coord_manager: CoordinateManager | None = None,
     ) -> TensorField:
+        if isinstance(coords, Iterator):
+            return cls(*coords)
         if isinstance(coords, Cloud):
-            return tuple.__new__(cls, (coords, feats))
+            return tuple.__new__(cls, (coords, feats, coords.tag(*tag)))
+        if tag:
+            raise TypeError("TensorField takes its options by keyword, as in voxel_size=0.5.")
         manager = coord_manager or CoordinateManager()
         cloud = Cloud(coords, voxel_size, origin, batch_size, manager)
         check_feats(feats, coords.shape[0])
-        return tuple.__new__(cls, (cloud, feats))
+        return tuple.__new__(cls, (cloud, feats, cloud.tag()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorField, tuple(self)
+        return TensorField, self[:2]
 
     def __repr__(self) -> str:
         return f"TensorField(shape={self.feats.shape}, dtype={self.feats.dtype})"
@@ -173,30 +193,34 @@ class TensorField(tuple):
         check_feats(feats, self.feats.shape[0])
         return TensorField(self[0], feats)
 
-    def sparse(self, stride: PerAxis = 1, *, reduction: Merge = "mean") -> SparseTensor:
+    def sparse(
+        self, stride: PerAxis = 1, *, reduction: Merge = "mean", capacity: int | None = None
+    ) -> SparseTensor:
         """Voxelise the field, by merging the features of the points in each cell.
 
         Args:
             stride: The size of a cell, in voxels.
             reduction: How features merge: ``"first"``, ``"mean"``, ``"sum"`` or ``"max"``.
+            capacity: Pad the result to this many rows, as ``mx.compile`` needs for traced points.
 
         Returns:
             The occupied cells, in the order in which they first occur.
         """
-        layout, merged = self[0].level(stride, _own_cells)
+        layout, merged = self[0].level(stride, _own_cells, capacity)
         return wrap(layout, merged.reduce(self.feats, reduction))
 
-    def splat(self, stride: PerAxis = 1) -> SparseTensor:
+    def splat(self, stride: PerAxis = 1, *, capacity: int | None = None) -> SparseTensor:
         """Spread each point's features over the ``2^D`` corners around it, with linear weights.
 
         This is the adjoint of `interpolate`.
 
         Args:
             stride: The size of a cell, in voxels.
+            capacity: Pad the result to this many rows, as ``mx.compile`` needs for traced points.
         """
         require_float(self.feats)
         self[0].require_reachable()
-        layout, segments = self[0].level(stride, corner_cells)
+        layout, segments = self[0].level(stride, corner_cells, capacity)
         return wrap(layout, backend.segment_reduce(self.feats, segments))
 
     def inverse_mapping(self, x: SparseTensor) -> mx.array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -112,15 +112,15 @@ class SparseTensor(tuple):
         active_rows: ``(1,)`` int32. Rows at or past this count are padding, and affect nothing.
     """
 
-    # MLX's transforms rebuild it as cls(handle, feats); see `mlx_internals.Constant`.
+    # MLX's transforms rebuild it as cls(handle, feats, tag); see `mlx_internals.Constant`.
     __slots__ = ()
-    _fields = ("handle", "feats")
+    _fields = ("handle", "feats", "tag")
     __array_ufunc__ = None
 
     def __new__(
         cls,
         coords: mx.array,
-        feats: mx.array,
+        feats: mx.array = None,  # type: ignore[assignment]
         stride: PerAxis = 1,
         *,
         coord_key: CoordinateMapKey | None = None,
@@ -128,9 +128,12 @@ class SparseTensor(tuple):
         batch_counts: Sequence[int] | None = None,
         active_rows: mx.array | None = None,
     ) -> SparseTensor:
+        if isinstance(coords, Iterator):
+            # Some containers, such as addict's, copy a tuple as cls(iterator).
+            return cls(*coords)
         if isinstance(coords, Handle):
-            coords.check_not_escaped()
-            return tuple.__new__(cls, (coords, feats))
+            handle, tag = coords.rebuilt(stride)
+            return tuple.__new__(cls, (handle, feats, tag))
         validate_coords(coords, ndim=None)
         check_feats(feats, coords.shape[0])
         if coord_manager is not None:
@@ -142,10 +145,12 @@ class SparseTensor(tuple):
         else:
             identity = _keyed_identity(coord_manager, coord_key, coords, stride, active_rows)
         counts = _checked_batch_counts(batch_counts, coords.shape[0], identity.geometry.size)
-        return tuple.__new__(cls, (Handle(layout_for(identity, counts, identity.ancestor)), feats))
+        handle = Handle(layout_for(identity, counts, identity.ancestor))
+        handle.shown = identity.coords, identity.active_rows
+        return tuple.__new__(cls, (handle, feats, handle.tag))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SparseTensor, (self[0], self.feats)
+        return SparseTensor, (self[0], self.feats, None)
 
     def __repr__(self) -> str:
         geometry = self._layout.geometry
@@ -159,7 +164,7 @@ class SparseTensor(tuple):
     @property
     def coords(self) -> mx.array:
         """``(N, 1 + D)`` coordinates, already divided by the stride."""
-        return self._layout.identity.coords
+        return self[0].arrays()[0]
 
     @property
     def physical_coords(self) -> mx.array:
@@ -194,7 +199,7 @@ class SparseTensor(tuple):
     @property
     def active_rows(self) -> mx.array:
         """``(1,)`` int32: how many rows are not padding."""
-        return self._layout.identity.active_rows
+        return self[0].arrays()[1]
 
     @property
     def active_count(self) -> mx.array:
@@ -323,6 +328,7 @@ class SparseTensor(tuple):
         count = identity.active_rows if coords is identity.coords else None
         if coords is None:
             coords, count = identity.arrays()
+        count = count if identity.geometry.may_pad else None
         return SparseTensor(
             coords, feats, strides, coord_manager=identity.manager, active_rows=count
         )
@@ -401,7 +407,8 @@ class SparseTensor(tuple):
 
 def wrap(layout: Layout, feats: mx.array) -> SparseTensor:
     """A result, whose features are known to fit ``layout``."""
-    return tuple.__new__(SparseTensor, (Handle(layout), feats))
+    handle = Handle(layout)
+    return tuple.__new__(SparseTensor, (handle, feats, handle.tag))
 
 
 def layout_of(value: Any, name: str = "x") -> Layout:
@@ -460,7 +467,8 @@ class Pending(SparseTensor):
 
     __slots__ = ()
 
-    def __new__(cls, handle: Any, slot: Any) -> Any:
+    def __new__(cls, *parts: Any) -> Any:
+        handle, slot, tag = parts if len(parts) > 1 else parts[0]
         # MLX rebuilds what it is given, and it would have taken a step for a constant.
         if isinstance(slot[0], Step):
             raise ValueError(
@@ -468,7 +476,7 @@ class Pending(SparseTensor):
                 "mx.checkpoint or mx.compile. Apply the transform around the fused function, or "
                 "pass x.replace(feats=x.feats)."
             )
-        return SparseTensor(handle, slot[0])
+        return SparseTensor(handle, slot[0], tag)
 
     @property
     def feats(self) -> mx.array:
@@ -501,7 +509,8 @@ def result_of(layout: Layout, step: Step) -> SparseTensor:
         return wrap(layout, step.value())
     slot = Slot((step,))
     slots.append(weakref.ref(slot))
-    return tuple.__new__(Pending, (Handle(layout), slot))
+    handle = Handle(layout)
+    return tuple.__new__(Pending, (handle, slot, handle.tag))
 
 
 def map_feats(x: SparseTensor, function: Callable[[mx.array], mx.array]) -> SparseTensor:

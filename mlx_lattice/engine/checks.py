@@ -99,7 +99,9 @@ def narrow(coords: mx.array, name: str = "coords", size: int | None = None) -> m
     """Integer rows as int32, whose range the first ``size`` of them must fit."""
     rows = coords.astype(mx.int32)
     if coords.dtype != mx.int32:
-        row = first_true((rows != coords)[:size].any(axis=1))
+        wrong = (rows != coords)[:size].any(axis=1)
+        rows = backend.guarded(rows, wrong, f"{name} overflows the int32 range; move the origin.")
+        row = first_true(wrong)
         if row is not None:
             raise ValueError(
                 f"{name} row {row} is {coords[row].tolist()}, which overflows the int32 range; "
@@ -115,21 +117,22 @@ def checked_rows(rows: mx.array, limit: int, name: str, *, absent: bool = False)
         rows: Integers of any shape.
         limit: The number of rows that they index.
         name: The argument that an error blames.
-        absent: Whether negative numbers mean "no row". They become −1, as do traced numbers out
-            of range, so that no kernel reads outside an array.
+        absent: Whether negative numbers mean "no row". They become −1.
     """
     require_array(rows, name)
     if not mx.issubdtype(rows.dtype, mx.integer):
         raise ValueError(f"{name} must be int32 row numbers, got {rows.dtype}.")
     wide = rows if rows.dtype == mx.int32 else rows.astype(mx.int64)
     outside = (wide < 0) | (wide >= limit)
-    position = first_true((wide >= limit if absent else outside).flatten())
+    wrong = wide >= limit if absent else outside
+    position = first_true(wrong.flatten())
     if position is not None:
         raise ValueError(
             f"{name} holds {rows.flatten()[position].item()}, which is out of range: there are "
             f"{limit} active rows, numbered from 0."
         )
-    return mx.where(outside, -1, wide).astype(mx.int32)
+    checked = mx.where(outside, -1, wide).astype(mx.int32)
+    return backend.guarded(checked, wrong, f"{name} is out of range for {limit} rows.")
 
 
 def per_axis(value: Any, ndim: int, *, name: str, minimum: int = INT32_MIN) -> tuple[int, ...]:

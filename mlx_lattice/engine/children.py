@@ -53,5 +53,6 @@ def chosen_children(geometry: Geometry, mask: mx.array, factor: tuple[int, ...])
     if count is not None:
         parents = mx.where(slots < 0, -1, parents)
     cells = mx.take(geometry.rows, parents, axis=0) if slots.size else geometry.rows[:0]
+    cells = cells if count is None else backend.mask_rows(cells, slots >= 0)
     rows = child_rows(cells, numbers, factor)
-    return Children(Geometry.of_distinct(rows, count), parents, numbers)
+    return Children(Geometry.of_distinct(rows, count, may_pad=geometry.may_pad), parents, numbers)

@@ -16,7 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.backend import KernelMap, ParentLinks, RowIndex, SearchedLinks, TableLinks
+from mlx_lattice.backend import KernelMap, ParentLinks, RowIndex, SearchedLinks, TableLinks, traces
 from mlx_lattice.backend.mlx_internals import snapshot
 from mlx_lattice.backend.route import place_in_cell
 from mlx_lattice.backend.structures import Cached
@@ -31,32 +31,56 @@ from mlx_lattice.engine.checks import (
     validate_coords,
 )
 from mlx_lattice.engine.kernel import MAX_TAPS, Window
+from mlx_lattice.engine.padding import require_declared
 
 # A network fed its own output derives sets for ever. Every so many generations the link is weak,
 # so that the first input does not keep them all.
 _GENERATIONS_KEPT = 8
+_MERGE_THEM = (
+    "Coordinates must be unique; merge them with "
+    "sparse_from_coordinates(..., duplicate_reduction='mean')."
+)
+_OVERFLOW = "The kernel takes a row of coords to a cell beyond the int32 range; move the origin."
 _SMALLER_KERNEL = "use region='cross', a smaller kernel or fewer rows"
+
+
+class _Caches:
+    """All that has been derived from a set's rows, and could be derived again."""
+
+    def __init__(self, index: RowIndex) -> None:
+        self.index = index
+        self.values: dict[Hashable, Any] = {}
+        self.children: dict[Hashable, tuple[Geometry, _Caches]] = {}
+        self.by_target: weakref.WeakKeyDictionary[Geometry, dict[Hashable, Any]]
+        self.by_target = weakref.WeakKeyDictionary()
 
 
 class Geometry(Cached):
     """Rows of int32 coordinates.
 
+    Its caches belong to the tensors that lie on it, and to those of the set that it was derived
+    from. A set that is only remembered, as the way back up from a coarser one, is just its rows.
+
     Attributes:
-        index: The rows, and their active count unless all are active.
-        size: The active count; None if it is traced.
+        rows: ``(N, 1 + D)``.
+        count: ``(1,)``, the active count; None if all rows are active.
+        size: That count as an int; None if it is traced.
+        may_pad: Whether the caller has declared padding, so that results may have it too.
     """
 
-    def __init__(self, index: RowIndex, size: int | None, *, distinct: bool) -> None:
-        self.index = index
-        self.size = size
+    def __init__(
+        self, index: RowIndex, size: int | None, *, distinct: bool, may_pad: bool = False
+    ) -> None:
+        self.rows, self.count, self.size = index.rows, index.count, size
+        self.capacity = len(index)
         self.traced = index.traced
         self.is_padded = index.count is not None
+        self.may_pad = may_pad or self.is_padded
         self._distinct = distinct
         self._generation = 0
-        self._cache = {}
-        self._derived: dict[Hashable, Callable[[], Geometry | None]] = {}
-        self._by_target: weakref.WeakKeyDictionary[Geometry, dict[Hashable, Any]]
-        self._by_target = weakref.WeakKeyDictionary()
+        self._derived: weakref.WeakValueDictionary[Hashable, Geometry]
+        self._derived = weakref.WeakValueDictionary()
+        self._start_caches(index)
 
     @classmethod
     def of_coords(
@@ -64,34 +88,77 @@ class Geometry(Cached):
     ) -> Geometry:
         """A checked snapshot of a caller's arrays, which may hold duplicates."""
         validate_coords(coords, name=name, ndim=None)
-        size = read_count(active_rows, coords.shape[0])
-        count = None if size == coords.shape[0] else snapshot(active_rows)
-        rows = narrow(snapshot(coords), name, size or 0)
-        return cls(RowIndex(rows, count), size, distinct=False)
+        capacity = coords.shape[0]
+        size = read_count(active_rows, capacity)
+        count = None if size == capacity else snapshot(active_rows)
+        rows = snapshot(coords)
+        if count is not None and size is None:
+            message = f"active_rows must be between 0 and the {capacity} rows."
+            count = backend.guarded(
+                mx.clip(count, 0, capacity), (count < 0) | (count > capacity), message
+            )
+            rows = (
+                rows
+                if rows.dtype == mx.int32
+                else backend.mask_rows(rows, mx.arange(capacity) < count)
+            )
+        index = RowIndex(narrow(rows, name, size), count)
+        if index.traced:
+            traces.begin()
+        return cls(index, size, distinct=False, may_pad=active_rows is not None)
 
     @classmethod
     def of_distinct(
-        cls, rows: mx.array, count: mx.array | None = None, picks: mx.array | None = None
+        cls,
+        rows: mx.array,
+        count: mx.array | None = None,
+        picks: mx.array | None = None,
+        *,
+        may_pad: bool = False,
     ) -> Geometry:
         """The first ``count`` of ``rows``, or of ``rows[picks]``, which are known to be distinct.
 
-        This is the one read-back that a new set costs. Traced rows keep their padding.
+        This is the one read-back that a new set costs. If the count is traced, the padding stays.
         """
         capacity = (rows if picks is None else picks).shape[0]
         size = read_count(count, capacity)
+        if size is None:
+            require_declared(may_pad)
         if picks is not None:
             rows = mx.take(rows, picks[:size], axis=0) if capacity and size != 0 else rows[:0]
         elif size != capacity:
             rows = mx.contiguous(rows[:size])
-        return cls(RowIndex(rows, count if size is None else None), size, distinct=True)
+        index = RowIndex(rows, count if size is None else None)
+        return cls(index, size, distinct=True, may_pad=may_pad)
+
+    @classmethod
+    def of_fitted(cls, rows: mx.array, count: mx.array, picks: mx.array) -> Geometry:
+        """The distinct ``rows[picks]`` with their padding, for picks that are `fitted`."""
+        size = read_count(count, picks.size)
+        index = RowIndex(backend.gather_rows(rows, picks), None if size == picks.size else count)
+        return cls(index, size, distinct=True, may_pad=True)
+
+    def _start_caches(self, index: RowIndex | None = None) -> _Caches:
+        # The set holds them itself until someone claims them.
+        caches = _Caches(RowIndex(self.rows, self.count) if index is None else index)
+        self._unclaimed: _Caches | None = caches
+        self._caches = weakref.ref(caches)
+        return caches
+
+    def claim(self) -> _Caches:
+        """The caches, which from now on live only as long as someone holds this result."""
+        caches = self._caches() or self._start_caches()
+        self._unclaimed = None
+        return caches
 
     @property
-    def rows(self) -> mx.array:
-        return self.index.rows
+    def _cache(self) -> dict[Hashable, Any]:  # type: ignore[override]
+        return (self._caches() or self._start_caches()).values
 
     @property
-    def capacity(self) -> int:
-        return len(self.index)
+    def index(self) -> RowIndex:
+        """The rows in the form in which routes search them."""
+        return (self._caches() or self._start_caches()).index
 
     @property
     def ndim(self) -> int:
@@ -108,18 +175,23 @@ class Geometry(Cached):
 
     def exported(self, dtype: mx.Dtype = mx.int32) -> tuple[mx.array, mx.array]:
         """The coordinates and the active count, as objects that a caller may write to."""
-        count = self.index.count
+        count = self.count
         active_rows = mx.array([self.capacity]) if count is None else snapshot(count)
         return snapshot(self.rows).astype(dtype), active_rows
 
     def cleared(self, values: mx.array, fill: Any = 0) -> mx.array:
         """Per-row ``values`` with ``fill`` in the padding, which keeps it from gradients too."""
-        mask = self.index.mask
+        mask = self.index.mask if self.is_padded else None
         return values if mask is None else backend.mask_rows(values, mask, fill)
 
-    def picked(self, rows: mx.array, count: mx.array | None, *, may_repeat: bool) -> Geometry:
+    def picked(
+        self, rows: mx.array, count: mx.array | None, *, may_repeat: bool, is_fitted: bool = False
+    ) -> Geometry:
         """The first ``count`` of the listed rows, as a new set."""
-        picked = Geometry.of_distinct(self.rows, count, rows)
+        if is_fitted and count is not None:
+            picked = Geometry.of_fitted(self.rows, count, rows)
+        else:
+            picked = Geometry.of_distinct(self.rows, count, rows, may_pad=self.may_pad)
         picked._distinct = self._distinct and not may_repeat
         return picked
 
@@ -131,31 +203,41 @@ class Geometry(Cached):
             )
 
     def require_distinct(self) -> None:
-        """Refuse duplicate active rows, once. Traced rows cannot be checked."""
-        if self._distinct or self.traced:
+        """Refuse duplicate active rows, once."""
+        if self._distinct:
             return
-        if read_count(backend.count_distinct(self.index), self.capacity) != self.size:
+        distinct = backend.count_distinct(self.index)
+        if self.traced:
+            active = self.capacity if self.count is None else self.count
+            self.guard(distinct != active, f"coords has duplicate rows. {_MERGE_THEM}")
+        elif read_count(distinct, self.capacity) != self.size:
             first = backend.lookup_rows(self.index, self.rows[: self.size])
             row = first_true(first != mx.arange(first.shape[0])) or 0
             raise ValueError(
                 f"coords has duplicate rows: row {row} repeats row {first[row].item()}, "
-                f"{self.rows[row].tolist()}. Coordinates must be unique; merge them with "
-                f"sparse_from_coordinates(..., duplicate_reduction='mean')."
+                f"{self.rows[row].tolist()}. {_MERGE_THEM}"
             )
         self._distinct = True
 
+    def guard(self, wrong: mx.array, message: str) -> None:
+        """Make all that is computed from these traced rows from now on fail where ``wrong``."""
+        self.rows = backend.guarded(self.rows, wrong, message)
+        caches = self._caches() or self._start_caches()
+        caches.index = RowIndex(self.rows, self.count)
+
     def shared_with(self, target: Geometry) -> dict[Hashable, Any]:
-        """A cache that lasts while both sets do. Its values must refer to neither."""
-        return self._by_target.setdefault(target, {})
+        """A cache for one target, while that lives. Its values must refer to neither set."""
+        return (self._caches() or self._start_caches()).by_target.setdefault(target, {})
 
     def derive(self, key: Hashable, build: Callable[[], Geometry]) -> Geometry:
-        """``build()``, cached under ``key`` for as long as this set lives."""
-        child = self._derived[key]() if key in self._derived else None
+        """``build()``, cached under ``key``."""
+        child = self._derived.get(key)
         if child is None:
             self.require_distinct()
-            built = child = build()
+            child = self._derived[key] = build()
             child._generation = (self._generation + 1) % _GENERATIONS_KEPT
-            self._derived[key] = (lambda: built) if child._generation else weakref.ref(child)
+        if child._generation:
+            (self._caches() or self._start_caches()).children[key] = child, child.claim()
         return child
 
     def coarsened(self, stride: tuple[int, ...]) -> Geometry:
@@ -167,10 +249,10 @@ class Geometry(Cached):
             if prod(stride) > INT32_MAX:
                 cells = self.rows // mx.array((1, *stride), mx.int32)
                 first_rows, _, count = backend.unique_rows(cells, self.index.mask)
-                return Geometry.of_distinct(cells, count, first_rows)
+                return Geometry.of_distinct(cells, count, first_rows, may_pad=self.may_pad)
             rows, links, count = backend.coarsen(self.index, stride)
             backend.settle(rows, links, count)
-            child = Geometry.of_distinct(rows, count)
+            child = Geometry.of_distinct(rows, count, may_pad=self.may_pad)
             self.shared_with(child)[stride] = links
             return child
 
@@ -182,12 +264,7 @@ class Geometry(Cached):
             return self.coarsened(window.stride)
 
         def build() -> Geometry:
-            offsets, stride = self._candidate_terms(window, mx.int64)
-            moved = self.rows[:, None] - offsets
-            cells = moved // stride
-            reached = self.cleared((moved % stride == 0).all(axis=2), False)
-            overflows = (reached & (cells != cells.astype(mx.int32)).any(axis=2)).any(axis=1)
-            child, back = self._merge(cells.astype(mx.int32), reached, overflows)
+            child, back = self._expansion(window)
             self.shared_with(child)[window] = back.T
             return child
 
@@ -197,22 +274,33 @@ class Geometry(Cached):
         """Every fine cell in the windows of these rows, in first-seen order."""
 
         def build() -> Geometry:
-            offsets, stride = self._candidate_terms(window, mx.int32)
-            cells = self.rows[:, None] * stride + offsets
-            overflows = self.cleared(self._overflows(window), False)
-            if window.is_disjoint and not (self.is_padded or self.traced):
-                self._refuse_overflow(first_true(overflows))
-                child = Geometry.of_distinct(cells.flatten(0, 1))
-                shape = (self.capacity, window.volume)
-                links = ParentLinks(*(_grid_axis(shape, axis) for axis in (0, 1)))
-                back = child._kernel_map(links, self, window)
-            else:
-                reached = self.cleared(mx.ones(cells.shape[:2], mx.bool_), False)
-                child, back = self._merge(cells, reached, overflows)
+            child, back = self._generation_by(window)
             child.shared_with(self)[window] = back
             return child
 
         return self.derive(("generated", window), build)
+
+    def _expansion(self, window: Window) -> tuple[Geometry, KernelMap]:
+        offsets, stride = self._candidate_terms(window, mx.int64)
+        moved = self.rows[:, None] - offsets
+        cells = moved // stride
+        reached = self.cleared((moved % stride == 0).all(axis=2), False)
+        overflows = (reached & (cells != cells.astype(mx.int32)).any(axis=2)).any(axis=1)
+        return self._merge(cells.astype(mx.int32), reached, overflows)
+
+    def _generation_by(self, window: Window) -> tuple[Geometry, KernelMap]:
+        offsets, stride = self._candidate_terms(window, mx.int32)
+        cells = self.rows[:, None] * stride + offsets
+        overflows = self.cleared(self._overflows(window), False)
+        if self.is_padded or not window.is_disjoint:
+            reached = self.cleared(mx.ones(cells.shape[:2], mx.bool_), False)
+            return self._merge(cells, reached, overflows)
+        self._refuse_overflow(first_true(overflows))
+        cells = backend.guarded(cells, overflows, _OVERFLOW)
+        child = Geometry.of_distinct(cells.flatten(0, 1), may_pad=self.may_pad)
+        shape = (self.capacity, window.volume)
+        links = ParentLinks(*(_grid_axis(shape, axis) for axis in (0, 1)))
+        return child, child._kernel_map(links, self, window)
 
     def _candidate_terms(self, window: Window, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
         window.check_volume()
@@ -240,15 +328,18 @@ class Geometry(Cached):
         self, cells: mx.array, reached: mx.array, overflows: mx.array
     ) -> tuple[Geometry, KernelMap]:
         """The distinct ``(N, K, 1 + D)`` cells, and the map that reads them into our rows."""
-        flat, mask = cells.flatten(0, 1), (reached & ~overflows[:, None]).flatten()
+        flat, mask = cells.flatten(0, 1), mx.logical_and(reached, ~overflows[:, None]).flatten()
         first_rows, inverse, count = backend.unique_rows(flat, mask)
         # The verdict on overflow travels with the count, which saves a wait for the device.
         verdict = backend.read_back(mx.where(overflows.any(), -1, count))
         if verdict is None:
-            child = Geometry.of_distinct(flat, count, first_rows)
+            count = backend.guarded(count, overflows, _OVERFLOW)
+            child = Geometry.of_distinct(flat, count, first_rows, may_pad=self.may_pad)
         else:
             self._refuse_overflow(first_true(overflows) if verdict[0] < 0 else None)
-            child = Geometry.of_distinct(flat, picks=first_rows[: int(verdict[0])])
+            child = Geometry.of_distinct(
+                flat, picks=first_rows[: int(verdict[0])], may_pad=self.may_pad
+            )
         links = TableLinks(inverse.reshape(cells.shape[:2]))
         traced = not backend.settle(links)
         return child, KernelMap(links, child.capacity, self.capacity, cells.shape[1], traced)
@@ -259,7 +350,13 @@ class Geometry(Cached):
         if window not in maps:
             self.require_distinct()
             target.require_distinct()
-            maps[window] = self._kernel_map(self._links(target, window), target, window)
+            # A freed map is built as it was at first, since another form could round differently.
+            if self._derived.get(("expanded", window)) is target:
+                maps[window] = self._expansion(window)[1].T
+            elif target._derived.get(("generated", window)) is self:
+                maps[window] = target._generation_by(window)[1]
+            else:
+                maps[window] = self._kernel_map(self._links(target, window), target, window)
         return maps[window]
 
     def _kernel_map(self, links: Any, target: Geometry, window: Window) -> KernelMap:
@@ -322,7 +419,7 @@ class Geometry(Cached):
         return self.cached(_batch_segments, batch_size)
 
     def require_within_batch(self, batch_size: int) -> None:
-        """Refuse an active row that belongs to none of the items. Traced rows cannot be checked."""
+        """Refuse an active row that belongs to none of the items."""
         row = self.cached(_first_outside_batch, batch_size)
         if row is not None:
             raise ValueError(
@@ -332,7 +429,10 @@ class Geometry(Cached):
 
 
 def _first_outside_batch(geometry: Geometry, batch_size: int) -> int | None:
-    return first_true(geometry.cleared(geometry.batch_keys(batch_size) < 0, False))
+    wrong = geometry.cleared(geometry.batch_keys(batch_size) < 0, False)
+    if geometry.traced:
+        geometry.guard(wrong, f"coords has a batch index outside the {batch_size} items.")
+    return first_true(wrong)
 
 
 def _batch_segments(geometry: Geometry, batch_size: int) -> backend.Segments:

@@ -9,6 +9,7 @@ import numpy as np
 from mlx_lattice import backend
 from mlx_lattice.engine.checks import require_choice, require_float
 from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.padding import fitted
 
 Merge = Literal["first", "mean", "sum", "max"]
 
@@ -42,21 +43,42 @@ def gather_filled(feats: mx.array, rows: mx.array, fill: float) -> mx.array:
 
 
 class Merged:
-    """The distinct ones among ``rows``, in first-seen order.
+    """The distinct ones among ``rows``, in first-seen order, and padded to any ``capacity``.
 
     Attributes:
         geometry: Those rows.
-        first_rows: Where each first occurs; −1 in traced padding.
+        first_rows: Where each first occurs; −1 in padding.
         inverse: Each input row's number among them; −1 where masked out.
     """
 
-    def __init__(self, rows: mx.array, mask: mx.array | None = None) -> None:
+    def __init__(
+        self,
+        rows: mx.array,
+        mask: mx.array | None = None,
+        *,
+        may_pad: bool = False,
+        capacity: int | None = None,
+    ) -> None:
         first_rows, self.inverse, count = backend.unique_rows(rows, mask)
         backend.settle(first_rows, self.inverse, count)
-        self.geometry = Geometry.of_distinct(rows, count, first_rows)
+        if capacity is None:
+            self.geometry = Geometry.of_distinct(rows, count, first_rows, may_pad=may_pad)
+        else:
+            first_rows, count = fitted(first_rows, count, capacity)
+            self.geometry = Geometry.of_fitted(rows, count, first_rows)
+            self.inverse = mx.where(self.inverse < count, self.inverse, -1)
         self.first_rows = self.geometry.cleared(first_rows[: self.geometry.capacity], -1)
-        backend.settle(self.first_rows)
+        backend.settle(self.first_rows, self.inverse)
         self._segments: backend.Segments | None = None
+
+    @classmethod
+    def of_unique(cls, rows: mx.array) -> "Merged":
+        """For traced rows that cannot shrink, and so must not repeat."""
+        merged, geometry = cls.__new__(cls), Geometry.of_coords(rows)
+        geometry.require_distinct()
+        merged.geometry, merged._segments = geometry, None
+        merged.first_rows = merged.inverse = mx.arange(geometry.capacity, dtype=mx.int32)
+        return merged
 
     @property
     def segments(self) -> backend.Segments:
@@ -85,7 +107,8 @@ def rows_in(source: Geometry, target: Geometry) -> mx.array:
 def united(*sides: Geometry) -> Geometry:
     """The active rows of all sides, in first-seen order."""
     active = mx.concatenate([side.active_mask() for side in sides])
-    return Merged(mx.concatenate([side.rows for side in sides]), active).geometry
+    rows, may_pad = mx.concatenate([side.rows for side in sides]), any(s.may_pad for s in sides)
+    return Merged(rows, active, may_pad=may_pad).geometry
 
 
 def joined(lhs: Geometry, rhs: Geometry, join: Join) -> tuple[Geometry, mx.array, mx.array]:
@@ -95,7 +118,9 @@ def joined(lhs: Geometry, rhs: Geometry, join: Join) -> tuple[Geometry, mx.array
     if join == "outer":
         result = united(lhs, rhs)
     elif join == "inner":
-        result = Merged(lhs.rows, rows_in(rhs, lhs) >= 0).geometry
+        result = Merged(
+            lhs.rows, rows_in(rhs, lhs) >= 0, may_pad=lhs.may_pad or rhs.may_pad
+        ).geometry
     else:
         result = (lhs if join == "left" else rhs).coarsened((1,) * lhs.ndim)
     return result, rows_in(lhs, result), rows_in(rhs, result)

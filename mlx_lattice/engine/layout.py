@@ -9,10 +9,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
-from mlx_lattice.backend.mlx_internals import Constant
+from mlx_lattice.backend.mlx_internals import Constant, in_transform
 from mlx_lattice.engine.checks import narrow, require_batch_fits
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.identity import Identity
+from mlx_lattice.engine.tags import Owner, Tags
 
 _serials = itertools.count(1)
 
@@ -34,6 +35,7 @@ class Layout:
         self.stride = identity.stride
         self.ancestor = ancestor
         self.serial = next(_serials)
+        self.tags: Tags = Tags(self.serial, ancestor.tags if ancestor else None)
         self.declared_batch_size = len(batches) if isinstance(batches, tuple) else batches
         self._batch_counts = batches if isinstance(batches, tuple) else None
 
@@ -109,19 +111,49 @@ def layout_for(
 
 
 class Handle(Constant):
-    """A layout in the form in which MLX's transforms carry it along."""
+    """What a tensor holds of its layout. MLX's transforms carry it along.
+
+    Attributes:
+        caches: Those of the geometry, which live as long as a tensor on it does.
+        owner: Shared by the tensors of this layout that were made outside any transform.
+        shown: The objects that the tensor has given out as its coordinates and active count.
+        tag: The array that the tensor starts with beside its features; see `Tags`.
+    """
 
     layout: Layout
+    caches: Any
+    tag: mx.array
+    owner: Owner | None = None
+    shown: tuple[mx.array, ...] | None = None
 
     def __new__(cls, layout: Layout) -> Handle:
         handle = super().__new__(cls, layout.serial)
-        handle.layout = layout
+        handle.layout, handle.caches, tags = layout, layout.geometry.claim(), layout.tags
+        if in_transform():
+            handle.tag = tags.inside_transform()
+        else:
+            handle.tag, handle.owner = tags.outside, tags.owner() or tags.new_owner()
         return handle
 
-    def check_not_escaped(self) -> None:
-        geometry = self.layout.geometry
+    def arrays(self) -> tuple[mx.array, ...]:
+        """The coordinates and the active count, which are the same objects at each call.
+
+        They are the identity's own, unless those had been written to before the first call.
+        """
+        self.shown = self.shown or self.layout.identity.arrays()
+        return self.shown
+
+    def rebuilt(self, tag: Any) -> tuple[Handle, Any]:
+        """The handle and the tag of a tensor that MLX has taken apart and puts together again."""
+        layout, geometry = self.layout, self.layout.geometry
         if geometry.traced:
-            backend.settle(geometry.rows, geometry.index.count)
+            backend.settle(geometry.rows, geometry.count)
+        elif isinstance(tag, mx.array) and tag is not self.tag:
+            layout.tags.check(tag, geometry.capacity, is_callers=self.owner is not None)
+            if not in_transform():
+                handle = self if self.owner else Handle(layout)
+                return handle, handle.tag
+        return self, self.tag if tag is None else tag
 
 
 def physical(layout: Layout) -> mx.array:

@@ -12,6 +12,7 @@ from mlx_lattice.backend.primitives import edges
 from mlx_lattice.backend.structures import Neighbors, NeighborSearch
 from mlx_lattice.engine.checks import INT32_MAX, check_fits
 from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.padding import require_declared
 
 _MAX_AXES = 64
 _BYTES_PER_EDGE = 16
@@ -55,6 +56,8 @@ def nearest_rows(
             f"source has {source.ndim} spatial axes; a search takes up to {_MAX_AXES}."
         )
     traced = source.traced or queries.traced
+    if traced:
+        require_declared(source.may_pad or queries.may_pad)
     most = limit or (cells_in_ball(source.ndim, reach) if traced else INT32_MAX)
     search = NeighborSearch(source.index, queries.index, reach, max(min(most, source.capacity), 1))
     counts = edges.count_neighbors(search)

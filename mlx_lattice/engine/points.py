@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import backend
+from mlx_lattice.backend import traces
 from mlx_lattice.backend.mlx_internals import follows_argument, snapshot
 from mlx_lattice.engine.checks import (
     INT32_MAX,
@@ -132,7 +133,7 @@ def locate(
     """The cells ``floor((point - origin) / voxel_size + shift)``, in the points' own precision.
 
     float64 is worked on the host, since a GPU has none. A point that is NaN or beyond int32 is an
-    error, or left out where it is traced.
+    error.
     """
     count, ndim = points.shape
     sizes = floats_per_axis(voxel_size, ndim, "voxel_size", positive=True)
@@ -141,9 +142,11 @@ def locate(
     cells = mx.concatenate([_batch_column(batch_indices, count), cells], axis=1)
     size = read_count(active_rows, count)
     mask = None if size == count or active_rows is None else mx.arange(count) < active_rows
-    wrong = ~fits if mask is None else mask & ~fits
+    wrong = ~fits if mask is None else mx.logical_and(mask, ~fits)
     if not backend.settle(wrong):
-        return Located(cells, fractions, fits if mask is None else mask & fits)
+        traces.begin()
+        message = f"{name} must be finite, and their voxels within the int32 range."
+        return Located(backend.guarded(cells, wrong, message), fractions, mask)
     row = first_true(wrong)
     if row is not None:
         point = np.asarray(points)[row]
@@ -170,10 +173,13 @@ def corners(located: Located) -> tuple[mx.array, mx.array, mx.array]:
     for axis in range(ndim):
         fraction = located.fractions[:, axis, None]
         weights = mx.concatenate([weights * (1 - fraction), weights * fraction], axis=1)
-    at_limit = ((located.cells[:, 1:] == INT32_MAX) << mx.arange(ndim)).sum(axis=1, keepdims=True)
-    valid = (at_limit & mx.arange(1 << ndim)) == 0
+    # No bitwise operations here: under mx.vmap, MLX does not broadcast their unmapped operand.
+    valid = mx.ones((count, 1), mx.bool_)
+    for axis in range(1, 1 + ndim):
+        has_room = located.cells[:, axis, None] != INT32_MAX
+        valid = mx.concatenate([valid, mx.logical_and(valid, has_room)], axis=1)
     if located.mask is not None:
-        valid = valid & located.mask[:, None]
+        valid = mx.logical_and(valid, located.mask[:, None])
     return located.cells[:, None] + steps, weights, valid
 
 
@@ -217,13 +223,17 @@ def locate_batched(
     check_points(coords, None, name)
     values = np.asarray(coords) if is_float64(coords) else coords
     batch = locate(values[:, :1], name=f"the batch column of {name}")
-    row = first_true(batch.fractions[:, 0] != 0)
+    wrong = batch.fractions[:, 0] != 0
+    row = first_true(wrong)
     if row is not None:
         raise ValueError(
             f"{name} row {row} has batch index {values[row, 0].item()}; the first column must "
             f"hold whole batch indices, before the positions."
         )
-    located = locate(values[:, 1:], voxel_size, origin, batch.cells[:, 1], name=name)
+    indices = backend.guarded(
+        batch.cells[:, 1], wrong, f"{name} must start with whole batch indices."
+    )
+    located = locate(values[:, 1:], voxel_size, origin, indices, name=name)
     if not is_float64(coords):
         return located
     sizes = floats_per_axis(voxel_size, coords.shape[1] - 1, "voxel_size")
@@ -258,13 +268,21 @@ def _normalized(reader: backend.Segments) -> backend.Segments:
     return backend.reweighted(reader, (weights / mx.where(totals == 0, 1, totals)).flatten())
 
 
-def corner_cells(located: Located) -> tuple[Geometry, backend.Segments]:
+def corner_cells(
+    located: Located, capacity: int | None = None
+) -> tuple[Geometry, backend.Segments]:
     """The distinct corners of the points, and the weighted points that each one receives."""
     cells, weights, valid = corners(located)
-    row = None if located.mask is not None else first_true(~valid.all(axis=1))
+    wrong = (
+        ~valid.all(axis=1)
+        if located.mask is None
+        else mx.logical_and(~valid.all(axis=1), located.mask)
+    )
+    cells = backend.guarded(cells, wrong, "A corner overflows the int32 range; move the origin.")
+    row = first_true(wrong)
     if row is not None:
         raise ValueError(f"A corner of point {row} overflows the int32 range; move the origin.")
-    merged = Merged(cells.flatten(0, 1), valid.flatten())
+    merged = Merged(cells.flatten(0, 1), valid.flatten(), capacity=capacity)
     table = merged.inverse.reshape(valid.shape)
     reader = backend.segments_from_table(table, merged.geometry.capacity, weights)
     return merged.geometry, backend.transposed(reader)

@@ -10,7 +10,7 @@ from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue, KernelMap, PackedWeight
 from mlx_lattice.backend.primitives.channels import rounded
 from mlx_lattice.backend.structures import Weight
-from mlx_lattice.engine.checks import require_array, require_float
+from mlx_lattice.engine.checks import FLOATS, require_array, require_float
 from mlx_lattice.engine.kernel import KernelSpec
 
 
@@ -37,8 +37,9 @@ def require_size(size: tuple[int, ...], spec: KernelSpec) -> None:
 
 def by_taps(weight: mx.array, spec: KernelSpec) -> mx.array:
     """A float weight of any accepted shape as ``(C_out, K, C_in)``, with no copy."""
-    require_array(weight, "weight")
-    require_float(weight, "weight")
+    if not (isinstance(weight, mx.array) and weight.dtype in FLOATS):
+        require_array(weight, "weight")
+        require_float(weight, "weight")
     shape = weight.shape
     if len(shape) == spec.ndim + 2 and (spec.ndim > 1 or spec.region == "cube"):
         if shape[1:-1] != spec.size:

@@ -51,11 +51,12 @@ def convolve(
     bias = channel_vector(bias, taps.shape[0], "bias", source.dtype)
     if eps is not None:
         require_eps(eps)
+    target = None if coordinates is None else rows_of(coordinates)
     if spec.is_pointwise and coordinates is None and family in ("forward", "submanifold"):
         layout.geometry.require_distinct()
         result, kernel_map, eps = layout, None, None
     else:
-        result, kernel_map = link(layout, spec, family, rows_of(coordinates), expand=expand)
+        result, kernel_map = link(layout, spec, family, target, expand=expand)
     step: Step
     if eps is not None:
         step = Known(normalized(source.value(), taps, kernel_map, bias, groups, eps))

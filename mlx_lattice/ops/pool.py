@@ -407,7 +407,14 @@ def global_pool(
             f"Global max pooling has no value for empty batches, and of {size} items these are "
             f"empty: {layout.geometry.cached(_empty_items, size)}; drop them, or use sum or avg."
         )
-    return backend.segment_reduce(x.feats, layout.geometry.batch_segments(size), reduction)
+    items = layout.geometry.batch_segments(size)
+    pooled = backend.segment_reduce(x.feats, items, reduction)
+    if mode == "max" and items.traced:
+        is_empty = items.offsets[1:] == items.offsets[:-1]
+        return backend.guarded(
+            pooled, is_empty, "Global max pooling has no value for empty batches."
+        )
+    return pooled
 
 
 def global_sum_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:

@@ -30,6 +30,7 @@ from mlx_lattice.engine.hooks import interceptable
 from mlx_lattice.engine.identity import Identity
 from mlx_lattice.engine.joins import Merged
 from mlx_lattice.engine.layout import layout_for
+from mlx_lattice.engine.padding import require_declared
 from mlx_lattice.engine.points import (
     FloatPerAxis,
     Points,
@@ -100,6 +101,7 @@ def voxelize(
     reduction: VoxelReduction = "mean",
     stride: PerAxis = 1,
     batch_size: int | None = None,
+    capacity: int | None = None,
 ) -> SparseTensor:
     """Turn points into a sparse tensor, by merging the features of the points in each voxel.
 
@@ -116,6 +118,7 @@ def voxelize(
         reduction: How the features of one voxel merge: ``"mean"`` or ``"sum"``.
         stride: The stride that the result is labelled with. Nothing is divided by it.
         batch_size: The number of batch items. The default is the largest batch index plus one.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
 
     Returns:
         The voxels, in the order in which they first occur, with ``batch_counts`` set and a manager
@@ -124,7 +127,7 @@ def voxelize(
     check_points(points, 3)
     _check_point_feats(feats, points.shape[0], reduction)
     cells, _, mask = locate(points, voxel_size, origin, batch_indices, active_rows)
-    merged = Merged(cells, mask)
+    merged = Merged(cells, mask, may_pad=active_rows is not None, capacity=capacity)
     is_single = batch_indices is None and batch_size is None
     batch_size = 1 if is_single else infer_batch_size(merged.geometry, batch_size)
     return _voxel_tensor(merged.geometry, merged.reduce(feats, reduction), stride, batch_size)
@@ -164,6 +167,8 @@ def voxelize_with_quantization(
             "very same arrays."
         )
     voxels, segments = maps.voxels_of(quantization, padded=template is not None)
+    if voxels.size is None:
+        require_declared(template is not None or active_rows is not None)
     if active_rows is not None and read_count(active_rows, points) != points:
         keys = mx.where(mx.arange(points) < active_rows, segments.keys, -1)  # type: ignore[arg-type]
         segments = backend.segments_from_keys(keys, segments.n_out)

@@ -284,3 +284,10 @@ def test_a_parent_asks_the_childs_set_of_frozen_keys():
     parent = mlx.nn.Sequential(Pinned(1, 1)).freeze()
     parent.unfreeze()
     assert parent.trainable_parameters()["layers"][0].keys() == {"bias"}
+
+
+def test_a_kernels_exception_comes_out_of_eval_and_spares_the_stream():
+    checked = mx.compile(lambda x: internals.guarded(x, x < 0, "x is negative."))
+    with pytest.raises(RuntimeError, match="x is negative"):
+        mx.eval(checked(mx.array(-1)))
+    assert checked(mx.array(2)).item() == 2

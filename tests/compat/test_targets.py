@@ -65,11 +65,12 @@ def test_a_pruned_tensor_returns_to_its_own_input_after_that_is_gone():
     assert up(y).C.tolist() == coords.tolist()
 
 
-def test_slice_of_traced_duplicates_gives_each_row_its_voxel():
-    def first_of_voxel(feats, coords):
+def test_traced_coordinates_cannot_merge():
+    def total(feats, coords):
         x = ME.SparseTensor(feats, coords)
-        return x.slice(x).F
+        return ME.MinkowskiSumPooling(3, dimension=1)(x).slice(x).F
 
-    coords = mx.array([[0, 1], [0, 1], [0, 2], [0, 1]])
-    found = mx.compile(first_of_voxel)(mx.array([[1.0], [2.0], [3.0], [4.0]]), coords)
-    assert found.tolist() == [[1], [1], [3], [1]]
+    feats, compiled = mx.array([[1.0], [2.0], [4.0]]), mx.compile(total)
+    assert compiled(feats, mx.array([[0, 1], [0, 2], [0, 5]])).tolist() == [[3], [3], [4]]
+    with pytest.raises(RuntimeError, match="duplicate rows"):
+        mx.eval(compiled(feats, mx.array([[0, 1], [0, 1], [0, 2]])))

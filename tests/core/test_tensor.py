@@ -164,3 +164,20 @@ def test_the_length_is_the_number_of_rows(rng):
     field = TensorField(x.coords.astype(mx.float32), x.feats)
     assert (len(x), len(none), len(field)) == (7, 0, 7) and none
     assert len(mx.compile(lambda y: y * 2)(x)) == 7
+
+
+def test_results_show_the_coordinates_that_they_were_computed_on():
+    x, weight = line({0: 1, 1: 10}), mx.ones((27, 1, 1))
+    earlier = ops.subm_conv3d(x, weight)
+    x.coords[:, 1:] *= 2
+    for y in (earlier, ops.subm_conv3d(x, weight)):
+        assert as_line(y) == {0: 11, 1: 11} and y.coords is y.coords
+    assert as_line(ops.subm_conv3d(x.replace(coords=x.coords), weight)) == {0: 1, 2: 10}
+
+
+def test_a_container_that_takes_tuples_apart_gives_the_tensor_back(rng):
+    x = tensor(rng)
+    copied = type(x)(part for part in x)
+    assert copied.same_coords(x) and copied.feats is x.feats
+    field = TensorField(x.coords.astype(mx.float32), x.feats)
+    assert type(field)(part for part in field).sparse().same_coords(field.sparse())

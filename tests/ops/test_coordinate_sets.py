@@ -113,7 +113,7 @@ def test_occupancy_expand_ignores_padding():
 @compiled_routes
 def test_traced_coordinates_give_padded_results(route):
     def round_trip(coords):
-        level = ops.occupancy_downsample(coords)
+        level = ops.occupancy_downsample(coords, mx.array([len(coords)]))
         back = ops.occupancy_expand(level.coords, level.occupancy, level.active_rows)
         return back.coords, back.active_rows
 

@@ -107,7 +107,8 @@ def test_a_traced_mask_gives_padded_children(route):
     coords = mx.array([[0, 0], [0, 5]])
 
     def run(feats):
-        y = ops.channel_to_space(SparseTensor(coords, feats, stride=2), feats > 0)
+        x = SparseTensor(coords, feats, stride=2, active_rows=mx.array([2]))
+        y = ops.channel_to_space(x, feats > 0)
         return y.coords, y.feats, y.active_rows
 
     cells, feats, count = mx.compile(run)(mx.array([[-1.0, 2.0], [3.0, -4.0]]))

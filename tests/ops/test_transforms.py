@@ -140,9 +140,7 @@ def test_a_tensor_crosses_compile(rng):
 def test_traced_geometry_cannot_escape(rng):
     x = tensor(rng)
     with pytest.raises(ValueError, match="Return coords, feats and active_rows"):
-        mx.compile(lambda coords, feats: ops.sum_pool3d(SparseTensor(coords, feats)))(
-            x.coords, x.feats
-        )
+        mx.compile(lambda coords, feats: ops.relu(SparseTensor(coords, feats)))(x.coords, x.feats)
 
 
 def test_checkpointing_keeps_gradients(route, rng):

@@ -23,7 +23,9 @@ from mlx_lattice.ops.fusion import resolved
 _REPACKAGING: dict[str, Callable[..., bool]] = {
     "with_feats": lambda **_: True,
     "cast_features": lambda x, dtype: x.dtype == dtype,
-    "sparse_from_coordinates": lambda duplicate_reduction, **_: duplicate_reduction == "none",
+    "sparse_from_coordinates": lambda duplicate_reduction, capacity, **_: (
+        duplicate_reduction == "none" and capacity is None
+    ),
 }
 _BATCH_STATISTICS = "batch_norm by the batch's own statistics (track running ones; call eval())"
 _PUBLIC_NAMES = {
@@ -68,6 +70,8 @@ class Tracer:
         call.apply_defaults()
         if name in _REPACKAGING and _REPACKAGING[name](**call.arguments):
             return function(*args, **kwargs)
+        if call.arguments.pop("capacity", None) is not None:
+            raise InexpressibleError(f"{name} with a capacity")
         record = getattr(self, f"_on_{name}", None)
         if record is None:
             raise InexpressibleError(_PUBLIC_NAMES.get(name, name))

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_lattice import backend, ops
 from mlx_lattice.artifact.plan import PlanOperation
@@ -18,7 +17,7 @@ from mlx_lattice.artifact.runtime.weights import Weight
 from mlx_lattice.core import KernelSpec, SparseTensor
 from mlx_lattice.core.coords.quantization import point_map
 from mlx_lattice.core.tensor import layout_of
-from mlx_lattice.engine.checks import first_true, narrow, validate_coords
+from mlx_lattice.engine.checks import first_true, narrow, validate_coords, validate_count
 from mlx_lattice.engine.kernel import Family
 from mlx_lattice.engine.points import check_points, locate
 from mlx_lattice.ops.conv import convolve
@@ -73,15 +72,18 @@ def _with_features(x: SparseTensor, features: Any) -> SparseTensor:
     return ops.replace_feature(x, plain(features))
 
 
-def _require_divisible(coords: mx.array, active: mx.array, stride: tuple[int, ...]) -> None:
-    row = first_true((coords[:, 1:] % mx.array(stride) != 0).any(axis=1))
-    count = backend.read_back(active)
-    if row is not None and count is not None and np.any(row < count):
+def _divisible(coords: mx.array, active: mx.array, stride: tuple[int, ...]) -> mx.array:
+    validate_count(active)
+    wrong = (coords[:, 1:] % mx.array(stride) != 0).any(axis=1) & (mx.arange(len(coords)) < active)
+    row = first_true(wrong)
+    if row is not None:
         raise ValueError(
             f"physical coordinates must be exactly divisible by the declared stride {stride}, but "
             f"row {row} is {coords[row].tolist()}. If they are already divided, multiply them by "
             "the stride, or pass a SparseTensor of that stride."
         )
+    message = f"physical coordinates must be exactly divisible by the declared stride {stride}."
+    return backend.guarded(coords, wrong, message)
 
 
 def make(
@@ -97,7 +99,7 @@ def make(
     validate_coords(coords)
     if stride != (1, 1, 1):
         if not trusted:
-            _require_divisible(coords, active, stride)
+            coords = _divisible(coords, active, stride)
         coords = coords // mx.array((1, *stride), coords.dtype)
     return SparseTensor(
         coords, plain(features), stride, batch_counts=batch_counts, active_rows=active
@@ -176,13 +178,16 @@ def _embedding_lookup(indices: mx.array, table: mx.array) -> mx.array:
             f"indices must be an int32 vector; got {indices.dtype} of shape {indices.shape}."
         )
     entries = table.shape[0]
-    row = first_true((indices < 0) | (indices.astype(mx.int64) >= entries))
+    wrong = (indices < 0) | (indices.astype(mx.int64) >= entries)
+    row = first_true(wrong)
     if row is not None:
         raise ValueError(
             f"index {indices[row].item()} at row {row} is out of range for an embedding of "
             f"{entries} entries."
         )
-    return backend.gather_rows(table, indices.astype(mx.int32))
+    rows = mx.where(wrong, -1, indices.astype(mx.int32))
+    message = f"An index is out of range for an embedding of {entries} entries."
+    return backend.gather_rows(table, backend.guarded(rows, wrong, message))
 
 
 def _elementwise(x: mx.array, *, kind: str) -> mx.array:

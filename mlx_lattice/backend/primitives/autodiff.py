@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_lattice.backend import traces
 from mlx_lattice.backend.mlx_internals import in_transform
 from mlx_lattice.backend.structures import KernelMap, Segments
 
@@ -54,6 +55,8 @@ def differentiable(
 
     def structure(primals: Sequence[mx.array]) -> Any:
         return over.rebuilt(_spread(primals[count:], traced)) if over and traced else over
+
+    vars(structure)["trace"] = traces.witness()
 
     @mx.custom_function
     def call(primals: list[mx.array]) -> list[mx.array]:

@@ -63,7 +63,7 @@ def _sum_rows(values: mx.array) -> mx.array:
 
 def _extend(rank: mx.array, column: mx.array) -> mx.array:
     """A key that orders rows by the rank of their earlier columns, then by this one."""
-    return (rank.astype(mx.int64) << 32) + column.astype(mx.int64)
+    return rank.astype(mx.int64) * 65536 * 65536 + column.astype(mx.int64)
 
 
 def _rank_rows(rows: mx.array, mask: mx.array | None) -> tuple[list[mx.array], mx.array, mx.array]:
@@ -136,7 +136,7 @@ class ReferenceRoute(Route):
         numbers = mx.arange(rows.shape[0], dtype=mx.int32)
         active = mx.ones(numbers.shape, mx.bool_) if mask is None else mask
         _, rank, first = _rank_rows(rows, mask)
-        is_first = (first[rank] == numbers) & active
+        is_first = mx.logical_and(first[rank] == numbers, active)
         position = mx.cumsum(is_first.astype(mx.int32)) - 1
         first_rows = mx.zeros_like(numbers).at[position].maximum(mx.where(is_first, numbers, 0))
         return Unique(first_rows, mx.where(active, position[first[rank]], -1), position[-1:] + 1)
@@ -148,7 +148,7 @@ class ReferenceRoute(Route):
         for axis, level in enumerate(levels):
             keys = _extend(rank, queries[:, axis])
             rank = mx.minimum(mx.searchsorted(level, keys), len(index) - 1)
-            found = found & (level[rank] == keys)
+            found = mx.logical_and(found, level[rank] == keys)
         return mx.where(found, first[rank], -1)
 
     def search_table(self, kernel_map: KernelMap) -> mx.array:

@@ -197,7 +197,9 @@ class CoordinateManager:
         if set(stride) == {1}:
             return mx.array(coords), stride
         step = mx.array((1, *stride), mx.int32)
-        row = first_true((coords % step != 0).any(axis=1))
+        wrong = (coords % step != 0).any(axis=1)
+        coords = backend.guarded(coords, wrong, "coordinates must be multiples of tensor_stride.")
+        row = first_true(wrong)
         if row is not None:
             raise ValueError(
                 f"coordinates row {row} is {coords[row].tolist()}, which is not a multiple of "
@@ -209,7 +211,7 @@ class CoordinateManager:
         self, coordinates: Any, tensor_stride: PerAxis, string_id: str = "", *, keep: bool = False
     ) -> tuple[CoordinateMapKey, Merged]:
         cells, stride = self._cells(coordinates, tensor_stride)
-        merged = Merged(cells)
+        merged = Merged(cells) if backend.settle(cells) else Merged.of_unique(cells)
         return self._add(self._layout_of(merged.geometry, stride), string_id, keep=keep), merged
 
     def _origin(self, batches: tuple[int, ...]) -> CoordinateMapKey:

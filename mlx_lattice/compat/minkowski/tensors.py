@@ -168,8 +168,7 @@ class SparseTensor(MinkowskiTensor):
         """
         field = X._as_field() if isinstance(X, SparseTensor) else X
         require_kind(field, TensorField, "X")
-        # Traced rows are padded to their first number, whether or not some of them merged.
-        if self._has_key_of(X) and len(field) == len(self) and not self._layout.geometry.traced:
+        if self._has_key_of(X) and len(field) == len(self):
             return field._with_features(self.F)
         return field._with_features(backend.gather_rows(self.F, field._reader(self._key)))
 

@@ -90,7 +90,10 @@ class SparseConvTensor(Tensor):
         shape = per_axis(spatial_shape, native.ndim, name="spatial_shape", minimum=1)
         (items,) = per_axis(batch_size, 1, name="batch_size", minimum=1)
         layout = layout_for(layout_of(native).identity, items)
-        if not layout.geometry.traced:
+        if layout.geometry.traced:
+            outside = (coords < 0) | (coords >= mx.array((items, *shape)))
+            layout.geometry.guard(outside, "indices lie outside batch_size and spatial_shape.")
+        else:
             low, high = extent(layout.geometry)
             if min(low) < 0 or any(a >= b for a, b in zip(high, (items, *shape), strict=True)):
                 raise ValueError(
@@ -134,7 +137,7 @@ class SparseConvTensor(Tensor):
     @property
     def indices(self) -> mx.array:
         """``(N, 1 + D)`` int32 cells, the batch index first."""
-        return self.payload.coords
+        return layout_of(self.payload).identity.coords
 
     @indices.setter
     def indices(self, indices: Any) -> None:

@@ -127,7 +127,11 @@ class SparseTensor(Tensor):
     @property
     def coords(self) -> mx.array:
         """``(N, 4)`` coordinates, divided by the stride."""
-        return self.payload.coords if self._context.coords is None else self._context.coords
+        return (
+            layout_of(self.payload).identity.coords
+            if self._context.coords is None
+            else self._context.coords
+        )
 
     @coords.setter
     def coords(self, coords: Any) -> None:

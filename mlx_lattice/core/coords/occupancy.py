@@ -77,13 +77,15 @@ def _bits(numbers: np.ndarray) -> mx.array:
     return mx.array((1 << numbers).astype(np.uint32).view(np.int32))
 
 
-def _require_below(values: mx.array, bits: int, name: str) -> None:
-    row = first_true((values >> bits).astype(mx.bool_)) if bits < 32 else None
+def _checked_below(values: mx.array, bits: int, name: str) -> mx.array:
+    wrong = (values >> bits).astype(mx.bool_) if bits < 32 else mx.zeros(0, mx.bool_)
+    row = first_true(wrong)
     if row is not None:
         raise ValueError(
             f"{name} holds {values[row].item()} in row {row}, which is out of range; its values "
             f"must be between 0 and {(1 << bits) - 1}."
         )
+    return backend.guarded(values, wrong, f"{name} must be between 0 and {(1 << bits) - 1}.")
 
 
 def occupancy_downsample(coords: mx.array, active_rows: mx.array | None = None) -> SparseOccupancy:
@@ -103,7 +105,7 @@ def occupancy_downsample(coords: mx.array, active_rows: mx.array | None = None) 
     halves = _halves(geometry)
     cells, (parents, taps), count = backend.coarsen(geometry.index, halves)
     backend.settle(cells, parents, taps, count)
-    coarse = Geometry.of_distinct(cells, count)
+    coarse = Geometry.of_distinct(cells, count, may_pad=geometry.may_pad)
     if not coarse.capacity:
         return SparseOccupancy(*coarse.exported(), mx.zeros((0,), mx.int32))
     # Taps count with the last axis fastest, so a tap's child has its bits in reverse.
@@ -132,7 +134,7 @@ def occupancy_expand(
     geometry = Geometry.of_coords(coords, active_rows)
     halves, volume = _halves(geometry), 1 << geometry.ndim
     check_vector(occupancy, geometry.capacity, "occupancy")
-    _require_below(geometry.cleared(occupancy), volume, "occupancy")
+    occupancy = _checked_below(geometry.cleared(occupancy), volume, "occupancy")
     mask = (occupancy[:, None] & _bits(np.arange(volume))).astype(mx.bool_)
     children = chosen_children(geometry, mask, halves)
     backend.settle(children.parents, children.numbers)
@@ -152,6 +154,6 @@ def child_coords_from_indices(parent_coords: mx.array, child_indices: mx.array) 
     geometry = Geometry.of_coords(parent_coords, name="parent_coords")
     halves = _halves(geometry)
     check_vector(child_indices, geometry.capacity, "child_indices")
-    _require_below(child_indices, geometry.ndim, "child_indices")
-    # Traced numbers cannot be refused, so they are kept from reading outside the table.
+    child_indices = _checked_below(child_indices, geometry.ndim, "child_indices")
+    # Traced numbers are refused only afterwards, so they are kept from reading outside the table.
     return child_rows(geometry.rows, child_indices & ((1 << geometry.ndim) - 1), halves)

@@ -71,6 +71,7 @@ def morton_codes(coords: mx.array) -> mx.array:
             f"0 <= batch < {1 << _BATCH_BITS} and 0 <= coordinate < 2**{bits}. Shift the "
             f"coordinates, or sort with morton_order, which takes any int32 values."
         )
+    coords = backend.guarded(coords, excess != 0, "coords is outside the range of a Morton code.")
     return interleave(coords[:, 1:], bits).astype(mx.int64) | (
         coords[:, 0].astype(mx.int64) << _CELL_BITS
     )

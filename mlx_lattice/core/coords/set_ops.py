@@ -28,7 +28,7 @@ class CoordinateSet(CountedRows):
     Args:
         coords: ``(N, 1 + D)`` coordinates, the batch index first.
         active_rows: ``(1,)`` int32, the number of rows that are not padding. There is padding only
-            where ``mx.compile`` traces the coordinates.
+            if you asked for a ``capacity``.
     """
 
 
@@ -38,42 +38,53 @@ def _geometries(**named: mx.array) -> tuple[Geometry, Geometry]:
     return first, second
 
 
-def _distinct(rows: mx.array, dtype: mx.Dtype, mask: mx.array | None = None) -> CoordinateSet:
-    return CoordinateSet(*Merged(rows, mask).geometry.exported(dtype))
+def _distinct(
+    rows: mx.array, dtype: mx.Dtype, capacity: int | None, mask: mx.array | None = None
+) -> CoordinateSet:
+    return CoordinateSet(*Merged(rows, mask, capacity=capacity).geometry.exported(dtype))
 
 
-def downsample_coords(coords: mx.array, stride: PerAxis = 2) -> CoordinateSet:
+def downsample_coords(
+    coords: mx.array, stride: PerAxis = 2, *, capacity: int | None = None
+) -> CoordinateSet:
     """Find the distinct cells ``floor(coords / stride)``, in the order in which they first occur.
 
     Args:
         coords: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
         stride: The size of a cell, as one int or one for each axis.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
     """
     geometry = Geometry.of_coords(coords)
     strides = per_axis(stride, geometry.ndim, name="stride", minimum=1)
-    return _distinct(geometry.rows // mx.array((1, *strides), mx.int32), coords.dtype)
+    return _distinct(geometry.rows // mx.array((1, *strides), mx.int32), coords.dtype, capacity)
 
 
-def union_coords(lhs: mx.array, rhs: mx.array) -> CoordinateSet:
+def union_coords(lhs: mx.array, rhs: mx.array, *, capacity: int | None = None) -> CoordinateSet:
     """Find the distinct rows of two arrays: those of ``lhs`` in order, and then the rest.
 
     Args:
         lhs: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
         rhs: ``(M, 1 + D)`` coordinates, which may repeat too.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
     """
     left, right = _geometries(lhs=lhs, rhs=rhs)
-    return _distinct(mx.concatenate([left.rows, right.rows]), lhs.dtype)
+    return _distinct(mx.concatenate([left.rows, right.rows]), lhs.dtype, capacity)
 
 
-def intersection_coords(lhs: mx.array, rhs: mx.array) -> CoordinateSet:
+def intersection_coords(
+    lhs: mx.array, rhs: mx.array, *, capacity: int | None = None
+) -> CoordinateSet:
     """Find the distinct rows that both arrays have, in the order of ``lhs``.
 
     Args:
         lhs: ``(N, 1 + D)`` integer coordinates, the batch index first. They may repeat.
         rhs: ``(M, 1 + D)`` coordinates, which may repeat too.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
     """
     left, right = _geometries(lhs=lhs, rhs=rhs)
-    return _distinct(left.rows, lhs.dtype, backend.lookup_rows(right.index, left.rows) >= 0)
+    return _distinct(
+        left.rows, lhs.dtype, capacity, backend.lookup_rows(right.index, left.rows) >= 0
+    )
 
 
 def lookup_coords(coords: mx.array, queries: mx.array) -> mx.array:

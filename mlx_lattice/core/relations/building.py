@@ -52,6 +52,7 @@ def relate(
     return KernelRelation._of_map(
         result.map_to(rows, window).T if goes_up else rows.map_to(result, window),
         result.exported()[1],
+        rows.may_pad or result.may_pad,
         kernel_offsets=tap_offsets(spec, transposed=goes_up),
         out_coords=coords,
         source_coords=source.coords,

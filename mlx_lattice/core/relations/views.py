@@ -30,6 +30,7 @@ from mlx_lattice.engine.checks import (
 )
 from mlx_lattice.engine.kernel import Offsets
 from mlx_lattice.engine.neighbors import cells_in_ball
+from mlx_lattice.engine.padding import require_declared
 
 __all__ = [
     "KernelRelation",
@@ -403,12 +404,14 @@ class KernelRelation(Frozen):
         )
 
     @classmethod
-    def _of_map(cls, kernel_map: KernelMap, out_count: mx.array, **facts: Any) -> KernelRelation:
+    def _of_map(
+        cls, kernel_map: KernelMap, out_count: mx.array, may_pad: bool, **facts: Any
+    ) -> KernelRelation:
         """``facts`` are the contract's fields, but for the counts and sizes."""
         relation = cls.__new__(cls)
         sizes = {"n_in_capacity": kernel_map.n_in, "n_out_capacity": kernel_map.n_out}
         facts |= {**sizes, "n_kernels": kernel_map.volume}
-        vars(relation).update(_map=kernel_map, _facts=facts, _out_count=out_count)
+        vars(relation).update(_map=kernel_map, _facts=facts, _out_count=out_count, _may_pad=may_pad)
         relation._describe(facts)
         return relation
 
@@ -470,6 +473,8 @@ class KernelRelation(Frozen):
     @cached_property
     def edges(self) -> RelationEdges:
         """The links. They are padded only where ``mx.compile`` traces the coordinates."""
+        if self._map is not None and self._map.traced:
+            require_declared(vars(self)["_may_pad"])
         by_input = self._facts["kind"] == "generative" and not self._has_one_parent
         columns = tables.edges_of(self._table(), self.row_offsets, by_input=by_input)
         return _settled(RelationEdges(*columns))

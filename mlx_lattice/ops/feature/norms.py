@@ -61,7 +61,7 @@ def _scaling(source: Step, weight: Any, bias: Any, mean: Any, var: Any, eps: Any
 
 def _local_statistics(values: mx.array, geometry: Geometry) -> Statistics:
     """Differentiable statistics of the active rows; ``values`` is zero in the padding."""
-    count = geometry.index.count
+    count = geometry.count
     if count is None or geometry.size is not None:
         active = values[: geometry.size] if geometry.is_padded else values
         return Statistics(*backend.channel_moments(active), active.shape[0])
@@ -294,8 +294,8 @@ def group_norm(
     if not isinstance(num_groups, int) or num_groups < 1 or x.channels % num_groups:
         raise ValueError(f"num_groups is {num_groups!r}; it must divide the {x.channels} channels.")
     require_batch_fits(layout.batch_size, 64 + 16 * x.channels)
+    layout.geometry.require_within_batch(layout.batch_size)
     items = layout.geometry.batch_segments(layout.batch_size)
-    layout.geometry.require_within_batch(items.n_out)
     grouped = (items.n_out, num_groups, x.channels // num_groups)
 
     def group_means(values: mx.array) -> mx.array:

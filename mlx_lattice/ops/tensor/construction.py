@@ -24,6 +24,8 @@ from mlx_lattice.engine.hooks import interceptable
 from mlx_lattice.engine.identity import Identity
 from mlx_lattice.engine.joins import Merge, Merged, gather_filled, true_rows
 from mlx_lattice.engine.layout import layout_for
+from mlx_lattice.engine.padding import fitted
+from mlx_lattice.ops.tensor.selection import with_capacity
 
 __all__ = [
     "batched_coordinates",
@@ -46,6 +48,7 @@ def sparse_from_coordinates(
     stride: PerAxis = 1,
     batch_counts: Sequence[int] | None = None,
     duplicate_reduction: DuplicateReduction = "none",
+    capacity: int | None = None,
 ) -> SparseTensor:
     """Build a sparse tensor from coordinates that may repeat.
 
@@ -58,12 +61,13 @@ def sparse_from_coordinates(
         batch_counts: The number of rows of each batch item, before merging.
         duplicate_reduction: How the features of equal coordinates merge: ``"first"``, ``"mean"``,
             ``"sum"`` or ``"max"``. With ``"none"`` the coordinates must be unique.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
     """
     require_choice(duplicate_reduction, ("none", *get_args(Merge)), "duplicate_reduction")
     x = SparseTensor(coords, feats, stride, batch_counts=batch_counts)
     if duplicate_reduction == "none":
-        return x
-    merged = Merged(layout_of(x).geometry.rows)
+        return x if capacity is None else with_capacity(x, capacity)
+    merged = Merged(layout_of(x).geometry.rows, capacity=capacity)
     return wrap(layout_of(x).derived(merged.geometry), merged.reduce(feats, duplicate_reduction))
 
 
@@ -176,7 +180,12 @@ def sparse_collate_with_labels(
 
 @interceptable
 def from_dense(
-    dense: mx.array, *, mask: mx.array | None = None, min_coord: PerAxis = 0, stride: PerAxis = 1
+    dense: mx.array,
+    *,
+    mask: mx.array | None = None,
+    min_coord: PerAxis = 0,
+    stride: PerAxis = 1,
+    capacity: int | None = None,
 ) -> SparseTensor:
     """Make a sparse tensor of the cells of a dense array that have a non-zero channel.
 
@@ -185,6 +194,7 @@ def from_dense(
         mask: ``(B, n₁, …, n_D)`` bool, to choose the cells yourself.
         min_coord: The coordinates of the array's first cell.
         stride: The stride that the result is labelled with.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
 
     Returns:
         The chosen cells, in the order of the array.
@@ -198,13 +208,19 @@ def from_dense(
     if mask.shape != grid or mask.dtype != mx.bool_:
         raise ValueError(f"mask must be bool of shape {grid}, got {mask.dtype} of {mask.shape}.")
     picks, count = true_rows(mask.flatten())
+    if capacity is not None:
+        picks, count = fitted(picks, count, capacity)
     steps = mx.array([max(prod(grid[axis + 1 :]), 1) for axis in range(len(grid))])
     corner = mx.array((0, *per_axis(min_coord, len(grid) - 1, name="min_coord")), mx.int64)
     cells = narrow(
         picks[:, None] // steps % mx.maximum(mx.array(grid), 1) + corner, "min_coord + index"
     )
     feats = backend.gather_rows(dense.reshape(prod(grid), dense.shape[-1]), picks)
-    identity = Identity.of_geometry(CoordinateManager(), Geometry.of_distinct(cells, count), stride)
+    if capacity is None or count is None:
+        geometry = Geometry.of_distinct(cells, count)
+    else:
+        geometry = Geometry.of_fitted(cells, count, mx.where(picks < 0, -1, mx.arange(picks.size)))
+    identity = Identity.of_geometry(CoordinateManager(), geometry, stride)
     return wrap(layout_for(identity, grid[0]), feats)
 
 
@@ -236,7 +252,9 @@ def to_dense(
     row_bytes = x.channels * x.dtype.size + 8
     check_fits(f"A dense array of {grid} cells", prod(grid), row_bytes, "crop it or set min_coord")
     inside = ((cells >= 0) & (cells < mx.array(grid))).all(axis=1)
-    row = first_true(geometry.cleared(~inside, False))
+    outside = geometry.cleared(~inside, False)
+    cells = backend.guarded(cells, outside, f"A row of coords lies outside the shape {grid}.")
+    row = first_true(outside)
     if row is not None:
         raise ValueError(
             f"coords row {row}, {geometry.rows[row].tolist()}, lies outside {grid[0]} arrays of "

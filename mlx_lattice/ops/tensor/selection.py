@@ -12,8 +12,9 @@ from mlx_lattice.engine.checks import PerAxis, checked_rows, first_true, per_axi
 from mlx_lattice.engine.hooks import interceptable
 from mlx_lattice.engine.joins import true_rows
 from mlx_lattice.engine.layout import Layout
+from mlx_lattice.engine.padding import fitted
 
-__all__ = ["crop", "prune", "prune_mask", "topk_rows"]
+__all__ = ["crop", "prune", "prune_mask", "topk_rows", "with_capacity"]
 
 
 def active_row_numbers(layout: Layout, rows: mx.array, *, absent: bool = False) -> mx.array:
@@ -28,10 +29,37 @@ def active_row_numbers(layout: Layout, rows: mx.array, *, absent: bool = False) 
 
 
 def _kept(
-    x: SparseTensor, rows: mx.array, count: mx.array | None, may_repeat: bool
+    x: SparseTensor,
+    rows: mx.array,
+    count: mx.array | None,
+    may_repeat: bool,
+    capacity: int | None = None,
 ) -> SparseTensor:
-    geometry = layout_of(x).geometry.picked(rows, count, may_repeat=may_repeat)
-    return wrap(layout_of(x).derived(geometry), backend.gather_rows(x.feats, rows))
+    if capacity is not None:
+        rows, count = fitted(rows, count, capacity)
+    layout = layout_of(x)
+    picked = layout.geometry.picked(
+        rows, count, may_repeat=may_repeat, is_fitted=capacity is not None
+    )
+    return wrap(layout.derived(picked), backend.gather_rows(x.feats, rows))
+
+
+@interceptable
+def with_capacity(x: SparseTensor, capacity: int) -> SparseTensor:
+    """Pad a tensor to a fixed number of rows, or cut its padding down to that number.
+
+    This declares padding. Inside ``mx.compile``, a result whose size depends on traced values is
+    then padded to its largest possible size, where it would otherwise be refused.
+
+    Args:
+        x: A sparse tensor.
+        capacity: The number of rows, which must be at least that of the voxels.
+
+    Returns:
+        A tensor with a new identity and the same voxels, whose ``active_rows`` counts them.
+    """
+    geometry = layout_of(x).geometry
+    return _kept(x, mx.arange(x.capacity, dtype=mx.int32), geometry.count, False, capacity)
 
 
 @interceptable
@@ -49,12 +77,13 @@ def prune(x: SparseTensor, rows: mx.array) -> SparseTensor:
 
 
 @interceptable
-def prune_mask(x: SparseTensor, mask: mx.array) -> SparseTensor:
+def prune_mask(x: SparseTensor, mask: mx.array, *, capacity: int | None = None) -> SparseTensor:
     """Keep the voxels where a mask is true, and drop the others.
 
     Args:
         x: A sparse tensor of ``N`` rows.
         mask: ``(N,)`` bool. It must be false in padding.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
 
     Returns:
         A tensor with a new identity, whose rows keep their order.
@@ -73,17 +102,20 @@ def prune_mask(x: SparseTensor, mask: mx.array) -> SparseTensor:
             f"mask selects the inactive row {row}; it must be false past the {geometry.size} "
             f"active rows."
         )
-    return _kept(x, *true_rows(active), may_repeat=False)
+    return _kept(x, *true_rows(active), may_repeat=False, capacity=capacity)
 
 
 @interceptable
-def crop(x: SparseTensor, *, min_coord: PerAxis, max_coord: PerAxis) -> SparseTensor:
+def crop(
+    x: SparseTensor, *, min_coord: PerAxis, max_coord: PerAxis, capacity: int | None = None
+) -> SparseTensor:
     """Keep the voxels inside a box, which is measured in the tensor's own cells.
 
     Args:
         x: A sparse tensor.
         min_coord: The lowest cell to keep, as one int or one for each axis.
         max_coord: The highest cell to keep. It is included.
+        capacity: Pad the result to this many rows, as ``mx.compile`` needs if it traces the input.
 
     Returns:
         A tensor with a new identity, whose rows keep their order.
@@ -95,7 +127,7 @@ def crop(x: SparseTensor, *, min_coord: PerAxis, max_coord: PerAxis) -> SparseTe
         raise ValueError(f"min_coord {low} must not exceed max_coord {high} on any axis.")
     cells = geometry.rows[:, 1:]
     inside = ((cells >= mx.array(low)) & (cells <= mx.array(high))).all(axis=1)
-    return prune_mask(x, geometry.cleared(inside, False))
+    return prune_mask(x, geometry.cleared(inside, False), capacity=capacity)
 
 
 @interceptable

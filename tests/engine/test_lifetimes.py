@@ -1,0 +1,81 @@
+import gc
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_lattice.compat.minkowski as ME
+from mlx_lattice import SparseTensor, backend, nn, ops
+from mlx_lattice.compat import spconv, torchsparse
+from tests.oracle import normal, tensor
+
+
+def sheet():
+    cells = np.argwhere(np.ones((1, 128, 128, 1))).astype(np.int32)
+    return mx.array(cells), mx.ones((len(cells), 1))
+
+
+LIBRARIES = {
+    "native": (
+        lambda c, f: SparseTensor(c, f),
+        lambda _: (nn.SubmConv3d(1, 1), nn.Conv3d(1, 1, kernel_size=2, stride=2)),
+        lambda _: nn.ConvTranspose3d(1, 1),
+    ),
+    "minkowski": (
+        lambda c, f: ME.SparseTensor(f, c),
+        lambda _: (ME.MinkowskiConvolution(1, 1, k, s, dimension=3) for k, s in ((3, 1), (2, 2))),
+        lambda _: ME.MinkowskiConvolutionTranspose(1, 1, 2, 2, dimension=3),
+    ),
+    "spconv": (
+        lambda c, f: spconv.SparseConvTensor(f, c, [128] * 3, 1),
+        lambda key: (spconv.SubMConv3d(1, 1, 3), spconv.SparseConv3d(1, 1, 2, 2, indice_key=key)),
+        lambda key: spconv.SparseInverseConv3d(1, 1, 2, key),
+    ),
+    "torchsparse": (
+        lambda c, f: torchsparse.SparseTensor(f, c),
+        lambda _: (torchsparse.nn.Conv3d(1, 1, 3), torchsparse.nn.Conv3d(1, 1, 2, 2)),
+        lambda _: torchsparse.nn.Conv3d(1, 1, 2, 2, transposed=True),
+    ),
+}
+
+
+def living_maps():
+    return sum(isinstance(each, backend.KernelMap) for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_latent_holds_only_the_coordinates_of_the_way_back(library, on_cpu):
+    make, down, up = LIBRARIES[library]
+    gc.collect()
+    mx.synchronize()
+    maps, held = living_maps(), mx.get_active_memory()
+    x = make(*sheet())
+    for level in range(3):
+        for layer in down(level):
+            x = layer(x)
+    mx.eval(x)
+    mx.synchronize()
+    assert living_maps() == maps
+    # The finest coordinates take 256 KiB, and the coarser ones a third of that.
+    assert mx.get_active_memory() - held < (520 if library == "minkowski" else 380) * 1024
+    for level in (2, 1, 0):
+        x = up(level)(x)
+    assert getattr(x, "native", x).coords.tolist() == sheet()[0].tolist()
+
+
+@pytest.mark.parametrize("expand", [False, True])
+def test_the_way_back_gives_the_same_bits_whether_or_not_the_input_is_kept(route, expand):
+    def gradient(keep):
+        rng = np.random.default_rng(0)
+        x, weight = tensor(rng, 8, count=700, extent=9), normal(rng, 27, 8, 8)
+        key, latent = x.coord_key, ops.conv3d(x, weight, stride=2, expand=expand)
+        x = x if keep else None
+
+        def up(weight):
+            return ops.conv_transpose3d(latent, weight, kernel_size=3, padding=1)
+
+        assert up(weight).coord_key == key
+        assert ops.conv3d(up(weight), weight, stride=2, expand=expand).same_coords(latent)
+        return mx.grad(lambda weight: mx.sin(up(weight).feats).sum())(weight)
+
+    assert mx.array_equal(gradient(True), gradient(False))
