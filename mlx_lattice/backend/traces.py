@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 
 # Measured on training steps of U-Nets on the CPU route.
-_BYTES_PER_ROW = 130
+_BYTES_PER_ROW = 250
 _BYTES_PER_KERNEL = 12_000
 # Kernels that are built after a trace has ended count towards it, so the count is capped.
 _MOST_KERNELS = 500

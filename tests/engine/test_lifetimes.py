@@ -40,7 +40,7 @@ LIBRARIES = {
 
 
 def living_maps():
-    return sum(isinstance(each, backend.KernelMap) for each in gc.get_objects())
+    return sum(type(each) is backend.KernelMap for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
