@@ -4,6 +4,11 @@ Run ``python -m benchmarks.least_squares``, after ``pip install gtsam pyceres`` 
 targets: at most twice the peer's time to the same cost, and, with ``--memory``, at most 1.5 times
 the memory per factor on ten copies of a problem. Reading the file is not timed. It takes
 BAL or g2o files, and generates three problems if it is given none and finds none.
+Pose graphs get GTSAM's errors, so that the costs compare.
+
+``--solvers`` times the default linear solver against each by name, also on three generated problems
+that would fill in. Its target is at most twice the fastest one's time. ``--memory`` also adds a
+point that 3,000 cameras see to a problem, which may take at most 1.5 times the memory.
 
 pyceres can evaluate the residuals only in Python, which flatters us. For a fair figure, build
 ``ceres_bal.cpp`` and pass it as ``--ceres``.
@@ -52,14 +57,14 @@ def write_bal(path: Path, seen: np.ndarray, cameras: np.ndarray, points: np.ndar
             np.savetxt(stream, table, "%.17g")
 
 
-def write_pose_graph(path: Path, group: Any, poses: int, edges: int) -> None:
-    """Laps of a circle, in which some poses also measure one from an earlier lap."""
+def write_pose_graph(path: Path, group: Any, poses: int, edges: int, reach: int = 2) -> None:
+    """Laps of a circle, in which some poses also measure one within ``reach`` of a lap earlier."""
     rng, lap, noise = np.random.default_rng(0), 100, 0.01
     kind, freedom = ("SE2", 3) if group is SE2 else ("SE3:QUAT", 6)
     motion = np.r_[1, np.zeros(freedom - 2), 2 * np.pi / lap]
     truth = group.Exp(np.arange(poses)[:, None] * motion)
     later = rng.integers(lap + 2, poses, edges - poses + 1)
-    starts = np.r_[: poses - 1, later - lap + rng.integers(-2, 3, len(later))]
+    starts = np.r_[: poses - 1, (later - lap + rng.integers(-reach, reach + 1, len(later))) % poses]
     ends = np.r_[1:poses, later]
     errors = group.Exp(rng.normal(scale=noise, size=(edges, freedom)))
     measured = truth[starts].Inv() @ truth[ends] @ errors
@@ -74,11 +79,22 @@ def write_pose_graph(path: Path, group: Any, poses: int, edges: int) -> None:
 
 def write_bundle_adjustment(path: Path, cameras: int, points: int, views: int) -> None:
     """Cameras that look at a cloud from all sides, with each point in ``views`` of them."""
-    rng = np.random.default_rng(0)
+    camera = np.random.default_rng(1).random((points, cameras)).argsort()[:, :views].ravel()
+    write_observations(path, camera, np.repeat(np.arange(points), views))
+
+
+def write_video(path: Path, frames: int, landmarks: int) -> None:
+    """Each point is in three frames, but for some landmarks that are in all."""
+    point = np.repeat(np.arange(4 * frames), 3)
+    camera = (point // 4 + np.arange(len(point)) % 3) % frames
+    seen = np.indices((frames, landmarks)).reshape(2, -1)
+    write_observations(path, np.r_[camera, seen[0]], np.r_[point + landmarks, seen[1]])
+
+
+def write_observations(path: Path, camera: np.ndarray, point: np.ndarray) -> None:
+    rng, cameras, points = np.random.default_rng(0), camera.max() + 1, point.max() + 1
     lenses = np.tile([0, 0, -5, 500, -0.05, 0], (cameras, 1))
     rig, cloud = np.c_[rng.normal(size=(cameras, 3)), lenses], rng.uniform(-1, 1, (points, 3))
-    camera = rng.random((points, cameras)).argsort()[:, :views].ravel()
-    point = np.repeat(np.arange(points), views)
     pixels = project(np.c_[rig[camera], cloud[point]].T).T + rng.normal(size=(len(point), 2))
     rig[:, :6] += rng.normal(scale=0.02, size=(cameras, 6))
     write_bal(path, np.c_[camera, point, pixels], rig, rng.normal(cloud, 0.05))
@@ -90,6 +106,15 @@ def generate(folder: Path) -> list[Path]:
     write_pose_graph(paths[0], SE2, poses=1728, edges=2512)
     write_pose_graph(paths[1], SE3, poses=1661, edges=6275)
     write_bundle_adjustment(paths[2], cameras=49, points=7776, views=4)
+    return paths
+
+
+def generate_dense(folder: Path) -> list[Path]:
+    """Three problems whose factors fill in."""
+    paths = [folder / name for name in ("tangled.g2o", "all-see-all.txt", "scattered.txt")]
+    write_pose_graph(paths[0], SE2, poses=1200, edges=3600, reach=600)
+    write_bundle_adjustment(paths[1], cameras=100, points=400, views=100)
+    write_bundle_adjustment(paths[2], cameras=400, points=8000, views=4)
     return paths
 
 
@@ -192,11 +217,11 @@ def trace_pyceres(path: Path) -> Trace:
 
 def compare(path: Path, name: str, peer: Callable[[Path], Trace], repeats: int) -> bool:
     """Print the best times to within each margin of the cost at which the peer ends."""
-    read_problem(path).solve(max_steps=1, progress=False)  # Loads SciPy.
+    read_problem(path, convention="gtsam").solve(max_steps=1, progress=False)  # Loads SciPy.
     try:
         traces = [peer(path) for _ in range(repeats)]
     except ImportError as error:
-        summary = read_problem(path).solve(progress=False)
+        summary = read_problem(path, convention="gtsam").solve(progress=False)
         print(f"{path.name}: {summary.seconds:.2f} s to cost {summary.final_cost:.8g}; {error}")
         return True
     met = True
@@ -204,7 +229,9 @@ def compare(path: Path, name: str, peer: Callable[[Path], Trace], repeats: int) 
         goal = max(trace[-1][1] for trace in traces) * (1 + margin)
         theirs = min(next(at for at, cost in trace if cost <= goal) for trace in traces)
         runs = [
-            read_problem(path).solve(target_cost=goal, tolerance=0, progress=False)
+            read_problem(path, convention="gtsam").solve(
+                target_cost=goal, tolerance=0, progress=False
+            )
             for _ in range(repeats)
         ]
         ours = min(run.seconds if run.final_cost <= goal else np.inf for run in runs)
@@ -214,6 +241,18 @@ def compare(path: Path, name: str, peer: Callable[[Path], Trace], repeats: int) 
             f"{name} {theirs:.3f} s, ratio {ours / theirs:.2f}"
         )
     return met
+
+
+def compare_solvers(path: Path) -> bool:
+    """Print each linear solver's time to within 0.1% of the cost at which the default ends."""
+    problem = read_problem(path)
+    goal = problem.solve(progress=False).final_cost * 1.001
+    solvers = "auto", "schur" if problem.format == "bal" else "cholesky", "cg"
+    runs = [read_problem(path).solve(solver=x, target_cost=goal, progress=False) for x in solvers]
+    times = [run.seconds if run.final_cost <= goal else np.inf for run in runs]
+    listed = ", ".join(f"{name} {at:.2f} s" for name, at in zip(solvers, times, strict=True))
+    print(f"{path.name:32} {listed}; auto chose {runs[0].solver}")
+    return times[0] <= 2 * min(times)
 
 
 def peak_bytes() -> int:
@@ -251,11 +290,21 @@ def compare_memory(path: Path, folder: Path) -> bool:
     return per_factor[1] <= 1.5 * per_factor[0]
 
 
+def compare_crowded(folder: Path) -> bool:
+    grown = []
+    for landmarks in (0, 1):
+        in_new_process(write_video, folder / "video.txt", 3000, landmarks)
+        grown.append(in_new_process(measure_growth, folder / "video.txt")[1] / 2**20)
+    print(f"3,000 cameras: {grown[0]:.0f} MiB, and {grown[1]:.0f} MiB with a point that all see")
+    return grown[1] <= 1.5 * grown[0]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="measure memory in place of time")
+    parser.add_argument("--solvers", action="store_true", help="compare our linear solvers")
     parser.add_argument("--ceres", type=Path, metavar="PROGRAM", help="ceres_bal.cpp, compiled")
     args = parser.parse_args()
     met = []
@@ -263,9 +312,15 @@ def main() -> int:
         files = args.files or FILES
         if not args.files and not DATA.is_dir():
             files = in_new_process(generate, Path(folder))
+        if args.memory:
+            met.append(compare_crowded(Path(folder)))
+        elif args.solvers:
+            files = [*files, *generate_dense(Path(folder))]
         for path in files:
             if args.memory:
                 met.append(compare_memory(path, Path(folder)))
+            elif args.solvers:
+                met.append(compare_solvers(path))
             elif path.suffix == ".g2o":
                 met.append(compare(path, "GTSAM", trace_gtsam, args.repeats))
             elif args.ceres:

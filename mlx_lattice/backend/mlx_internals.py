@@ -158,6 +158,13 @@ def guarded(values: mx.array, wrong: mx.array, message: str) -> mx.array:
     return values + zero.astype(values.dtype)
 
 
+def is_pending(array: mx.array) -> bool:
+    """Whether ``array`` is yet to be evaluated. Evaluation drops its operation from the graph."""
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, array)
+    return "->" in drawing.getvalue()
+
+
 def read_back(array: mx.array) -> np.ndarray | None:
     """The values of ``array`` on the host, or None if it is traced. This waits for the device."""
     return np.asarray(array) if settle(array) else None
@@ -437,13 +444,7 @@ class HollowArray(mx.array):
         address = id(cls) + object.__basicsize__ + 18 * ctypes.sizeof(ctypes.c_void_p)
         ctypes.c_void_p.from_address(address).value = None
 
-    # It is copied, pickled and formatted as a plain object is.
+    # It is copied and formatted as a plain object is.
     __copy__: Any = None
     __deepcopy__: Any = None
     __format__ = object.__format__
-
-    def __getstate__(self) -> Any:
-        return vars(self)
-
-    def __setstate__(self, state: Any) -> None:
-        vars(self).update(state)

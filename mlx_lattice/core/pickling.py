@@ -15,7 +15,8 @@ __all__ = ["restore"]
 VERSION = 2
 
 
-def _require_known(version: int) -> None:
+def require_known(version: int) -> None:
+    """Refuse a pickle from a later release."""
     if version > VERSION:
         raise ValueError(
             f"This pickle has format version {version}, and this release of mlx-lattice reads "
@@ -31,7 +32,7 @@ def restore(version: int, kind: str, *parts: Any) -> Any:
         kind: Which part it is.
         parts: What that part is made from.
     """
-    _require_known(version)
+    require_known(version)
     makers: dict[str, Any] = {
         "identity": Identity.of_arrays,
         "layout": layout_for,
@@ -75,4 +76,4 @@ class Versioned:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _require_known(vars(self).pop("pickle_version", 1))
+        require_known(vars(self).pop("pickle_version", 1))

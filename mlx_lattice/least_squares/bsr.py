@@ -22,9 +22,10 @@ from mlx_lattice.least_squares.arrays import (
     widest,
     working,
 )
+from mlx_lattice.least_squares.pickling import Pickled
 
 
-class Pattern:
+class Pattern(Pickled):
     """Where the blocks of a matrix lie, sorted by row and then by column, each place once."""
 
     def __init__(self, rows: np.ndarray, cols: np.ndarray, grid: tuple[int, int]) -> None:
@@ -78,7 +79,7 @@ def sum_blocks(blocks: Working, segments: backend.Segments) -> Working:
     return sums.reshape(segments.n_out, height, width)
 
 
-class BSR:
+class BSR(Pickled):
     """A block sparse row matrix, as `jacobian` returns it.
 
     Block row ``i`` holds the blocks ``crow_indices[i]:crow_indices[i + 1]``, in ascending columns

@@ -4,6 +4,7 @@ import math
 from typing import Any, Self
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_lattice.least_squares.arrays import Working, cast, stream_for, to_floats, to_mlx
 from mlx_lattice.least_squares.lie.components import stack, unstack
@@ -142,6 +143,17 @@ def parameter_update_shape(parameter: Any) -> tuple[int, ...]:
 def block_width(parameter: Parameter) -> int:
     """The number of unknowns in one row."""
     return math.prod(parameter_update_shape(parameter)[1:])
+
+
+def resolution(parameter: Parameter) -> np.ndarray:
+    """The least change that each unknown can store, as (rows, unknowns in a row)."""
+    sizes, group = np.abs(parameter.numpy()), leading_group(parameter)
+    if group is not None:
+        # Angles are about 1, wherever the pose is.
+        places = 0 if group is SO3 else group._point_width
+        angles = np.ones_like(sizes[..., places : group._tangent_width])
+        sizes = np.concatenate([sizes[..., :places], angles, sizes[..., group._width :]], axis=-1)
+    return np.spacing(sizes).reshape(len(sizes), -1).astype(np.float64)
 
 
 def moved(parameter: Parameter, centred_step: Working) -> mx.array:

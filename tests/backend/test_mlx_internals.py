@@ -291,3 +291,10 @@ def test_a_kernels_exception_comes_out_of_eval_and_spares_the_stream():
     with pytest.raises(RuntimeError, match="x is negative"):
         mx.eval(checked(mx.array(-1)))
     assert checked(mx.array(2)).item() == 2
+
+
+def test_reading_a_traced_array_evaluates_what_it_came_from():
+    for reads in (False, True):
+        x = mx.ones(1) + 1
+        mx.grad(lambda y, reads=reads: y.sum() * (y.item() if reads else 1))(x)
+        assert internals.is_pending(x) != reads

@@ -38,9 +38,9 @@ def _damaged(rng, text):
     return "".join(tokens)
 
 
-def damaged_problem(rng, name):
-    """One case on the fixture ``name``."""
-    data = _damaged(rng, (FIXTURES / name).read_text()).encode()
+def damaged_problem(rng, name, text=None):
+    """One case on ``text``, or else on the fixture ``name``."""
+    data = _damaged(rng, text or (FIXTURES / name).read_text()).encode()
     suffix, pack = rng.choice([("", bytes)] * 6 + [(".bz2", bz2.compress), (".gz", gzip.compress)])
     data = pack(data)
     if rng.random() < 0.15:

@@ -69,15 +69,3 @@ def bal_cost(text):
     links = seen[:, :2].astype(int)
     pixels = project(camera_rows.reshape(-1, 9)[links[:, 0]], points.reshape(-1, 3)[links[:, 1]])
     return 0.5 * ((pixels - seen[:, 2:]) ** 2).sum()
-
-
-def g2o_cost(text):
-    records = [line.split() for line in text.splitlines()]
-    poses = {r[1]: np.array(r[2:], float) for r in records if r[0].startswith("VERTEX")}
-    edges = [r for r in records if r[0].startswith("EDGE")]
-    width, freedom = (3, 3) if edges[0][0] == "EDGE_SE2" else (7, 6)
-    values = np.array([r[3:] for r in edges], float)
-    information = np.zeros((len(edges), freedom, freedom))
-    rows, cols = np.triu_indices(freedom)
-    information[:, rows, cols] = information[:, cols, rows] = values[:, width:]
-    return pose_graph_cost(poses, [r[1:3] for r in edges], values[:, :width], information)

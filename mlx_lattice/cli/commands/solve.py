@@ -1,4 +1,4 @@
-"""Solve a bundle adjustment (BAL) or a pose graph (g2o) with Levenberg-Marquardt.
+"""Solve a bundle adjustment (BAL) or a pose graph (g2o, TORO) with Levenberg-Marquardt.
 
 Costs are half the sum of the squared, weighted residuals. FILE may be compressed as .bz2 or .gz.
 
@@ -15,15 +15,24 @@ import mlx.core as mx
 from rich.console import Console
 
 from mlx_lattice._util.extras import require
+from mlx_lattice._util.files import check_outputs
+from mlx_lattice.cli.commands._outputs import add_overwrite_option
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", type=Path, help="a BAL or g2o file")
+    parser.add_argument("file", metavar="FILE", type=Path, help="a BAL, g2o or TORO file")
     parser.add_argument(
         "--out", metavar="FILE", type=Path, help="write the solved problem, in the same format"
     )
     parser.add_argument(
         "--plot", metavar="PNG", type=Path, help="draw the problem before and after, and the costs"
+    )
+    add_overwrite_option(parser)
+    parser.add_argument(
+        "--convention",
+        choices=("g2o", "gtsam"),
+        default="g2o",
+        help="whose errors the edges of a pose graph have (default: g2o)",
     )
     parser.add_argument(
         "--dtype",
@@ -35,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--solver",
         choices=("auto", "cholesky", "schur", "cg"),
         default="auto",
-        help="the linear solver (default: cg on a GPU, else schur for BAL and cholesky for g2o)",
+        help="the linear solver (default: the one that should finish first)",
     )
     parser.add_argument("--loss", choices=("huber", "cauchy"), help="a robust loss (default: none)")
     parser.add_argument(
@@ -66,11 +75,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     elif args.loss_scale is not None:
         raise ValueError("--loss-scale needs --loss huber or --loss cauchy.")
     _check_outputs(args)
-    problem = least_squares.read_problem(args.file, getattr(mx, args.dtype))
-    if args.out and problem.format == "bal" and ".g2o" in args.out.name.lower():
-        raise ValueError(
-            f"--out {args.out} would hold a BAL problem; end its name in .txt or .bz2."
-        )
+    dtype = getattr(mx, args.dtype)
+    problem = least_squares.read_problem(args.file, dtype, convention=args.convention)
+    if args.out:
+        _check_name(args.out, args.file, problem.format)
     for kind, indices in problem.untouched.items():
         print(
             f"mlx-lattice solve: warning: no factor touches these {kind}, so they stay where they "
@@ -90,6 +98,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "file": str(args.file),
         "format": problem.format,
+        "convention": getattr(problem, "convention", None),
         **problem.counts,
         "dtype": args.dtype,
         "solver": summary.solver,
@@ -109,15 +118,21 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Fail before a long solve, not after it."""
-    for flag, path in (("--out", args.out), ("--plot", args.plot)):
-        if path and path.is_dir():
-            raise ValueError(f"{flag} {path} is a folder; give the name of a file to write.")
+    check_outputs([args.out, args.plot], overwrite=args.overwrite)
     if args.plot:
-        if args.out and args.out.resolve() == args.plot.resolve():
-            raise ValueError(f"--out and --plot are both {args.out}; give each its own file.")
+        check_outputs([args.plot], overwrite=True, inputs=[args.file])
         require("matplotlib", extra="plot")
         if args.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
             raise ValueError(f"--plot is {args.plot}; end its name in .png, .pdf or .svg.")
+
+
+def _check_name(out: Path, source: Path, format: str) -> None:
+    """The solution has the format of the input, so its name must not promise another."""
+    gained = set(Path(out.name.lower()).suffixes) - set(Path(source.name.lower()).suffixes)
+    if format == "bal" and gained & {".g2o", ".graph"}:
+        raise ValueError(f"--out {out} would hold a BAL problem; end its name in .txt or .bz2.")
+    if format == "toro" and ".g2o" in gained:
+        raise ValueError(f"--out {out} would hold a TORO graph; end its name in .graph.")
 
 
 def show(result: dict[str, Any], console: Console) -> None:

@@ -108,10 +108,15 @@ def se3_compose(a: Components, b: Components) -> Components:
     return *se3_act(a, b[:3]), *so3_compose(a[3:], b[3:])
 
 
+def se3_into(a: Components, point: Components) -> Components:
+    """``a⁻¹ point``. Subtracting first saves a rotation, and keeps the digits of distant poses."""
+    # -q⁻¹ is the same rotation as q⁻¹, for one negation in place of three.
+    return so3_act((*a[3:6], -a[6]), [point[i] - a[i] for i in range(3)])
+
+
 def se3_between(a: Components, b: Components) -> Components:
-    """``a⁻¹ b``. Subtracting first saves a rotation, and keeps the digits of distant poses."""
-    q = so3_inverse(a[3:])
-    return *so3_act(q, [b[i] - a[i] for i in range(3)]), *so3_compose(q, b[3:])
+    """``a⁻¹ b``."""
+    return *se3_into(a, b), *so3_compose(so3_inverse(a[3:]), b[3:])
 
 
 def se3_act(a: Components, point: Components) -> Components:
@@ -148,8 +153,12 @@ def se2_compose(a: Components, b: Components) -> Components:
     return *se2_act(a, b), wrap(a[2] + b[2])
 
 
+def se2_into(a: Components, point: Components) -> Components:
+    return _turn(op.cos(a[2]), -op.sin(a[2]), (point[0] - a[0], point[1] - a[1]))
+
+
 def se2_between(a: Components, b: Components) -> Components:
-    return *_turn(op.cos(a[2]), -op.sin(a[2]), (b[0] - a[0], b[1] - a[1])), wrap(b[2] - a[2])
+    return *se2_into(a, b), wrap(b[2] - a[2])
 
 
 def se2_act(a: Components, point: Components) -> Components:

@@ -9,8 +9,10 @@ import numpy as np
 
 from mlx_lattice.backend.mlx_internals import CallableArray, in_transform, initialize
 from mlx_lattice.least_squares.arrays import alias, call_in, to_floats, to_mlx
+from mlx_lattice.least_squares.errors import list_some
 from mlx_lattice.least_squares.lie import formulas
 from mlx_lattice.least_squares.lie.components import Components, stack, unstack
+from mlx_lattice.least_squares.pickling import Pickled, reduced
 from mlx_lattice.least_squares.tracking.tracked import (
     Operand,
     Tracked,
@@ -20,6 +22,9 @@ from mlx_lattice.least_squares.tracking.tracked import (
 )
 
 _Formula = Callable[..., Components]
+# Within the first of 1, a quaternion's length harms no result. Up to the second, it has been
+# printed with few digits; beyond, it is no rotation, as when the columns are in another order.
+_UNIT, _NEARLY_UNIT = 1e-5, 1e-2
 
 
 def _vectors(data: Any, width: int, owner: str, layout: str) -> Any:
@@ -35,7 +40,7 @@ def _deferring(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, other: NotImplemented if is_tracked(other) else method(x, other)
 
 
-class Tangent(mx.array):
+class Tangent(Pickled, mx.array):
     """Tangent vectors: an MLX array that knows its group, so that it has ``Exp``."""
 
     group: ClassVar[type["LieGroup"]]
@@ -58,6 +63,12 @@ class Tangent(mx.array):
 
     def _lie_type(self) -> Any:
         return type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(type(self), np.array(self))
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return type(self)(self)
 
     # Python asks a tracked operand first only if the other one is exactly an mx.array.
     __add__, __iadd__ = _deferring(mx.array.__add__), _deferring(mx.array.__iadd__)
@@ -85,8 +96,36 @@ class LieGroup(Operand):
     _pull: ClassVar[_Formula]
     _move: ClassVar[_Formula]
 
+    # It came from one of our operations, so its quaternions need no check.
+    _is_derived = False
+
     def __init__(self, data: Any) -> None:
         self._stored = _vectors(data, self._width, type(self).__name__, self._layout)
+        if self._quaternion is not None and not isinstance(data, Operand | mx.array):
+            numbers = np.array(self._stored)
+            errors = np.abs((lengths := self._lengths(numbers)) - 1)
+            rounded = (errors > _UNIT) & (errors <= _NEARLY_UNIT)
+            numbers[..., self._quaternion] /= np.where(rounded, lengths, 1)[..., None]
+            self._stored = to_mlx(numbers)
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def _lengths(cls, numbers: np.ndarray) -> np.ndarray:
+        quaternions = numbers[..., cls._quaternion]
+        return np.sqrt(np.einsum("...i,...i", quaternions, quaternions))
+
+    @classmethod
+    def _require_unit(cls, stored: Any, owner: str) -> None:
+        if cls._quaternion is None or in_transform():
+            return
+        wrong = np.abs(cls._lengths(np.asarray(stored)) - 1) > _NEARLY_UNIT
+        if wrong.any():
+            rows = np.unique(np.nonzero(np.atleast_1d(wrong))[0])
+            raise ValueError(
+                f"{owner} has quaternions that are not of unit length, in rows {list_some(rows)}. "
+                f"Store each pose as {cls._layout} and normalise the quaternion. To solve for "
+                "poses, make the Parameter of a Lie group, or set its trim_SE3_grad."
+            )
 
     @classmethod
     def identity(cls, *shape: int, dtype: mx.Dtype = mx.float32) -> Self:
@@ -184,6 +223,16 @@ class LieGroup(Operand):
     def _stored(self) -> Any:
         return stack(self._components)
 
+    def _attributes(self) -> dict[str, Any]:
+        # A parameter stores its numbers itself, and has no components.
+        has_own = "_stored" in vars(self) or "_components" in vars(self)
+        return super()._attributes() | ({"_stored": self._stored} if has_own else {})
+
+    def _set_version_1(self, attributes: dict[str, Any]) -> None:
+        if components := attributes.pop("_components", None):
+            attributes.setdefault("_stored", mx.stack(list(components), axis=-1))
+        super()._set_version_1(attributes)
+
     @classmethod
     def _group(cls) -> Any:
         """SO3, SE3 or SE2, also for a parameter's class."""
@@ -199,9 +248,11 @@ class LieGroup(Operand):
     @classmethod
     def _element(cls, formula: _Formula, name: str, *operands: Any) -> Any:
         if any(is_tracked(operand) for operand in operands):
-            return cls(_evaluate(formula, name, *operands))
-        element = cls.__new__(cls)
-        element._components = _on_components(formula, operands)
+            element = cls(_evaluate(formula, name, *operands))
+        else:
+            element = cls.__new__(cls)
+            element._components = _on_components(formula, operands)
+        element._is_derived = True
         return element
 
 
@@ -214,12 +265,20 @@ def _select(stored: mx.array, parts: tuple[Any, ...]) -> mx.array:
     return call_in(stored.dtype, lambda: stored[parts])
 
 
+def _require_rotations(operands: Any) -> None:
+    for x in operands:
+        if isinstance(x, LieGroup) and not x._is_derived:
+            x._require_unit(x.detach(), f"An {x._group().__name__} of shape {x.shape}")
+
+
 def _on_components(formula: _Formula, operands: Any) -> Components:
+    _require_rotations(operands)
     return formula(*(x._components if isinstance(x, LieGroup) else unstack(x) for x in operands))
 
 
 def _evaluate(formula: _Formula, name: str, *operands: Any) -> Any:
     if any(is_tracked(operand) for operand in operands):
+        _require_rotations(operands)
         return combine(lambda *arrays: stack(formula(*map(unstack, arrays))), name, *operands)
     return stack(_on_components(formula, operands))
 
@@ -274,6 +333,7 @@ class SE3(LieGroup):
     _inverse, _compose, _act = formulas.se3_inverse, formulas.se3_compose, formulas.se3_act
     _exp, _log = formulas.se3_exp, formulas.se3_log
     _pull, _move = formulas.se3_pull, formulas.se3_move
+    _between, _into = formulas.se3_between, formulas.se3_into
 
 
 class SE2(LieGroup):
@@ -288,6 +348,7 @@ class SE2(LieGroup):
     _inverse, _compose, _act = formulas.se2_inverse, formulas.se2_compose, formulas.se2_act
     _exp, _log = formulas.se2_exp, formulas.se2_log
     _pull, _move = formulas.se2_pull, formulas.se2_move
+    _between, _into = formulas.se2_between, formulas.se2_into
 
 
 so3.group, se3.group, se2.group = SO3, SE3, SE2

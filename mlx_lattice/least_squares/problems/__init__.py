@@ -1,1 +1,1 @@
-"""Bundle adjustments and pose graphs that come from BAL and g2o files."""
+"""Bundle adjustments and pose graphs that come from BAL, g2o and TORO files."""

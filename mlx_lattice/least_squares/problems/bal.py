@@ -2,7 +2,8 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.least_squares.arrays import to_host
+from mlx_lattice.least_squares.errors import FileError
 from mlx_lattice.least_squares.lie.components import square, stack, unstack
 from mlx_lattice.least_squares.lie.formulas import se3_act
 from mlx_lattice.least_squares.lie.groups import SO3
 from mlx_lattice.least_squares.parameter import Parameter
-from mlx_lattice.least_squares.problems.problem import Problem, absent, widest_plane
-from mlx_lattice.least_squares.problems.text import FileError, Line, numbers
+from mlx_lattice.least_squares.problems.problem import Problem, far_origin, widest_plane
+from mlx_lattice.least_squares.problems.text import Line, joined, numbers
 from mlx_lattice.least_squares.tracking.tracked import combine
 
 _HEADER = "the numbers of cameras, points and observations"
@@ -35,6 +37,10 @@ def _reprojection_error(camera: mx.array, point: mx.array, pixel: mx.array) -> m
     return stack([scale * x - u, scale * y - v])
 
 
+def _centres(cameras: np.ndarray) -> np.ndarray:
+    return to_host(SO3.Exp(-cameras[:, :3]).Act(-cameras[:, 3:6]))
+
+
 class BundleAdjustment(Problem):
     """The cameras and points of a BAL file, all free, as `read_problem` returns them.
 
@@ -43,53 +49,87 @@ class BundleAdjustment(Problem):
     Attributes:
         cameras: A `Parameter` of shape ``(cameras, 10)``. A row is an `SE3` pose that maps the
             world to the camera, then the focal length and two radial terms.
-        points: A `Parameter` of shape ``(points, 3)``.
+        points: A `Parameter` of shape ``(points, 3)``. For both, the world is centred on
+            ``origin``.
     """
 
     format = "bal"
 
     def __init__(self, path: Path, lines: Iterable[Line], dtype: mx.Dtype) -> None:
-        observations, cameras, points, factor_lines = _Reader(path, dtype).read(lines)
-        self._links = observations[:, :2].astype(np.int64)
+        reader = _Reader(path, dtype)
+        observations, cameras, points, self._factor_lines = reader.read(lines)
+        self._links, self._comments = observations[:, :2].astype(np.int64), reader.comments
         self._exact_pixels = observations[:, 2:].copy()
-        self._pixels = mx.array(self._exact_pixels, dtype)
-        rotations = SO3.Exp(cameras[:, :3]).numpy()
-        stored = np.hstack([cameras[:, 3:6], rotations, cameras[:, 6:]])
+        ends = _centres(cameras)[self._links[:, 0]], points[self._links[:, 1]]
+        # A step turns the world about its origin, so a distant one also stalls float64.
+        self.origin = far_origin(np.vstack(ends))
+        rotations = SO3.Exp(cameras[:, :3])
+        translations = cameras[:, 3:6] + to_host(rotations.Act(self.origin))
+        stored = np.hstack([translations, rotations.numpy(), cameras[:, 6:]])
         self.cameras = Parameter(mx.array(stored, dtype), trim_SE3_grad=True)
-        self.points = Parameter(mx.array(points, dtype))
+        self.points = Parameter(mx.array(points - self.origin, dtype))
+        self._starts = [
+            (self.cameras.numpy(), cameras.copy()),
+            (self.points.numpy(), points.copy()),
+        ]
         self.counts = {
             "cameras": len(cameras),
             "points": len(points),
             "observations": len(observations),
         }
         unused = {
-            "cameras": absent(self._links[:, 0], len(cameras)).tolist(),
-            "points": absent(self._links[:, 1], len(points)).tolist(),
+            "cameras": np.setdiff1d(np.arange(len(cameras)), self._links[:, 0]).tolist(),
+            "points": np.setdiff1d(np.arange(len(points)), self._links[:, 1]).tolist(),
         }
         self.untouched = {kind: indices for kind, indices in unused.items() if indices}
-        super().__init__(path, factor_lines)
+        super().__init__(path)
 
     def __call__(self) -> Any:
         cameras, points = self.cameras[self._links[:, 0]], self.points[self._links[:, 1]]
-        return combine(_reprojection_error, "The reprojection", cameras, points, self._pixels)
+        return combine(_reprojection_error, "The reprojection", cameras, points, self._exact_pixels)
 
-    def _describe(self, factor: int) -> str:
+    def _locate(self, residual: int, factor: int) -> tuple[int, str]:
         camera, point = self._links[factor]
-        return f"observation {factor}, of point {point} by camera {camera}"
+        name = f"observation {factor}, of point {point} by camera {camera}"
+        return self._factor_lines[factor], name
 
-    def _lines(self) -> Iterator[Sequence[Any]]:
+    def _tables(self) -> list[np.ndarray]:
+        """The cameras and points as the file lists them. One that has not moved is not rounded."""
+        stored = to_host(self.cameras)
+        quaternions = stored[:, 3:7] / np.linalg.norm(stored[:, 3:7], axis=1, keepdims=True)
+        rotations = SO3(quaternions)
+        translations = stored[:, :3] - to_host(rotations.Act(self.origin))
+        cameras = np.hstack([rotations.Log(), translations, stored[:, 7:]])
+        tables = [cameras, to_host(self.points) + self.origin]
+        parameters = self.cameras, self.points
+        for table, parameter, (start, exact) in zip(tables, parameters, self._starts, strict=False):
+            unmoved = (parameter.numpy() == start).all(axis=1)
+            table[unmoved] = exact[unmoved]
+        return tables
+
+    def _rows(self) -> Iterator[list[Any]]:
         yield list(self.counts.values())
         for link, pixel in zip(self._links.tolist(), self._exact_pixels.tolist(), strict=True):
             yield link + pixel
-        stored = to_host(self.cameras)
-        cameras = np.hstack([SO3(stored[:, 3:7]).Log(), stored[:, :3], stored[:, 7:]])
-        for table in (cameras, to_host(self.points)):
+        for table in self._tables():
             yield from table.reshape(-1, 1).tolist()
 
+    def _lines(self) -> Iterator[str]:
+        comments, written = deque(self._comments), 0
+        for row in self._rows():
+            while comments and comments[0][0] <= written:
+                yield comments.popleft()[1]
+            yield joined(row)
+            written += len(row)
+        yield from (comment for _, comment in comments)
+
     def _positions(self) -> np.ndarray:
-        stored = to_host(self.cameras)
-        centres = SO3(stored[:, 3:7]).Inv().Act(-stored[:, :3])
-        return np.vstack([centres, to_host(self.points)])
+        cameras, points = self._tables()
+        return np.vstack([_centres(cameras), points])
+
+    def _set_version_1(self, attributes: dict[str, Any]) -> None:
+        del attributes["_pixels"]
+        super()._set_version_1(attributes | {"origin": np.zeros(3), "_comments": [], "_starts": []})
 
     def _draw(self, axes: Any, positions: np.ndarray) -> None:
         plane = widest_plane(self._initial_positions)
@@ -105,17 +145,26 @@ class BundleAdjustment(Problem):
 
 
 class _Reader:
-    """The file is a stream of numbers, so its lines matter only for pointing at a fault."""
+    """The file is a stream of numbers, so its lines matter only for pointing at a fault.
+
+    Attributes:
+        comments: Each comment, after how many numbers its line began.
+    """
 
     def __init__(self, path: Path, dtype: mx.Dtype) -> None:
         self._path, self._largest = path, mx.finfo(dtype).max
         self._values = array("d")
+        self.comments: list[tuple[int, str]] = []
         self._line_numbers, self._line_ends = array("q"), array("q")
 
     def read(self, lines: Iterable[Line]) -> tuple[np.ndarray, ...]:
         """The observations, cameras and points, and the line of each observation."""
         sizes = None
-        for number, fields in lines:
+        for number, fields, text in lines:
+            if "#" in text:
+                self.comments.append((len(self._values), text[text.index("#") :]))
+            if not fields:
+                continue
             self._values.extend(numbers(self._path, number, fields, self._largest))
             self._line_numbers.append(number)
             self._line_ends.append(len(self._values))

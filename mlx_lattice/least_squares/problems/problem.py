@@ -1,7 +1,7 @@
 """What problems that come from files have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +9,35 @@ import numpy as np
 
 from mlx_lattice._util.extras import require
 from mlx_lattice._util.files import PathLike, atomic_path
-from mlx_lattice.least_squares.errors import FactorError
-from mlx_lattice.least_squares.problems.text import FileError, write_lines
+from mlx_lattice.least_squares.errors import FactorError, FileError
+from mlx_lattice.least_squares.pickling import Pickled
+from mlx_lattice.least_squares.problems.text import write_lines
 from mlx_lattice.least_squares.solvers.loop import Summary, solve
 
+# Within this many times its own spread of the origin, a problem loses at most three bits.
+_NEAR = 8
 
-class Problem(ABC):
+
+class Problem(Pickled, ABC):
     """A model that was read from a file, by `read_problem`. Calling it gives its residual.
 
     Attributes:
-        format: ``"bal"`` or ``"g2o"``.
+        format: ``"bal"``, ``"g2o"`` or ``"toro"``.
         counts: How many of each thing it has.
         weight: Its information matrices, or None.
         untouched: The unknowns that no factor touches, by kind, numbered as in the file.
+        origin: The point that the positions in its parameters are measured from. It is zero unless
+            the file lies so far away that digits would be lost, as in UTM coordinates.
     """
 
     format: str
     counts: dict[str, int]
-    weight: np.ndarray | None = None
+    weight: Any = None
     untouched: dict[str, list[int]]
+    origin: np.ndarray
 
-    def __init__(self, path: Path, factor_lines: np.ndarray) -> None:
-        self._path, self._factor_lines = path, factor_lines
-        self._initial_positions = self._positions()
+    def __init__(self, path: Path) -> None:
+        self._path, self._initial_positions = path, self._positions()
 
     @abstractmethod
     def __call__(self) -> Any:
@@ -44,19 +50,29 @@ class Problem(ABC):
             **options: Arguments of `solve` and `LM`.
 
         Raises:
-            ValueError: A factor cannot be used; the message gives its line in the file.
+            ValueError: A factor cannot be used, and the message gives its line in the file. Or
+                float32 is too coarse to reach the minimum.
         """
         defaults = {"weight": self.weight, "allow_untouched": True, **self._solver_defaults()}
         try:
-            return solve(self, **(defaults | options))
+            summary = solve(self, **(defaults | options))
         except FactorError as error:
-            first, others = error.factors[0], len(error.factors) - 1
+            line, factor = self._locate(error.residual or 0, error.factors[0])
+            others = len(error.factors) - 1
             more = f", and {others} more" if others else ""
-            fault = f"{error.fault} at {self._describe(first)}{more}. {error.advice}"
-            raise FileError(self._path, self._factor_lines[first], fault) from None
+            fault = f"{error.fault} at {factor}{more}. {error.advice}"
+            raise FileError(self._path, line, fault) from None
+        if summary.reason == "rounding":
+            raise ValueError(
+                f"{self._path} is too large for the precision of its measurements in float32: at a "
+                f"cost of {summary.final_cost:.6g}, rounding hides the minimum. Use float64."
+            )
+        return summary
 
     def save(self, path: PathLike) -> None:
         """Write the problem at its current values, in the format that it was read from.
+
+        Only the unknowns change: the measurements, the comments and all other records are kept.
 
         Args:
             path: The file, which is compressed if its name ends in ``.bz2`` or ``.gz``.
@@ -91,12 +107,12 @@ class Problem(ABC):
         return {}
 
     @abstractmethod
-    def _describe(self, factor: int) -> str:
-        """A factor in the file's terms."""
+    def _locate(self, residual: int, factor: int) -> tuple[int, str]:
+        """A factor's line, and its name in the file's terms."""
 
     @abstractmethod
-    def _lines(self) -> Iterator[Sequence[Any]]:
-        """The fields of each line of the file."""
+    def _lines(self) -> Iterator[str]:
+        """The lines of the file."""
 
     @abstractmethod
     def _positions(self) -> np.ndarray:
@@ -106,9 +122,11 @@ class Problem(ABC):
     def _draw(self, axes: Any, positions: np.ndarray) -> None: ...
 
 
-def absent(used: np.ndarray, count: int) -> np.ndarray:
-    """The numbers below ``count`` that are not in ``used``."""
-    return np.flatnonzero(np.bincount(used.ravel(), minlength=count) == 0)
+def far_origin(positions: np.ndarray) -> np.ndarray:
+    """The middle of the positions if that is far from zero, and else zero."""
+    middle = np.median(positions, axis=0)
+    spread = np.percentile(np.abs(positions - middle).max(axis=1), 75)
+    return middle if np.abs(middle).max() > _NEAR * spread else np.zeros_like(middle)
 
 
 def widest_plane(positions: np.ndarray) -> list[int]:

@@ -3,65 +3,67 @@
 import bz2
 import gzip
 import math
+import re
 import zlib
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from mlx_lattice._util.files import atomic_path
+from mlx_lattice.least_squares.errors import FileError
 
-Line = tuple[int, list[str]]
-"""A line's number, from 1, and its fields."""
+Line = tuple[int, list[str], str]
+"""A line's number, from 1, its fields before any ``#`` comment, and its whole text."""
 
 MAX_LINE_LENGTH = 1 << 24
 MAX_EMPTY_LINES = 100_000
 _OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
-
-
-class FileError(ValueError):
-    """A fault at a known line of a file."""
-
-    def __init__(self, path: Path, line: int, fault: str) -> None:
-        super().__init__(f"{path}, line {line}: {fault}")
-        self._parts = path, line, fault
-
-    def __reduce__(self) -> Any:
-        return type(self), self._parts
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_TEXT = (
+    "this is not UTF-8 text. Save the file as UTF-8 or, if it is compressed, end its name in .bz2 "
+    "or .gz."
+)
 
 
 def _open(path: Path, mode: str, encoding: str) -> IO[str]:
-    return _OPENERS.get(path.suffix.lower(), open)(path, mode, encoding=encoding)
+    # A comment in another encoding keeps its bytes.
+    opener = _OPENERS.get(path.suffix.lower(), open)
+    return opener(path, mode, encoding=encoding, errors="surrogateescape")
 
 
 def read_lines(path: Path) -> Generator[Line, None, None]:
-    """The lines that hold anything but a ``#`` comment, one at a time."""
-    number = latest = 0
+    """Every line, one at a time."""
+    number = latest = length = 0
     with _open(path, "rt", "utf-8-sig") as stream:
         try:
             while text := stream.readline(MAX_LINE_LENGTH + 1):
-                number += 1
-                if len(text) > MAX_LINE_LENGTH:
-                    raise FileError(path, number, f"longer than {MAX_LINE_LENGTH} characters.")
-                if fields := text.partition("#")[0].split():
-                    latest = number
-                    yield number, fields
+                number, length = number + 1, length + len(text)
+                if length > MAX_LINE_LENGTH:
+                    fault = f"longer than {MAX_LINE_LENGTH} characters, with any comments above it."
+                    raise FileError(path, number, fault)
+                content = text.partition("#")[0]
+                if "\0" in content or (not content.isascii() and _UNDECODED.search(content)):
+                    raise FileError(path, number, _NOT_TEXT)
+                if fields := content.split():
+                    latest, length = number, 0
                 elif number - latest > MAX_EMPTY_LINES:
                     raise FileError(path, number, f"over {MAX_EMPTY_LINES} empty lines in a row.")
-        except UnicodeDecodeError:
-            raise ValueError(
-                f"{path} is not UTF-8 text. Save it as UTF-8 or, if it is compressed, end its name "
-                "in .bz2 or .gz."
-            ) from None
+                yield number, fields, text.removesuffix("\n")
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(
                 f"{path} is damaged or cut short after line {number}: {error}."
             ) from None
 
 
-def write_lines(path: Path, lines: Iterable[Sequence[Any]]) -> None:
-    """Write each line's fields, with numbers in full precision."""
+def joined(fields: Sequence[Any], replaced: str = "") -> str:
+    """A line with numbers in full precision, and the comment of the line that it replaces."""
+    _, sign, comment = replaced.partition("#")
+    return " ".join(map(str, [*fields, sign + comment] if sign else fields))
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
     with atomic_path(path) as scratch, _open(scratch, "wt", "utf-8") as stream:
-        stream.writelines(" ".join(map(str, fields)) + "\n" for fields in lines)
+        stream.writelines(f"{line}\n" for line in lines)
 
 
 def quoted(field: str) -> str:

@@ -28,7 +28,7 @@ _ITERATIONS_PER_TEST = 8
 
 @dataclass(frozen=True)
 class PCG(LinearSolver):
-    """Conjugate gradients with a block-Jacobi preconditioner, which is the solver for a GPU.
+    """Conjugate gradients with a block-Jacobi preconditioner, on the device of the problem.
 
     It needs only products with the Jacobian, so its memory is linear in the factors on any graph.
     In a bundle adjustment it iterates on the cameras alone, with the points eliminated. In float64
@@ -161,12 +161,12 @@ class _System:
     @np.errstate(all="ignore")
     def solve(self, damping: float) -> Step:
         dampings = [damping * diagonal.reshape(-1, 1) for diagonal in self._diagonals]
-        changes = self._changes(dampings, damping)
+        changes, unfinished = self._changes(dampings, damping)
         terms = zip(changes, dampings, self._gradients, strict=True)
         predicted = 0.5 * _total((x * (d * x - g)).sum() for x, d, g in terms)
-        return Step([change.flatten() for change in changes], float(predicted))
+        return Step([change.flatten() for change in changes], float(predicted), unfinished)
 
-    def _changes(self, dampings: list[Working], damping: float) -> list[Working]:
+    def _changes(self, dampings: list[Working], damping: float) -> tuple[list[Working], bool]:
         kept, e, xp = self._plan.kept, self._plan.eliminated, library_of(dampings[0])
         inverses = [self._inverse(p, damping) for p in range(len(dampings))]
         cuts = np.cumsum([self._plan.structure.sizes[p] for p in kept[:-1]]).tolist()
@@ -191,16 +191,18 @@ class _System:
         right_side = -xp.concatenate([self._gradients[p] for p in kept])
         if e is not None:
             right_side += to_kept(self._to_factors([e], [inverses[e](self._gradients[e])]))
-        changes = split(_conjugate_gradients(product, precondition, right_side, self._plan.options))
+        options = self._plan.options
+        solution, unfinished = _conjugate_gradients(product, precondition, right_side, options)
+        changes = split(solution)
         if e is not None:
             pull = self._gradients[e] + self._to_parameter(e, self._to_factors(kept, changes))
             changes.insert(e, -inverses[e](pull))
-        return changes
+        return changes, unfinished
 
 
 def _conjugate_gradients(
     product: _Operator, precondition: _Operator, right_side: Working, options: PCG
-) -> Working:
+) -> tuple[Working, bool]:
     xp = library_of(right_side)
     solution, residual = xp.zeros_like(right_side), right_side
     direction = precondition(residual)
@@ -222,4 +224,4 @@ def _conjugate_gradients(
         preconditioned = precondition(residual)
         previous, norm = norm, xp.where(moving, (residual * preconditioned).sum(), 0)
         direction = preconditioned + xp.where(moving, norm / previous, 0) * direction
-    return solution
+    return solution, float(norm) > goal

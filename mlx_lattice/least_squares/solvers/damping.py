@@ -4,6 +4,8 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 
+from mlx_lattice.least_squares.pickling import Pickled
+
 Schedule = Generator[float, float, None]
 """Yields a damping, and is sent the step's quality: its actual over its predicted decrease."""
 
@@ -13,7 +15,7 @@ _MOST_DAMPING = 1e16
 
 
 @dataclass(frozen=True)
-class Nielsen:
+class Nielsen(Pickled):
     """The default rule: scale the damping smoothly with the quality of an accepted step.
 
     After a step of quality ``q`` the damping is multiplied by ``max(down, 1 - (2q - 1)³)``. After
@@ -45,7 +47,7 @@ class Nielsen:
 
 
 @dataclass(frozen=True)
-class TrustRegion:
+class TrustRegion(Pickled):
     """PyPose's rule, on a radius that is the inverse of the damping.
 
     Args:

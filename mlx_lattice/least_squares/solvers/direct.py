@@ -1,12 +1,14 @@
 """Direct linear solvers. They run on the host in float64, whatever the dtype of the problem."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations_with_replacement
 
 import numpy as np
 
 from mlx_lattice.least_squares.arrays import to_host
 from mlx_lattice.least_squares.bsr import Pattern
+from mlx_lattice.least_squares.solvers.crowds import SplitPlan, crowded_blocks
 from mlx_lattice.least_squares.solvers.factorization import Factorization, Tile
 from mlx_lattice.least_squares.solvers.gram import Gram, Transpose
 from mlx_lattice.least_squares.solvers.linear import (
@@ -32,7 +34,8 @@ class Cholesky(LinearSolver):
 class SchurComplement(LinearSolver):
     """Eliminate the points and factorise what remains. Best for bundle adjustment.
 
-    "The points" are the largest parameter of which no factor touches two blocks.
+    "The points" are the largest parameter of which no factor touches two blocks. The few that
+    very many cameras see are kept, since they would couple all of those.
     """
 
     def _plan(self, structure: Structure) -> Plan:
@@ -43,7 +46,11 @@ class SchurComplement(LinearSolver):
                 "a bundle adjustment, of which no factor touches two blocks. Use the 'cholesky' "
                 "solver."
             )
-        return _DirectPlan(structure, eliminated)
+        plan_for = partial(_DirectPlan, eliminated=eliminated)
+        crowded = crowded_blocks(structure, eliminated)
+        if crowded.any():
+            return SplitPlan(structure, eliminated, crowded, plan_for)
+        return plan_for(structure)
 
 
 class _DirectPlan(Plan):

@@ -10,7 +10,7 @@ from mlx_lattice._util.extras import require
 from mlx_lattice.least_squares.bsr import Pattern
 
 # With this share of its entries present, a matrix fills in anyway, and LAPACK is much faster.
-_DENSE_SHARE = 0.1
+DENSE_SHARE = 0.1
 # OpenBLAS's threads spin while they wait for each other: on a busy machine, a small factorisation
 # takes hundreds of times as long with them as without.
 _THREADED_SIZE = 3000
@@ -34,7 +34,7 @@ class Factorization:
         self._matrix = sparse.csc_matrix((upper, (rows[upper], cols[upper])), shape=(size, size))
         self._sources = self._matrix.data
         self._diagonal = self._matrix.indptr[1:] - 1
-        self._dense = 2 * len(upper) >= _DENSE_SHARE * size * size
+        self._dense = 2 * len(upper) >= DENSE_SHARE * size * size
         self._factor: Any = None
 
     def solve(

@@ -15,8 +15,8 @@ _ROUNDING = 1e-5
 class Whitener:
     """Keeps the square root of the latest information matrices, which seldom change."""
 
-    def __init__(self) -> None:
-        self._weight = np.zeros(0)
+    def __init__(self, residual: int | None) -> None:
+        self._residual, self._weight = residual, np.zeros(0)
         self._root: Working | None = None
 
     def root(self, weight: Any, rows: int, width: int, dtype: mx.Dtype) -> Working:
@@ -24,7 +24,7 @@ class Whitener:
         matrices = _matrices(to_host(weight), rows, width)
         known = self._root is not None and dtype_of(self._root) == dtype
         if not (known and np.array_equal(matrices, self._weight)):
-            roots = np.ascontiguousarray(_square_roots(matrices).transpose(1, 2, 0))
+            roots = np.ascontiguousarray(_square_roots(matrices, self._residual).transpose(1, 2, 0))
             self._weight, self._root = matrices.copy(), working(roots, dtype)
         return self._root
 
@@ -41,11 +41,16 @@ def _matrices(weight: np.ndarray, rows: int, width: int) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _square_roots(matrices: np.ndarray) -> np.ndarray:
+def _square_roots(matrices: np.ndarray, residual: int | None) -> np.ndarray:
+    def require(holds: np.ndarray, fault: str) -> None:
+        if not holds.all():
+            factors, advice = np.flatnonzero(~holds), "It must be the inverse of a covariance."
+            raise FactorError(f"The information matrix {fault}", factors, advice, residual)
+
     sizes = np.abs(matrices).max(axis=(1, 2), initial=0)
-    _require(np.isfinite(sizes), "is not finite")
+    require(np.isfinite(sizes), "is not finite")
     skew = np.abs(matrices - matrices.transpose(0, 2, 1)).max(axis=(1, 2), initial=0)
-    _require(skew <= _ROUNDING * sizes, "is not symmetric")
+    require(skew <= _ROUNDING * sizes, "is not symmetric")
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
@@ -53,11 +58,5 @@ def _square_roots(matrices: np.ndarray) -> np.ndarray:
         values, vectors = np.linalg.eigh(matrices)
         least_diagonal = np.diagonal(matrices, axis1=1, axis2=2).min(axis=1)
         positive = (values[:, 0] >= -_ROUNDING * sizes) & (least_diagonal >= -1e-14 * sizes)
-        _require(positive, "is not positive semi-definite")
+        require(positive, "is not positive semi-definite")
         return vectors * np.sqrt(values.clip(min=0))[:, None, :]
-
-
-def _require(holds: np.ndarray, fault: str) -> None:
-    if not holds.all():
-        advice = "It must be the inverse of a covariance."
-        raise FactorError(f"The information matrix {fault}", np.flatnonzero(~holds), advice)

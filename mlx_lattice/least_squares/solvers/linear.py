@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_lattice.least_squares.arrays import Working, library_of
 from mlx_lattice.least_squares.bsr import Pattern
+from mlx_lattice.least_squares.pickling import Pickled
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,14 @@ class Linearization(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A flat step for each parameter, and the decrease in cost that the linear model predicts."""
+    """A flat step for each parameter, and the decrease in cost that the linear model predicts.
+
+    It is ``unfinished`` if an iterative solver ran out of iterations.
+    """
 
     changes: list[Working]
     predicted: float
+    unfinished: bool = False
 
 
 DampedSolve = Callable[[float], Step | None]
@@ -91,7 +96,7 @@ class Plan(ABC):
         """Do the work that does not depend on the damping."""
 
 
-class LinearSolver(ABC):
+class LinearSolver(Pickled, ABC):
     """A way to solve the damped normal equations: `Cholesky`, `SchurComplement` or `PCG`."""
 
     @abstractmethod

@@ -8,9 +8,17 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.least_squares.arrays import call_in, dtype_of, on_gpu, to_host, widest
+from mlx_lattice.least_squares.bsr import BSR
 from mlx_lattice.least_squares.errors import list_some
-from mlx_lattice.least_squares.parameter import Parameter, block_width, leading_group, moved
+from mlx_lattice.least_squares.parameter import (
+    Parameter,
+    block_width,
+    leading_group,
+    moved,
+    resolution,
+)
 from mlx_lattice.least_squares.solvers.cg import PCG
+from mlx_lattice.least_squares.solvers.choice import Fastest, can_factorize
 from mlx_lattice.least_squares.solvers.damping import Nielsen, TrustRegion
 from mlx_lattice.least_squares.solvers.direct import Cholesky, SchurComplement
 from mlx_lattice.least_squares.solvers.linear import (
@@ -36,7 +44,6 @@ SOLVERS: dict[str, Callable[[], LinearSolver]] = {
     "cg": PCG,
     "pcg": PCG,
 }
-_UNIT_TOLERANCE = 1e-2
 _GENEROUS_QUALITY = 1.2
 
 
@@ -62,8 +69,8 @@ class LM:
             factor, or a tuple of such residuals. Every `Parameter` that it holds or uses is
             solved for.
         solver: `Cholesky`, `SchurComplement` or `PCG`, or ``"cholesky"``, ``"schur"`` or ``"cg"``.
-            By default PCG on a GPU, else the Schur complement if it removes most unknowns, else
-            Cholesky.
+            By default the one that should finish first: the Schur complement if it removes most
+            unknowns and else Cholesky, or PCG where their factor would fill in.
         strategy: How the damping adapts: `Nielsen`, by default, or `TrustRegion`.
         kernel: A robust loss, `Huber` or `Cauchy`; a list gives one for each residual.
         weight: Information matrices ``Ω``, of shape ``(m, m)`` or ``(factors, m, m)``, or a number
@@ -109,6 +116,7 @@ class LM:
         self._allow_untouched = allow_untouched
         self._planned: tuple[Structure, Plan] | None = None
         self._linearizations = 0
+        self._latest: list[tuple[Parameter, BSR]] = []
         self._restart_damping()
         self.loss = self.last = np.float64(math.nan)
         self.reject_count = 0
@@ -136,6 +144,16 @@ class LM:
         evaluate = self._evaluator(input, target, weight)
         self._advance(evaluate(), evaluate, tolerance=0)
         return self.loss
+
+    def _rounding_cost(self) -> float:
+        """The cost that storing the unknowns in float32 is expected to add, at the latest step."""
+        total = 0.0
+        for parameter, jacobian in self._latest:
+            blocks, steps = np.asarray(jacobian._values), resolution(parameter)
+            curvatures = np.einsum("nij,nij->nj", blocks, blocks, dtype=np.float64)
+            # A rounding error is uniform over one step.
+            total += 0.5 * float((curvatures * steps[jacobian._pattern.cols] ** 2).sum()) / 12
+        return total
 
     def _restart_damping(self) -> None:
         self._schedule = self._strategy._schedule()
@@ -190,9 +208,12 @@ class LM:
     def _linearize(self, current: Evaluation, named: dict[str, Parameter]) -> DampedSolve:
         parameters = list(named.values())
         self._linearizations += 1
+        self._latest = []
         # Whether a function mixes factors hardly depends on the point: test steps 1, 2, 4, 8, ...
         check_rows = self._linearizations.bit_count() == 1
         groups = [linearize(group, parameters, check_rows) for group in current.groups]
+        pairs = (pair for _, each in groups for pair in zip(parameters, each, strict=True))
+        self._latest = [pair for pair in pairs if pair[0].dtype == mx.float32]
         structure = Structure(
             [[jacobian._pattern for jacobian in jacobians] for _, jacobians in groups],
             [group.node.width for group in current.groups],
@@ -200,25 +221,24 @@ class LM:
         )
         if self._planned is None or not self._planned[0].equals(structure):
             for position, (name, parameter) in enumerate(named.items()):
-                _require_unit_quaternions(name, parameter)
+                if group := leading_group(parameter):
+                    group._require_unit(parameter.detach(), f"Parameter {name}")
                 if not self._allow_untouched:
                     _require_touched(name, structure, position)
-            solver = self._solver or self._default_solver(structure, dtype_of(groups[0][0]))
+            solver = self._solver or self._default_solver(dtype_of(groups[0][0]))
             self._planned = structure, solver._plan(structure)
         blocks = [[jacobian._values for jacobian in jacobians] for _, jacobians in groups]
         residuals = [residual for residual, _ in groups]
         return self._planned[1].prepare(Linearization(residuals, blocks, self._diagonal_bounds))
 
-    def _default_solver(self, structure: Structure, dtype: mx.Dtype) -> LinearSolver:
-        if on_gpu(dtype):
-            return PCG()
-        return Cholesky() if structure.worth_eliminating() is None else SchurComplement()
+    def _default_solver(self, dtype: mx.Dtype) -> LinearSolver:
+        return PCG() if on_gpu(dtype) and not can_factorize() else Fastest()
 
 
 class Schur(LM):
     """`LM` with `SchurComplement` as its default solver, under the name that BAE gives it."""
 
-    def _default_solver(self, structure: Structure, dtype: mx.Dtype) -> LinearSolver:
+    def _default_solver(self, dtype: mx.Dtype) -> LinearSolver:
         return SchurComplement()
 
 
@@ -287,17 +307,4 @@ def _require_touched(name: str, structure: Structure, position: int) -> None:
             f"No factor touches parameter {name} at indices [{list_some(np.flatnonzero(~touched))}]"
             ", so those blocks are unconstrained. Remove them, add factors on them, or pass "
             "allow_untouched=True to leave them where they are."
-        )
-
-
-def _require_unit_quaternions(name: str, parameter: Parameter) -> None:
-    group = leading_group(parameter)
-    if group is None or group._quaternion is None:
-        return
-    norms = np.linalg.norm(to_host(parameter)[..., group._quaternion], axis=-1)
-    rows = np.unique(np.nonzero(np.abs(norms - 1) > _UNIT_TOLERANCE)[0])
-    if rows.size:
-        raise ValueError(
-            f"Parameter {name} has quaternions that are not of unit length, in rows "
-            f"{list_some(rows)}. Store each pose as {group._layout} and normalise the quaternion."
         )

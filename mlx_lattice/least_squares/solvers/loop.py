@@ -5,19 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_lattice._util.progress import progress_bar
+from mlx_lattice.least_squares.pickling import Pickled
 from mlx_lattice.least_squares.solvers.lm import LM
-from mlx_lattice.least_squares.solvers.objective import require_finite
+from mlx_lattice.least_squares.solvers.objective import Evaluation, require_finite
+
+# Rounding matters once it is this share of the cost, and 1% of a factor's standard deviation.
+_SHARE_OF_COST, _COST_PER_FACTOR = 1e-2, 0.5e-4
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Pickled):
     """What `solve` did. The solution itself is in the model's parameters.
 
     Attributes:
         costs: The cost at the start and after each accepted step.
         reason: Why it stopped. ``"converged"``: a step changed the cost by less than the
             tolerance. ``"target_cost"``: the cost is low enough. ``"max_steps"``: it was still
-            falling. ``"stalled"``: every attempt at a step was rejected.
+            falling. ``"stalled"``: every attempt at a step was rejected. ``"rounding"``: it
+            stopped because float32 is too coarse for these values; use float64, or move the origin.
         rejected: The attempts that were undone.
         solver: The linear solver that ran; None if no step was tried.
         seconds: The time that it took.
@@ -104,9 +109,17 @@ def solve(
             elif not accepted:
                 reason = "stalled"
         bar.update(task, total=len(costs) - 1)
+    if reason in ("converged", "stalled") and _is_too_coarse(optimizer, current):
+        reason = "rounding"
     solver = optimizer._planned[1].name if optimizer._planned else None
     seconds = time.perf_counter() - started
     return Summary(tuple(costs), reason or "max_steps", rejected, solver, seconds)
+
+
+def _is_too_coarse(optimizer: LM, current: Evaluation) -> bool:
+    factors = sum(group.node.rows for group in current.groups)
+    bearable = max(_SHARE_OF_COST * current.cost, _COST_PER_FACTOR * factors)
+    return optimizer._rounding_cost() > bearable
 
 
 def _gaining_speed(costs: list[float]) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from mlx_lattice.least_squares.arrays import to_host
+from mlx_lattice.least_squares.pickling import Pickled
 
 
 @dataclass(frozen=True)
-class Loss(ABC):
+class Loss(Pickled, ABC):
     """A function ``ρ`` of a factor's ``s = rᵀ Ω r``. The cost becomes ``½ Σ ρ(s)``."""
 
     delta: float = 1.0

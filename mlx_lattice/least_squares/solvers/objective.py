@@ -1,7 +1,6 @@
 """The cost ``½ Σ ρ(rᵀ Ω r)`` of a model's residuals, and its linearisation."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ class Group(NamedTuple):
         whitened: ``Lᵀ r``, as (width, factors).
         squares: ``rᵀ Ω r`` of each factor.
         loss: Its robust loss, if it has one.
-        label: Says which residual this is, in a message.
+        position: Which residual this is, if the model has several.
     """
 
     node: Node
@@ -44,7 +43,7 @@ class Group(NamedTuple):
     whitened: Working
     squares: np.ndarray
     loss: Loss | None
-    label: str
+    position: int | None
 
 
 class Evaluation(NamedTuple):
@@ -63,7 +62,7 @@ class Objective:
         if not all(loss is None or isinstance(loss, Loss) for loss in losses):
             raise ValueError(f"kernel is {kernel!r}; pass Huber(delta), Cauchy(delta) or None.")
         self._model, self._kernel = model, kernel
-        self._whiteners: dict[int, Whitener] = defaultdict(Whitener)
+        self._whiteners: dict[int, Whitener] = {}
 
     def evaluate(self, input: Any, target: Any, weight: Any) -> Evaluation:
         output = call(self._model, input)
@@ -85,16 +84,16 @@ class Objective:
         for position, (node, information, loss) in enumerate(
             zip(nodes, weights, losses, strict=True)
         ):
-            root = None
+            root, label = None, position if several else None
             if information is not None:
-                root = self._whiteners[position].root(information, node.rows, node.width, dtype)
+                whitener = self._whiteners.setdefault(position, Whitener(label))
+                root = whitener.root(information, node.rows, node.width, dtype)
             whitened = contiguous(working(node.value, dtype).reshape(node.rows, node.width).T)
             with np.errstate(all="ignore"):
                 if root is not None:
                     whitened = (root * whitened[:, None]).sum(axis=0)
                 squares = np.square(to_host(whitened)).sum(axis=0)
                 cost += 0.5 * float((squares if loss is None else loss(squares)).sum())
-            label = f" of residual {position}" if several else ""
             groups.append(Group(node, root, whitened, squares, loss, label))
         return Evaluation(groups, cost, [each for node in nodes for each in used_parameters(node)])
 
@@ -120,7 +119,7 @@ def require_finite(evaluation: Evaluation) -> None:
         )
         if factors.size:
             advice = "Look for NaN, an overflow or a division by zero, such as a depth of 0."
-            raise FactorError("Non-finite residual", factors, advice, group.label)
+            raise FactorError("Non-finite residual", factors, advice, group.position)
 
 
 def linearize(
@@ -143,5 +142,5 @@ def linearize(
         if not finite.all():
             factors = np.unique(jacobian._pattern.rows[~finite.all(axis=(1, 2))])
             advice = "Look for an overflow, or a square root or a norm of zero."
-            raise FactorError("Non-finite Jacobian", factors, advice, group.label)
+            raise FactorError("Non-finite Jacobian", factors, advice, group.position)
     return residual, jacobians

@@ -13,10 +13,11 @@ import numpy as np
 
 from mlx_lattice.least_squares.arrays import call_in, take, widest
 from mlx_lattice.least_squares.errors import TracingError, mixes_factors
+from mlx_lattice.least_squares.pickling import Pickled
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class Node(Pickled):
     value: mx.array
     inputs: tuple["Node", ...]
 

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_lattice.backend.mlx_internals import HollowArray
 from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_mlx
 from mlx_lattice.least_squares.errors import unsupported
+from mlx_lattice.least_squares.pickling import Pickled
 from mlx_lattice.least_squares.tracking import graph
 
 _UFUNCS = {"add": "+", "subtract": "-", "multiply": "*"}
@@ -50,7 +51,7 @@ def _operator_pair(sign: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return lambda x, y: _arithmetic(sign, x, y), lambda x, y: _arithmetic(sign, y, x)
 
 
-class Operand:
+class Operand(Pickled):
     """What tracked values and Lie groups share: array properties and ``+``, ``-``, ``*``."""
 
     def tensor(self) -> Any:

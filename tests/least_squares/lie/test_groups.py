@@ -123,3 +123,23 @@ def test_a_parameter_of_twists_moves_by_addition():
     twists = Parameter(se3(np.zeros((2, 6))))
     (J,) = jacobian(twists[[1]].Exp().Log().tensor(), [twists])
     np.testing.assert_allclose(J.to_dense(), np.eye(12)[6:], atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda numbers: SE3(numbers).Act(np.ones(3)),
+        lambda numbers: SO3(mx.array(numbers[:, 3:])).Inv(),
+        lambda numbers: Parameter(SE3.identity(2)) @ SE3(numbers),
+        lambda numbers: psjac(lambda x: SE3(x).Log())(Parameter(numbers)),
+    ],
+)
+def test_quaternions_of_another_length_are_refused(use):
+    numbers = np.array([[0.0, 0, 0, 0, 0, 0, 1], [0, 0, 0, 0, 0, 1, 1]])
+    with pytest.raises(ValueError, match="not of unit length, in rows 1"):
+        use(numbers)
+
+
+def test_a_quaternion_with_few_digits_is_normalised():
+    turned = SO3(np.array([0, 0, 0.71, 0.71])).Act(np.array([100.0, 0, 0]))
+    np.testing.assert_allclose(turned, [0, 100, 0], atol=1e-12)

@@ -14,7 +14,8 @@ from mlx_lattice.cli import main
 from mlx_lattice.least_squares import read_problem
 from tests.fuzz import bal_text, g2o_text
 from tests.fuzz.runner import run_case
-from tests.least_squares.scenes import bal_cost, g2o_cost
+from tests.least_squares.graphs import graph_cost
+from tests.least_squares.scenes import bal_cost
 
 NAMES = ["planar.g2o", "spatial.g2o", "cameras.txt"]
 
@@ -30,7 +31,7 @@ def solved(capsys):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_costs_of_the_input_and_of_the_written_solution(samples, solved, tmp_path, name):
-    cost = g2o_cost if name.endswith("g2o") else bal_cost
+    cost = graph_cost if name.endswith("g2o") else bal_cost
     out = tmp_path / f"{name}.bz2"
     result = solved(samples / name, "--out", out)
     assert result["initial_cost"] == pytest.approx(cost((samples / name).read_text()), rel=1e-10)
@@ -86,7 +87,7 @@ def test_any_ids_in_any_order_and_held_poses(samples, tmp_path, fix, held):
     path.write_text(fix + "".join(lines))
     problem, original = read_problem(path), read_problem(samples / "planar.g2o")
     summary = problem.solve(progress=False)
-    assert summary.initial_cost == pytest.approx(g2o_cost((samples / "planar.g2o").read_text()))
+    assert summary.initial_cost == pytest.approx(graph_cost((samples / "planar.g2o").read_text()))
     same = (problem.poses.numpy()[::-1] == original.poses.numpy()).all(axis=1)
     assert np.flatnonzero(same).tolist() == held
     problem.save(path)
@@ -96,7 +97,7 @@ def test_any_ids_in_any_order_and_held_poses(samples, tmp_path, fix, held):
 def test_an_isolated_vertex_is_reported_and_kept(samples, tmp_path, capsys):
     path = tmp_path / "graph.g2o"
     path.write_text((samples / "planar.g2o").read_text() + "VERTEX_SE2 77 1.5 2.5 0.5\n")
-    assert main(["solve", str(path), "--out", str(path)]) == 0
+    assert main(["solve", str(path), "--out", str(path), "--overwrite"]) == 0
     assert re.search("no factor touches these vertices.*: 77", capsys.readouterr().err)
     assert "VERTEX_SE2 77 1.5 2.5 0.5\n" in path.read_text()
 
@@ -105,7 +106,7 @@ PAIR = "VERTEX_SE2 0 0 0 0\nVERTEX_SE2 1 1 0 0\n"
 EDGE = "EDGE_SE2 0 1 1 0 0 1 0 0 1 0 1\n"
 CAMERA = "0 0 0 0 0 0 500 0 0\n"
 FAULTS = [
-    (PAIR + "VERTEX_XY 2 0 0\n", "line 3: unknown record 'VERTEX_XY'"),
+    (PAIR + "VERTEX_CAM 2 0 0\n", "line 3: unknown record 'VERTEX_CAM'"),
     ("my problem\n1 1 1\n", "line 1: unknown record 'my'"),
     (PAIR + "\nEDGE_SE2 0 1 1 0\n", "line 4: EDGE_SE2 needs 11 values .* has 4"),
     (PAIR + "VERTEX_SE2 2 0 1,5 0\n", "line 3: '1,5' is not a number"),
@@ -154,6 +155,40 @@ def test_outputs_that_would_be_lost_or_unreadable_are_refused(samples, tmp_path,
         assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("flag", "name"), [("--out", "a.g2o"), ("--out", "b"), ("--plot", "b.png")]
+)
+def test_no_file_is_replaced_unasked(tmp_path, capsys, flag, name):
+    source, target = tmp_path / "a.g2o", tmp_path / name
+    # The refusal comes before the input is even read.
+    for path in (source, target):
+        path.write_text("precious")
+    assert main(["solve", str(source), flag, str(target)]) == 1
+    assert "--overwrite" in capsys.readouterr().err and target.read_text() == "precious"
+    source.write_text(PAIR + EDGE)
+    assert main(["solve", str(source), flag, str(target), "--overwrite"]) == 0
+    assert target.read_bytes().startswith((b"VERTEX", b"\x89PNG"))
+
+
+def test_a_toro_graph_is_not_saved_under_the_name_of_g2o(tmp_path, capsys):
+    (tmp_path / "a.graph").write_text("EDGE2 0 1 1 0 0 1 0 1 1 0 0\n")
+    assert main(["solve", str(tmp_path / "a.graph"), "--out", str(tmp_path / "a.g2o")]) == 1
+    assert "would hold a TORO graph" in capsys.readouterr().err
+
+
+def test_bal_keeps_its_comments_and_the_digits_of_what_did_not_move(tmp_path):
+    text = (
+        "# a title\n1 2 1\n0 0 1.1 1 # seen\n" + CAMERA + "# points\n1 1 -9\n0.1 0.2 0.3\n# end\n"
+    )
+    (tmp_path / "a").write_text(text)
+    problem = read_problem(tmp_path / "a", mx.float32)
+    problem.solve(progress=False)
+    problem.save(tmp_path / "a")
+    lines = (tmp_path / "a").read_text().splitlines()
+    assert lines[:4] == ["# a title", "1 2 1", "# seen", "0 0 1.1 1.0"] and lines[13] == "# points"
+    assert lines[-4:] == ["0.1", "0.2", "0.3", "# end"]
+
+
 def test_damaged_bytes_and_numbers_beyond_float32(tmp_path):
     for name, data, message in [
         ("a.bz2", bz2.compress((PAIR + EDGE).encode())[:-9], "cut short"),
@@ -171,19 +206,26 @@ def test_fuzzed_files_get_only_clear_errors(target):
     assert outcomes["refused"] > outcomes["accepted"] > 0
 
 
-# The initial and converged costs of GTSAM and Ceres.
+# The initial and converged costs of g2o, GTSAM and Ceres.
 REFERENCE = [
-    ("intel.g2o", 276.9978978, 22.50211654),
-    ("parking-garage.g2o", 8363.601948, 0.6341923996),
+    ("intel.g2o", 275.8678654, 22.5023479),
+    ("parking-garage.g2o", 8360.009085, 0.61935),
     ("problem-49-7776-pre.txt.bz2", 850912.46068, 13344.3184),
 ]
+GTSAM = [("intel.g2o", 276.9978978, 22.50211654), ("parking-garage.g2o", 8363.601948, 0.6341923996)]
+
+
+@pytest.mark.parametrize(("name", "initial", "converged"), GTSAM)
+def test_reference_problems_as_gtsam_reads_them(shared, solved, name, initial, converged):
+    costs = solved(shared / "optim" / name, "--convention=gtsam")["costs"]
+    assert (costs[0], costs[-1]) == pytest.approx((initial, converged), rel=1e-8)
 
 
 @pytest.mark.parametrize(("name", "initial", "converged"), REFERENCE)
 def test_reference_problems(shared, solved, name, initial, converged):
     result = solved(shared / "optim" / name)
     assert result["initial_cost"] == pytest.approx(initial, rel=1e-9)
-    assert result["final_cost"] == pytest.approx(converged, rel=1e-3) and result["converged"]
+    assert result["final_cost"] == pytest.approx(converged, rel=1e-5) and result["converged"]
 
 
 @pytest.mark.parametrize("solver", ["auto", pytest.param("cg", marks=pytest.mark.slow)])

@@ -168,3 +168,31 @@ MISTAKES = [
 def test_mistakes_are_explained(message, mistake):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: mx.array(np.sin(np.array(x)), x.dtype),
+        lambda x: x * mx.array(np.array(x + 1), x.dtype),
+        lambda x: x + mx.array(x.tolist(), x.dtype),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_derivative_that_is_lost_on_the_host_is_refused(function, dtype, rows):
+    table = Parameter(np.linspace(0.3, 1, 2 * rows, dtype=dtype).reshape(rows, 2))
+    with pytest.raises(ValueError, match="through NumPy"):
+        jacobian(psjac(function)(table), [table])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_looking_at_the_numbers_and_meant_constants_are_allowed(dtype):
+    def looks(x):
+        assert np.isfinite(np.array(x)).all()
+        return mx.square(x)
+
+    table = Parameter(np.array([[1], [2], [3]], dtype))
+    for function in (looks, lambda x: 2 * x * mx.stop_gradient(x)):
+        (J,) = jacobian(psjac(function)(table), [table])
+        assert np.array(J.values).ravel().tolist() == [2, 4, 6]
