@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_lattice._util.extras import require
 from mlx_lattice._util.files import PathLike, atomic_path
+from mlx_lattice.least_squares.arrays import cast
 from mlx_lattice.least_squares.errors import FactorError, FileError
 from mlx_lattice.least_squares.pickling import Pickled
 from mlx_lattice.least_squares.problems.text import write_lines
-from mlx_lattice.least_squares.solvers.loop import Summary, solve
+from mlx_lattice.least_squares.solvers.lm import LM
+from mlx_lattice.least_squares.solvers.loop import Summary, is_too_coarse, solve
+from mlx_lattice.least_squares.solvers.model import held_parameters
 
 # Within this many times its own spread of the origin, a problem loses at most three bits.
 _NEAR = 8
@@ -54,20 +58,36 @@ class Problem(Pickled, ABC):
                 float32 is too coarse to reach the minimum.
         """
         defaults = {"weight": self.weight, "allow_untouched": True, **self._solver_defaults()}
+        options = defaults | options
         try:
-            summary = solve(self, **(defaults | options))
+            summary = solve(self, **options)
         except FactorError as error:
             line, factor = self._locate(error.residual or 0, error.factors[0])
             others = len(error.factors) - 1
             more = f", and {others} more" if others else ""
             fault = f"{error.fault} at {factor}{more}. {error.advice}"
             raise FileError(self._path, line, fault) from None
-        if summary.reason == "rounding":
+        if summary.reason == "rounding" or self._is_misjudged(summary, options):
             raise ValueError(
                 f"{self._path} is too large for the precision of its measurements in float32: at a "
                 f"cost of {summary.final_cost:.6g}, rounding hides the minimum. Use float64."
             )
         return summary
+
+    def _is_misjudged(self, summary: Summary, options: dict[str, Any]) -> bool:
+        """Whether float64, which does not round the measurements, finds another final cost."""
+        narrow = [(x, x.data) for x in held_parameters(self).values() if x.dtype == mx.float32]
+        if not (narrow and summary.converged):
+            return False
+        try:
+            for parameter, value in narrow:
+                parameter._value = cast(value, mx.float64)
+            exact = LM(self, weight=options["weight"], kernel=options.get("kernel")).cost()
+        finally:
+            for parameter, value in narrow:
+                parameter._value = value
+        factors = self.counts.get("edges") or self.counts["observations"]
+        return is_too_coarse(abs(exact - summary.final_cost), summary.final_cost, factors)
 
     def save(self, path: PathLike) -> None:
         """Write the problem at its current values, in the format that it was read from.

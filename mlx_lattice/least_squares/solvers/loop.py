@@ -7,7 +7,7 @@ from typing import Any
 from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.least_squares.pickling import Pickled
 from mlx_lattice.least_squares.solvers.lm import LM
-from mlx_lattice.least_squares.solvers.objective import Evaluation, require_finite
+from mlx_lattice.least_squares.solvers.objective import require_finite
 
 # Rounding matters once it is this share of the cost, and 1% of a factor's standard deviation.
 _SHARE_OF_COST, _COST_PER_FACTOR = 1e-2, 0.5e-4
@@ -109,17 +109,18 @@ def solve(
             elif not accepted:
                 reason = "stalled"
         bar.update(task, total=len(costs) - 1)
-    if reason in ("converged", "stalled") and _is_too_coarse(optimizer, current):
-        reason = "rounding"
+    if reason in ("converged", "stalled"):
+        factors = sum(group.node.rows for group in current.groups)
+        if is_too_coarse(optimizer._rounding_cost(), current.cost, factors):
+            reason = "rounding"
     solver = optimizer._planned[1].name if optimizer._planned else None
     seconds = time.perf_counter() - started
     return Summary(tuple(costs), reason or "max_steps", rejected, solver, seconds)
 
 
-def _is_too_coarse(optimizer: LM, current: Evaluation) -> bool:
-    factors = sum(group.node.rows for group in current.groups)
-    bearable = max(_SHARE_OF_COST * current.cost, _COST_PER_FACTOR * factors)
-    return optimizer._rounding_cost() > bearable
+def is_too_coarse(rounding: float, cost: float, factors: int) -> bool:
+    """Whether an error of this size in the cost leaves the minimum in doubt."""
+    return rounding > max(_SHARE_OF_COST * cost, _COST_PER_FACTOR * factors)
 
 
 def _gaining_speed(costs: list[float]) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from mlx_lattice.least_squares import SE2, Parameter, read_problem, solve
-from tests.least_squares.graphs import graph_cost, graph_text, line
+from tests.least_squares.graphs import graph_cost, graph_text, line, without
 from tests.least_squares.scenes import bal_cost
 
 UTM = np.array([512345.678, 5412345.678, 300.0])
@@ -66,6 +66,15 @@ def test_a_graph_too_wide_for_float32_is_refused(tmp_path):
     text += line("EDGE_SE2 0 9", 9e6 + 2, 0, 0, "100 0 0 100 0 1")
     assert solved(tmp_path / "a", text, mx.float64)[1] == pytest.approx(50 * 0.7**2 / 10)
     with pytest.raises(ValueError, match=r"rounding hides the minimum\. Use float64"):
+        solved(tmp_path / "a", text, mx.float32)
+
+
+def test_so_is_one_whose_measurements_are_too_long_for_it(tmp_path):
+    text = without("XY", graph_text(2, ["EDGE_SE2"], shift=UTM[:2]))
+    first = text.partition("VERTEX_SE2 3")[2].partition("\n")[0]
+    text += line("VERTEX_SE2 0 0 0 0\nEDGE_SE2 0 3", first, "1000 0 0 1000 0 1000")
+    solved(tmp_path / "a", text, mx.float64)
+    with pytest.raises(ValueError, match="Use float64"):
         solved(tmp_path / "a", text, mx.float32)
 
 
