@@ -1,159 +1,201 @@
-"""Count the work of the Metal shaders in the emulator, where there is no clock to trust.
+"""Count what MinkUNet18 asks of an Apple GPU in float16, where there is no clock to trust.
 
 python -m benchmarks.metal_counts [--scans DIR] [--tiles]
+
+The schedules come from the emulator. ``gpu/work.py`` turns them into work, ``gpu/instructions.py``
+counts the instructions, and ``gpu/chips.py`` states the model behind the estimated times.
 """
 
 import argparse
-import contextlib
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import mlx.core as mx
-import numpy as np
 from mlx import nn
 
+from benchmarks.gpu import chips
+from benchmarks.gpu.instructions import listing_of
+from benchmarks.gpu.recording import Launch, Recording, record
+from benchmarks.gpu.work import CONVOLUTIONS, PRODUCTS, Work, work_of
 from benchmarks.scans import SCANS, add_scans_option
-from metal.emulator import emulated
 from mlx_lattice import SparseTensor, backend
-from mlx_lattice.backend import KernelMap, RowIndex, mlx_internals
 from mlx_lattice.backend.cases import cube_map
-from mlx_lattice.backend.metal import selfcheck, tiles
-from mlx_lattice.backend.metal.schedule import SLAB, schedule_of
-from mlx_lattice.backend.metal.shader import SIMD_WIDTH, ceil_div
-from mlx_lattice.cli.workloads import Shell
+from mlx_lattice.backend.metal import tiles
+from mlx_lattice.cli import workloads
 from mlx_lattice.models import MinkUNet18
 
-MAX_ISSUED_OVER_USEFUL = {"shell": 1.15, "indoor": 1.25, "outdoor": 1.5}
-MAX_READ_BACKS = 5
-WIDTHS = (32, 96, 256)
-_MULTIPLY_ADDS_PER_MMA = 8**3
+TARGETS = {
+    "Issued over useful work, forward": 1.15,
+    "The same, worst 3³ layer": 1.17,
+    "The same, weight gradients": 1.05,
+    "The same, worst 3³ weight gradient": 1.05,
+    "Partial sums of a step, MB": 150,
+    "Other instructions for 64 of 8×8×8, inner step": 50,
+    "Operations that fold batch norms": 0,
+    "Dispatches spent on sorting": 65,
+    "Read-backs": 5,
+}
+"""The most that the ``simdgroup_matrix`` kernels may count."""
+
+GPUS = {"simdgroup": "m1", "tensor_ops": "m5"}
+_OTHER_SWEEP = SCANS["outdoor"]._replace(file="nuscenes_sweep.pcd.bin")
 
 
-class Work(NamedTuple):
-    """What one convolution asks of the GPU. Bytes are those requested, before any cache."""
+class Passes(NamedTuple):
+    """A forward pass in evaluation mode and a training step, each building its kernel maps."""
 
-    mmas: int
-    bytes_loaded: int
-    useful_multiply_adds: int
-
-    @property
-    def issued_over_useful(self) -> float:
-        return self.mmas * _MULTIPLY_ADDS_PER_MMA / self.useful_multiply_adds
-
-    @property
-    def bytes_per_flop(self) -> float:
-        return self.bytes_loaded / (2 * self.useful_multiply_adds)
+    forward: Recording
+    step: Recording
 
 
-def predicted_work(kernel_map: KernelMap, c_in: int, c_out: int, dtype: mx.Dtype) -> Work:
-    """The work of `gather_gemm` on one part of over four channels, from its schedule alone."""
-    tile = tiles.tile_for("gather_gemm", c_out, dtype)
-    slabs_per_tile, column_tiles = tile.rows // SLAB, ceil_div(c_out, tile.columns)
-    masks = np.asarray(schedule_of(kernel_map, range(kernel_map.n_out)).masks)
-    tile_masks = np.bitwise_or.reduceat(masks, np.arange(0, len(masks), slabs_per_tile))
-    slab_taps, tile_taps = (int(np.unpackbits(m.view(np.uint8)).sum()) for m in (masks, tile_masks))
+def record_passes(network: nn.Module, coords: mx.array, gpu: str = "m1") -> Passes:
+    network.set_dtype(mx.float16)
+    feats = mx.ones((len(coords), 4), mx.float16)
+    mx.eval(network.parameters(), feats)
 
-    # A slab multiplies 16 input channels at a time, for each tap that it has.
-    per_slab_tap = SLAB * 16 * ceil_div(c_in, 16) * tile.columns // _MULTIPLY_ADDS_PER_MMA
-    # Every thread of a tile loads for each tap that any of its slabs has: two links, and in each
-    # step its share of the features and whole 4 x 4 blocks of weights.
-    threads = slabs_per_tile * SIMD_WIDTH
-    weights = 16 * threads * ceil_div(tile.depth * tile.columns // 16, threads)
-    per_step = (tile.rows * tile.depth + weights) * dtype.size
-    per_tile_tap = 8 * threads + ceil_div(c_in, tile.depth) * per_step
-    links = int((np.asarray(backend.neighbor_table(kernel_map)) >= 0).sum())
-    return Work(
-        column_tiles * slab_taps * per_slab_tap,
-        column_tiles * tile_taps * per_tile_tap,
-        links * c_in * c_out,
-    )
+    def scores() -> mx.array:
+        return network(SparseTensor(coords, feats)).feats
+
+    network.eval()
+    forward = record(scores, gpu)
+    network.train()
+    return Passes(forward, record(nn.value_and_grad(network, lambda: scores().sum()), gpu))
 
 
-@contextlib.contextmanager
-def read_backs() -> Iterator[list[str]]:
-    """Collects each time that the library brings values to the host, and so waits for the GPU."""
-    seen: list[str] = []
-
-    def counting(name: str, function: Any) -> Any:
-        def call(*arguments: Any) -> Any:
-            seen.append(name)
-            return function(*arguments)
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for name in ("item", "tolist", "__bool__", "__int__", "__float__"):
-            stack.enter_context(
-                mock.patch.object(mx.array, name, counting(name, getattr(mx.array, name)))
-            )
-        numpy = mock.Mock(asarray=counting("read_back", np.asarray))
-        stack.enter_context(mock.patch.object(mlx_internals, "np", numpy))
-        yield seen
+def _named(recording: Recording, names: Sequence[str]) -> list[Launch]:
+    return [launch for launch in recording.launches if launch.name in names]
 
 
-def count_pass(network: Any, coords: mx.array, train: bool) -> tuple[Counter[str], int]:
-    """The launches by shader and the read-backs of one pass, building its relations included."""
-    feats = mx.ones((len(coords), 4))
-    network.train(train)
-
-    def loss() -> mx.array:
-        return network(SparseTensor(coords, feats)).feats.sum()
-
-    with emulated(checked=False) as counts, read_backs() as seen:
-        mx.eval(nn.value_and_grad(network, loss)() if train else loss())
-    return counts.by_kernel, len(seen)
+def _total(launches: Iterable[Launch]) -> Work:
+    return sum(map(work_of, launches), Work())
 
 
-def report_convolutions(clouds: dict[str, mx.array], all_tiles: bool) -> list[str]:
-    print("3³ convolution in float16; bytes per useful FLOP at each width")
-    print(f"{'cloud':8} {'rows':>7} {'links/row':>9} {'issued/useful':>13} {'target':>6}", end="")
-    print(*(f"{f'C={width}':>7}" for width in WIDTHS))
-    misses = []
-    for name, coords in clouds.items():
-        index = RowIndex(coords)
-        kernel_map, target = cube_map(index, index), MAX_ISSUED_OVER_USEFUL[name]
-        work = [predicted_work(kernel_map, width, width, mx.float16) for width in WIDTHS]
-        ratio = max(each.issued_over_useful for each in work)
-        per_row = work[0].useful_multiply_adds / WIDTHS[0] ** 2 / len(coords)
-        print(f"{name:8} {len(coords):7,} {per_row:9.2f} {ratio:13.3f} {target:6.2f}", end="")
-        print(*(f"{each.bytes_per_flop:7.3f}" for each in work))
-        if ratio > target:
-            misses.append(f"{name}: issued over useful work is {ratio:.3f}, over {target}")
-        for width in WIDTHS if all_tiles else ():
-            case = f"gather_gemm/{width}/float16"
-            for tile in tiles.CASES[case].candidates:
-                with tiles.override({case: tile}):
-                    each = predicted_work(kernel_map, width, width, mx.float16)
-                print(f"    C={width:<4} {tile}: {each.bytes_per_flop:.3f} bytes per FLOP")
-    return misses
+def _worst_cube(launches: Iterable[Launch]) -> float:
+    return max(work_of(each).issued_over_useful for each in launches if each.given["volume"] == 27)
 
 
-def report_network() -> list[str]:
-    # These counts depend on the rows only where a launch is split, so a small cloud serves.
-    network, coords = MinkUNet18(4, 20), Shell(4).coords * 3
-    misses = []
-    for name, train in (("forward", False), ("forward and backward", True)):
-        launches, waits = count_pass(network, coords, train)
-        print(f"\nMinkUNet18 {name}: {launches.total()} shader launches, {waits} read-backs")
-        print("   ", ", ".join(f"{kernel} {count}" for kernel, count in launches.most_common()))
-        if waits > MAX_READ_BACKS:
-            misses.append(f"MinkUNet18 {name}: {waits} read-backs, over {MAX_READ_BACKS}")
-    return misses
+def counts_of(passes: Passes) -> dict[str, float]:
+    """The figures that have `TARGETS`, and then the others."""
+    forward, step = passes
+    layers, gradients = _named(forward, CONVOLUTIONS), _named(step, ["weight_gradient"])
+    work, learning = _total(layers), _total(gradients)
+    partials = sum(each.given["partials"].nbytes for each in _named(step, ["sum_splits"]))
+    per_step = 64 * 8**3 / work.issued
+    figures = [
+        work.issued_over_useful,
+        _worst_cube(layers),
+        learning.issued_over_useful,
+        _worst_cube(gradients),
+        partials / 1e6,
+        work.in_steps * per_step,
+        forward.folding_operations,
+        max(forward.sort_dispatches, step.sort_dispatches),
+        max(forward.read_backs, step.read_backs),
+    ]
+    return dict(zip(TARGETS, figures, strict=True)) | {
+        "Other instructions, with those around the step": (work.in_steps + work.around_steps)
+        * per_step,
+        "Other instructions, weight gradient": learning.in_steps * 64 * 8**3 / learning.issued,
+        "Most registers": max(listing_of(each.source).registers for each in _named(step, PRODUCTS)),
+        "Forward: GB that the convolutions request": work.requested / 1e9,
+        "Forward: GB through threadgroup memory": work.shared / 1e9,
+        "Forward: GB that threadgroups fetch": work.fetched / 1e9,
+        "Forward: GB from memory, all shaders": _total(forward.launches).from_memory / 1e9,
+        "Step: GB from memory, all shaders": _total(step.launches).from_memory / 1e9,
+        "Forward: shader launches": len(forward.launches),
+        "Step: shader launches": len(step.launches),
+        "Forward: submissions of features": len(forward.submitted),
+    }
+
+
+def _print_table(title: str, columns: dict[str, dict[str, Any]]) -> None:
+    rows = dict.fromkeys(row for column in columns.values() for row in column)
+    print(f"\n{title:48}", *(f"{name:>10}" for name in columns))
+    for row in rows:
+        cells = (column.get(row) for column in columns.values())
+        print(f"{row:48}", *(" " * 10 if cell is None else f"{cell:10.4g}" for cell in cells))
+
+
+def _estimates(recordings: dict[str, Recording]) -> dict[str, dict[str, float]]:
+    """Milliseconds by recording and chip. The name of one on the tensor operations says so."""
+    return {
+        name: {
+            chip_name: 1e3 * chips.seconds(recording, chip)
+            for chip_name, chip in chips.CHIPS.items()
+            if chip.has_accelerators or "tensor" not in name
+        }
+        for name, recording in recordings.items()
+    }
+
+
+def report_scan(name: str, coords: mx.array) -> list[str]:
+    passes = {unit: record_passes(MinkUNet18(4, 20), coords, gpu) for unit, gpu in GPUS.items()}
+    counts = {unit: counts_of(each) for unit, each in passes.items()}
+    _print_table(f"{name}, {len(coords):,} rows", {"target": TARGETS} | counts)
+    for index, title in enumerate(("forward", "training step")):
+        recordings = {unit: each[index] for unit, each in passes.items()}
+        _print_table(f"Estimated ms, {title}", _estimates(recordings))
+    return [
+        f"{name}: {figure} is {counts['simdgroup'][figure]:.4g}, over {target}"
+        for figure, target in TARGETS.items()
+        if counts["simdgroup"][figure] > target
+    ]
+
+
+def report_published_case() -> None:
+    shell, recordings = workloads.Shell(128), {}
+    feats, weight = mx.zeros((shell.voxels, 256), mx.float16), mx.zeros((256, 27, 256), mx.float16)
+    for unit, gpu in GPUS.items():
+        whole = record(lambda: backend.gather_gemm([feats], weight, shell.kernel_map()), gpu)
+        recordings[unit] = Recording(_named(whole, [*CONVOLUTIONS, "arrange_floats"]))
+    _print_table("Estimated ms, the shell at 256 channels", _estimates(recordings))
+
+
+def report_tiles(coords: mx.array) -> None:
+    index = backend.RowIndex(coords)
+    kernel_map = cube_map(index, index)
+    for name, case in tiles.CASES.items():
+        work = workloads.product(case.operation, case.channels, case.dtype, kernel_map)
+        columns: dict[str, dict[str, float]] = {}
+        for tile in case.candidates:
+            with tiles.override({name: tile}):
+                (launch,) = _named(record(work.run, GPUS[case.unit]), PRODUCTS)
+            done = work_of(launch)
+            figures = {
+                "issued": done.issued_over_useful,
+                "B/FLOP": done.fetched / (2 * done.useful),
+                "registers": listing_of(launch.source).registers,
+            }
+            for chip in ("M2 Pro", "M4 Pro") if case.unit == "simdgroup" else ("M5 Max",):
+                figures[f"{chip} ms"] = 1e3 * chips.launch_seconds(launch, chips.CHIPS[chip])
+            for figure, value in figures.items():
+                columns.setdefault(figure, {})[str(tile)] = value
+        _print_table(name, columns)
+
+
+def _clouds(folder: Path | None) -> dict[str, mx.array]:
+    scans = dict(SCANS)
+    if folder is not None and (folder / _OTHER_SWEEP.file).is_file():
+        scans["nuScenes"] = _OTHER_SWEEP
+    return {name: mx.array(scan.voxels(folder)) for name, scan in scans.items()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_scans_option(parser)
-    parser.add_argument("--tiles", action="store_true", help="also count each candidate tile")
+    parser.add_argument(
+        "--tiles", action="store_true", help="count each candidate tile on one 3³ layer instead"
+    )
     options = parser.parse_args()
 
-    clouds = {"shell": Shell(128).coords}
-    clouds |= {name: mx.array(scan.voxels(options.scans)) for name, scan in SCANS.items()}
-    with selfcheck.disabled(), emulated(checked=False):
-        misses = report_convolutions(clouds, options.tiles) + report_network()
+    clouds = _clouds(options.scans)
+    if options.tiles:
+        report_tiles(clouds["outdoor"])
+        return 0
+    misses = [miss for name, coords in clouds.items() for miss in report_scan(name, coords)]
+    report_published_case()
     for miss in misses:
         print(f"MISSED {miss}")
     return bool(misses)

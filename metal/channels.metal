@@ -31,10 +31,9 @@ KERNEL(
   const int channel = 4 * thread_position_in_grid.x, row = thread_position_in_grid.y;
   const EpilogueOperands<T, V> epilogue = {residual, bias,  center, variance,
                                            scale,    shift, steps,  eps_bits};
-  const float4 quad = row_quad<float>(values, row, channels, channel);
+  float4 quad = row_quad<float>(values, row, channels, channel);
   const Line line = line_of(epilogue, channels, channel);
-  store_row_quad(
-      out, row, channels, channel, apply_epilogue(quad, line, epilogue, row, channels, channel));
+  finish_quads<1>(out, &quad, &row, 0, line, epilogue, channels, channel);
 }
 
 // One thread per quad and row.

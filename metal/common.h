@@ -5,16 +5,18 @@
 //
 // with its last brace in the first column. mlx_lattice/backend/metal/shader.py makes the real
 // signature: inputs are `const device` pointers and sizes are ints. `atomic_outputs` may stand for
-// `outputs`. Features move in quads, which are four adjacent channels of one row.
+// `outputs`. Inputs are row-major, except in a kernel that reads their strides, which gets them as
+// they lie. Features move in quads, which are four adjacent channels of one row.
 
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 
 // Reads the first `available` values and gives 0 for the rest. The vector is packed because a
 // sliced array, or a row of an odd width, is aligned only to its elements.
 template <typename Result, typename T>
 METAL_FUNC vec<Result, 4> load_quad(const device T* from, int available) {
   if (available >= 4) {
-    return vec<Result, 4>(float4(vec<T, 4>(*(const device packed_vec<T, 4>*)from)));
+    return vec<Result, 4>(vec<T, 4>(*(const device packed_vec<T, 4>*)from));
   }
   return vec<Result, 4>(float4(
       available > 0 ? float(from[0]) : 0.0f, available > 1 ? float(from[1]) : 0.0f,
@@ -35,6 +37,19 @@ METAL_FUNC void store_quad(device T* to, float4 quad, int available) {
 // An array may hold more than 2^31 elements, so every offset into one is made here.
 METAL_FUNC size_t offset_of(int row, int width, int column) {
   return size_t(uint(row)) * uint(width) + uint(column);
+}
+
+// For an inner loop: the same in bytes, as a uint where the array is known to be under 4 GB. A
+// GPU's load adds such an offset for nothing.
+template <typename Offset, typename T>
+METAL_FUNC Offset bytes_to(int row, int width, int column) {
+  return Offset(uint(row)) * (Offset(uint(width)) * Offset(sizeof(T))) +
+         Offset(uint(column)) * Offset(sizeof(T));
+}
+
+template <typename T, typename Offset>
+METAL_FUNC const device T* past(const device T* values, Offset bytes) {
+  return (const device T*)((const device char*)values + bytes);
 }
 
 // A quad of a row-major array. Row -1 gives zeros by selection, as 0 * NaN would not.

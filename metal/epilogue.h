@@ -50,18 +50,32 @@ METAL_FUNC float silu_of(float value) {
   return value * (value < 0.0f ? lower : 1.0f - lower);
 }
 
-template <typename T, typename V>
-METAL_FUNC float4 apply_epilogue(
-    float4 quad, Line line, EpilogueOperands<T, V> epilogue, int row, int channels, int channel) {
-  quad = (quad - line.center) * line.gain + line.shift;
-  if (epilogue.steps & kResidual)
-    quad += row_quad<float>(epilogue.residual, row, channels, channel);
+// Finishes and writes the same four channels of several rows, or of none where the row is -1. `out`
+// starts at `first_row`.
+template <int COUNT, typename T, typename V>
+METAL_FUNC void finish_quads(
+    device T* out, thread float4* quads, const thread int* rows, int first_row, Line line,
+    EpilogueOperands<T, V> epilogue, int channels, int channel) {
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    quads[i] = (quads[i] - line.center) * line.gain + line.shift;
+  }
+  if (epilogue.steps & kResidual) {
+    const device T* residual = epilogue.residual + offset_of(first_row, channels, 0);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      quads[i] += row_quad<float>(residual, rows[i], channels, channel);
+    }
+  }
   if (epilogue.steps & kRelu) {
     // Unlike max, this keeps NaN.
-    UNROLL for (int i = 0; i < 4; ++i) quad[i] = quad[i] <= 0.0f ? 0.0f : quad[i];
+    UNROLL for (int i = 0; i < 4 * COUNT; ++i) {
+      const float value = quads[i / 4][i % 4];
+      quads[i / 4][i % 4] = value <= 0.0f ? 0.0f : value;
+    }
   }
   if (epilogue.steps & kSilu) {
-    UNROLL for (int i = 0; i < 4; ++i) quad[i] = silu_of(quad[i]);
+    UNROLL for (int i = 0; i < 4 * COUNT; ++i) quads[i / 4][i % 4] = silu_of(quads[i / 4][i % 4]);
   }
-  return quad;
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    if (rows[i] >= 0) store_row_quad(out, rows[i], channels, channel, quads[i]);
+  }
 }

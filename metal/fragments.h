@@ -1,8 +1,5 @@
 // 8 x 8 matrices spread over the 32 lanes of a SIMD group.
 
-// The rows that a SIMD group multiplies, or skips, together.
-constant constexpr int kSlab = 16;
-
 // Sums are always float. bfloat is widened once, when it is loaded: M1 has no arithmetic for it.
 template <typename T>
 struct OperandOf {

@@ -1,211 +1,331 @@
-// Convolution as an implicit matrix product, and its weight gradient.
-#include "common.h"
+// Convolution as an implicit matrix product. A SIMD group makes ROWS rows by COLUMNS channels. It
+// reads features and arranged weights straight into registers, up to DEPTH channels at a time, and
+// waits for no other SIMD group.
+#include "simdgroup.h"
 #include "epilogue.h"
-#include "fragments.h"
-#include "weights.h"
+#include "schedule.h"
 
-// Adds a slab's 16 rows times 16 lines of weights. A lane brings the quad at 4 * pair of each of
-// its two rows; the order of a sum's terms is free, so the lines are read in the order that
-// matches.
-template <typename O, int COLUMNS>
-METAL_FUNC void multiply_slab(
-    thread simdgroup_float8x8* sums, const thread vec<O, 4>* feats,
-    const threadgroup vec<O, 4>* lines, LanePlace place) {
-  constexpr int kPitch = COLUMNS / 4 + 1;
-  lines += (4 * (place.row >> 1) + (place.row & 1)) * kPitch + place.pair;
-  UNROLL for (int step = 0; step < 4; step += 2) {
-    const simdgroup_matrix<O, 8, 8> upper = fragment_of<O>(feats[0][step], feats[0][step + 1]);
-    const simdgroup_matrix<O, 8, 8> lower = fragment_of<O>(feats[1][step], feats[1][step + 1]);
-    UNROLL for (int block = 0; block < COLUMNS / 16; ++block) {
-      const vec<O, 4> weights = lines[step * kPitch + 4 * block];
-      accumulate_quad<O>(sums + 2 * block, upper, weights);
-      accumulate_quad<O>(sums + COLUMNS / 8 + 2 * block, lower, weights);
+// Up to four arrays, whose concatenation is the features. Those that are absent have no width.
+template <typename T>
+struct Parts {
+  const device T* values[4];
+  int widths[4];
+};
+
+// The row that a lane brings to each group for one tap, and whether each of two slabs has the tap.
+template <int GROUPS>
+struct Sources {
+  int rows[GROUPS];
+  bool is_active[2];
+};
+
+// A lane's share of a block of 16 x 16 weights. See weights.metal.
+template <typename T>
+struct alignas(16) LaneWeights {
+  vec<T, 4> quads[2];
+};
+
+// A lane's first weights, for the tile that starts at `column`.
+template <typename T>
+METAL_FUNC const device LaneWeights<T>* lane_weights(
+    const device T* arranged, int column, int n_lines, int lane) {
+  return (const device LaneWeights<T>*)(arranged + offset_of(column, n_lines, 0)) + lane;
+}
+
+template <int BLOCKS, typename T>
+METAL_FUNC void load_weights(thread vec<T, 4>* quads, const device LaneWeights<T>* weights) {
+  UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) quads[i] = weights[32 * (i / 2)].quads[i % 2];
+}
+
+// Adds STEPS times 16 channels. The rows lie at `offsets` bytes from `values`, and this lane has
+// `available` channels from there on. All the loads come first, so that they wait side by side.
+template <int GROUPS, int BLOCKS, int STEPS, bool GAPS, typename T, typename Offset>
+METAL_FUNC void add_channels(
+    thread float4* sums, Sources<GROUPS> sources, const device T* values,
+    const thread Offset* offsets, const device LaneWeights<T>* weights, bool is_whole,
+    int available) {
+  vec<T, 4> feats[STEPS * GROUPS], lines[STEPS * 2 * BLOCKS];
+  load_weights<STEPS * BLOCKS, T>(lines, weights);
+  if (is_whole) {
+    UNROLL for (int i = 0; i < STEPS * GROUPS; ++i) {
+      feats[i] = load_quad<T>(past(values, offsets[i % GROUPS]) + 16 * (i / GROUPS), 4);
+    }
+  } else {
+    UNROLL for (int i = 0; i < GROUPS; ++i) {
+      feats[i] = load_quad<T>(past(values, offsets[i]), available);
+    }
+  }
+  UNROLL for (int i = 0; GAPS && i < STEPS * GROUPS; ++i) {
+    if (sources.rows[i % GROUPS] < 0) feats[i] = vec<T, 4>(T(0));
+  }
+  constexpr int kTogether = GAPS ? kSlab / 8 : GROUPS;
+  UNROLL for (int group = 0; group < GROUPS; group += kTogether) {
+    if (GROUPS > kTogether && !sources.is_active[group / kTogether]) continue;
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      multiply_rows<kTogether, BLOCKS, T>(
+          sums + group * BLOCKS, feats + step * GROUPS + group, lines + step * 2 * BLOCKS);
     }
   }
 }
 
-// The row that a tap brings to `row`, or -1. Unless `linked`, each row is linked to itself.
-METAL_FUNC int source_of(const device int* table, int linked, int row, int volume, int tap) {
-  const bool listed = linked && row >= 0 && tap < volume;
-  const int source = table[listed ? offset_of(row, volume, tap) : 0];
-  return listed ? source : linked ? -1 : row;
+// Adds one tap. If GAPS, the groups make up slabs, and a source may be -1. Otherwise the links are
+// packed, and the host has seen to it that offsets fit 32 bits.
+template <int GROUPS, int BLOCKS, int DEPTH, bool GAPS, typename T>
+METAL_FUNC void add_tap(
+    thread float4* sums, Sources<GROUPS> sources, Parts<T> parts,
+    const device LaneWeights<T>* weights, int pair) {
+  typedef conditional_t<GAPS, size_t, uint> Offset;
+  // Beside many sums, a deep step would not fit into 128 registers.
+  constexpr int kSteps = GROUPS * BLOCKS > 8 ? 1 : DEPTH / 16, kDepth = 16 * kSteps;
+  const device T* values = parts.values[0];
+  int left = parts.widths[0];
+  NO_UNROLL for (int part = 1; left > 0; ++part) {
+    Offset offsets[GROUPS];
+    UNROLL for (int i = 0; i < GROUPS; ++i) {
+      const int row = GAPS ? max(sources.rows[i], 0) : sources.rows[i];
+      offsets[i] = bytes_to<Offset, T>(row, left, 4 * pair);
+    }
+    NO_UNROLL for (; left >= kDepth; left -= kDepth, values += kDepth) {
+      add_channels<GROUPS, BLOCKS, kSteps, GAPS>(sums, sources, values, offsets, weights, true, 0);
+      weights += 32 * kSteps * BLOCKS;
+    }
+    NO_UNROLL for (; left > 0; left -= 16, values += 16) {
+      add_channels<GROUPS, BLOCKS, 1, GAPS>(
+          sums, sources, values, offsets, weights, kSteps > 1 && left >= 16, left - 4 * pair);
+      weights += 32 * BLOCKS;
+    }
+    left = 0;
+    if (parts.widths[1] == 0) break;
+    UNROLL for (int i = 1; i < 4; ++i) {
+      values = part == i ? parts.values[i] : values;
+      left = part == i ? parts.widths[i] : left;
+    }
+  }
 }
 
-// A threadgroup makes ROWS rows by COLUMNS channels, and each of its SIMD groups one slab of those
-// rows. They share the weights, DEPTH input channels at a time, but each gathers its own features
-// straight into registers and skips the taps that its slab lacks.
-//
-// If FEW, there are at most four input channels, so four taps make one step, with no sort or masks.
-// If WHOLE, every part's width is a multiple of 4.
+// Adds one tap's packed links to their rows' sums, in threadgroup memory. A row of sums is a slot.
+// The links that fill up the last groups have no slot, and their products are dropped.
+template <int GROUPS, int ROWS, int BLOCKS, int DEPTH, typename T>
+METAL_FUNC void add_links(
+    threadgroup float4* totals, const thread uint* links, Parts<T> parts,
+    const device LaneWeights<T>* weights, int pair) {
+  float4 sums[GROUPS * BLOCKS];
+  Sources<GROUPS> sources = {};
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    const int listed = slot_of(links[group]);
+    const int slot = group < GROUPS - kGroupsAtOnce ? listed : min(listed, ROWS - 1);
+    sources.rows[group] = int(links[group] >> kSlotBits);
+    UNROLL for (int block = 0; block < BLOCKS; ++block) {
+      sums[group * BLOCKS + block] = totals[slot * 4 * BLOCKS + 4 * block + pair];
+    }
+  }
+  add_tap<GROUPS, BLOCKS, DEPTH, false, T>(sums, sources, parts, weights, pair);
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    const int slot = slot_of(links[group]);
+    if (group < GROUPS - kGroupsAtOnce || slot < ROWS) {
+      UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        totals[slot * 4 * BLOCKS + 4 * block + pair] = sums[group * BLOCKS + block];
+      }
+    }
+  }
+}
+
+// Each number of groups has code of its own, so that the inner loop has no branches.
+template <int GROUPS, int ROWS, int BLOCKS, int DEPTH, typename T>
+struct LinksUpTo {
+  METAL_FUNC static void add(
+      int n_links, threadgroup float4* totals, const thread uint* links, Parts<T> parts,
+      const device LaneWeights<T>* weights, int pair) {
+    typedef LinksUpTo<GROUPS - kGroupsAtOnce, ROWS, BLOCKS, DEPTH, T> Fewer;
+    if (n_links > 8 * (GROUPS - kGroupsAtOnce)) {
+      add_links<GROUPS, ROWS, BLOCKS, DEPTH, T>(totals, links, parts, weights, pair);
+    } else {
+      Fewer::add(n_links, totals, links, parts, weights, pair);
+    }
+  }
+};
+
+template <int ROWS, int BLOCKS, int DEPTH, typename T>
+struct LinksUpTo<0, ROWS, BLOCKS, DEPTH, T> {
+  METAL_FUNC static void add(
+      int, threadgroup float4*, const thread uint*, Parts<T>, const device LaneWeights<T>*, int) {}
+};
+
+// Multiplies only the links that there are, eight to a group, as pack_links has listed them. The
+// SIMDS SIMD groups of a threadgroup take the same rows and adjacent columns.
 KERNEL(
-    gather_gemm,
+    packed_gemm,
     inputs(
-        part0, part1, part2, part3, values, biases, words, table, order, masks, residual, bias,
-        center, variance, scale, shift),
+        part0, part1, part2, part3, arranged, order, jobs, links, residual, bias, center, variance,
+        scale, shift),
     sizes(
-        first_row, n_rows, out_channels, volume, linked, flipped, steps, eps_bits, end0, end1, end2,
-        in_channels, bits, group_size, n_groups, transposed),
+        first_row, out_channels, volume, pitch, steps, eps_bits, width0, width1, width2, width3),
     outputs(out)) {
-  typedef typename OperandOf<T>::type O;
-  constexpr int kSlabs = ROWS / kSlab, kBlocks = DEPTH / 16, kBlockQuads = 16 * (COLUMNS / 4 + 1);
-  threadgroup vec<O, 4> tile[kBlocks * kBlockQuads];
-
-  const int simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgroup;
-  const int first_column = threadgroup_position_in_grid.x * COLUMNS;
-  const int first_slab = threadgroup_position_in_grid.y * kSlabs;
+  constexpr int kGroups = ROWS / 8, kBlocks = COLUMNS / 16, kQuads = COLUMNS / 4;
+  threadgroup float4 shared[SIMDS * ROWS * kQuads];
+  threadgroup float4* totals = shared + simdgroup_index_in_threadgroup * ROWS * kQuads;
+  const int lane = thread_index_in_simdgroup, pack = thread_position_in_grid.y;
+  const int first_column = int(thread_position_in_grid.x >> 5) * COLUMNS;
   const LanePlace place = place_of_lane(lane);
-  const WeightSource<W> weight = {values,  biases, words,      out_channels, volume,    in_channels,
-                                  flipped, bits,   group_size, n_groups,     transposed};
-  int rows[2];
-  UNROLL for (int i = 0; i < 2; ++i) {
-    const int position = (first_slab + simd) * kSlab + 8 * i + place.row;
-    rows[i] =
-        position >= n_rows ? -1 : first_row + (linked && !FEW ? int(order[position]) : position);
-  }
-  simdgroup_float8x8 sums[COLUMNS / 4];
-  clear_sums<COLUMNS / 4>(sums);
-  vec<O, 4> feats[2 * kBlocks];
+  const Parts<T> parts = {{part0, part1, part2, part3}, {width0, width1, width2, width3}};
+  const device LaneWeights<T>* weights = lane_weights(arranged, first_column, volume * pitch, lane);
+  for (int i = lane; i < ROWS * kQuads; i += 32) totals[i] = float4(0.0f);
 
-  for (int tap = 0; FEW && tap < volume; tap += DEPTH / 4) {
-    int n_links[kBlocks];
-    UNROLL for (int block = 0; block < kBlocks; ++block) {
-      n_links[block] = 0;
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const int source = source_of(table, linked, rows[i], volume, tap + 4 * block + place.pair);
-        feats[2 * block + i] = gather_quad<O, WHOLE>(part0, source, in_channels, 0);
-        n_links[block] += source >= 0;
-      }
+  // Jobs are read two taps ahead and links one, so that only features are ever waited for.
+  const device int* listed = jobs + offset_of(pack, volume + 2, 0);
+  const device uint* own_links = links + offset_of(pack, volume * ROWS, place.row * kGroups);
+  int job = listed[0], next_job = listed[1];
+  uint next_links[kGroups];
+  UNROLL for (int i = 0; i < kGroups; ++i) next_links[i] = own_links[tap_of(job) * ROWS + i];
+  for (int number = 2; job != 0; ++number) {
+    const int later_job = listed[number];
+    uint held[kGroups];
+    UNROLL for (int i = 0; i < kGroups; ++i) {
+      held[i] = next_links[i];
+      next_links[i] = own_links[tap_of(next_job) * ROWS + i];
     }
-    const TileCorner corner = {first_column, tap, 0, in_channels};
-    stage_weights<O, T, PACKED, WHOLE, true, 32 * kSlabs, COLUMNS, DEPTH>(
-        tile, weight, corner, 32 * simd + lane);
-    UNROLL for (int block = 0; block < kBlocks; ++block) {
-      if (simd_sum(n_links[block]) > 0) {
-        multiply_slab<O, COLUMNS>(sums, feats + 2 * block, tile + block * kBlockQuads, place);
-      }
-    }
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    LinksUpTo<kGroups, ROWS, kBlocks, DEPTH, T>::add(
+        slot_of(uint(job)), totals, held, parts,
+        weights + offset_of(tap_of(job), 2 * kBlocks * pitch, 0), place.pair);
+    job = next_job;
+    next_job = later_job;
   }
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Adjacent lanes finish adjacent quads, so a row is written in one piece.
+  constexpr int kRowsAtOnce = 32 / kQuads, kEach = 16 / kRowsAtOnce;
+  const int quad = lane % kQuads, column = first_column + 4 * quad;
+  if (column >= out_channels) return;
+  const EpilogueOperands<T, V> epilogue = {residual, bias,  center, variance,
+                                           scale,    shift, steps,  eps_bits};
+  const Line line = line_of(epilogue, out_channels, column);
+  NO_UNROLL for (int first_slot = lane / kQuads; first_slot < ROWS; first_slot += 16) {
+    float4 sums[kEach];
+    int rows[kEach];
+    UNROLL for (int i = 0; i < kEach; ++i) {
+      const int slot = first_slot + i * kRowsAtOnce;
+      sums[i] = totals[slot * kQuads + quad];
+      rows[i] = order[pack * ROWS + slot];
+    }
+    finish_quads<kEach>(out, sums, rows, first_row, line, epilogue, out_channels, column);
+  }
+}
+
+// Writes sums that have stayed in registers.
+template <int GROUPS, int BLOCKS, typename T, typename V>
+METAL_FUNC void finish_slabs(
+    device T* out, const thread float4* sums, const thread int* rows, int first_row,
+    EpilogueOperands<T, V> epilogue, int out_channels, int first_column) {
+  UNROLL for (int block = 0; block < BLOCKS; ++block) {
+    const int column = first_column + 16 * block;
+    if (column >= out_channels) continue;
+    float4 quads[GROUPS];
+    UNROLL for (int i = 0; i < GROUPS; ++i) quads[i] = sums[i * BLOCKS + block];
+    const Line line = line_of(epilogue, out_channels, column);
+    finish_quads<GROUPS>(out, quads, rows, first_row, line, epilogue, out_channels, column);
+  }
+}
+
+// The row that a tap brings to `row`, or -1.
+METAL_FUNC int source_of(const device int* table, int first_row, int row, int volume, int tap) {
+  const bool listed = row >= 0 && tap < volume;
+  const int source = table[listed ? offset_of(first_row + row, volume, tap) : 0];
+  return listed ? source : -1;
+}
+
+// Keeps the sums of one or two slabs in registers, and multiplies a whole slab by each tap that one
+// of its rows has. Unless `linked`, each row is linked to itself.
+KERNEL(
+    slab_gemm,
+    inputs(
+        part0, part1, part2, part3, arranged, order, masks, table, residual, bias, center, variance,
+        scale, shift),
+    sizes(
+        first_row, n_rows, out_channels, volume, pitch, steps, eps_bits, width0, width1, width2,
+        width3, linked),
+    outputs(out)) {
+  constexpr int kGroups = ROWS / 8, kBlocks = COLUMNS / 16;
+  const int lane = thread_index_in_simdgroup, first = int(thread_position_in_grid.y) * ROWS;
+  const int first_column = int(thread_position_in_grid.x >> 5) * COLUMNS;
+  const LanePlace place = place_of_lane(lane);
+  const Parts<T> parts = {{part0, part1, part2, part3}, {width0, width1, width2, width3}};
+  const device LaneWeights<T>* weights = lane_weights(arranged, first_column, volume * pitch, lane);
+  int rows[kGroups];
+  UNROLL for (int i = 0; i < kGroups; ++i) {
+    const int position = first + 8 * i + place.row;
+    rows[i] = linked ? order[position] : position < n_rows ? position : -1;
+  }
+  float4 sums[kGroups * kBlocks];
+  UNROLL for (int i = 0; i < kGroups * kBlocks; ++i) sums[i] = float4(0.0f);
 
   const int n_words = (volume + 31) >> 5;
-  for (int word = 0; !FEW && word < n_words; ++word) {
-    uint slab_taps = 0, pending = 0;
-    for (int slab = first_slab; slab < first_slab + kSlabs && slab * kSlab < n_rows; ++slab) {
-      const uint mask = linked ? masks[offset_of(slab, n_words, word)] : 1u;
-      pending |= mask;
-      if (slab == first_slab + simd) slab_taps = mask;
-    }
+  for (int word = 0; word < n_words; ++word) {
+    const uint upper = linked ? masks[offset_of(first / kSlab, n_words, word)] : 1u;
+    const uint lower = linked ? masks[offset_of((first + ROWS) / kSlab - 1, n_words, word)] : 1u;
     // Links are read one tap ahead, so that no load of features waits for the table.
-    int next_tap = 32 * word + int(ctz(pending)), next_sources[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-      next_sources[i] = source_of(table, linked, rows[i], volume, next_tap);
+    uint pending = upper | lower;
+    int next_tap = 32 * word + int(ctz(pending)), next_sources[kGroups];
+    UNROLL for (int i = 0; i < kGroups; ++i) {
+      next_sources[i] = linked ? source_of(table, first_row, rows[i], volume, next_tap)
+                               : first_row + max(rows[i], 0);
     }
     while (pending != 0) {
-      const int tap = next_tap, sources[2] = {next_sources[0], next_sources[1]};
-      const bool active = (slab_taps >> (tap & 31)) & 1u;
-      pending &= pending - 1;
+      const device LaneWeights<T>* lines = weights + offset_of(next_tap, 2 * kBlocks * pitch, 0);
+      const uint bit = pending & ~(pending - 1);
+      pending -= bit;
       next_tap = 32 * word + int(ctz(pending));
-      UNROLL for (int i = 0; i < 2; ++i) {
-        next_sources[i] = source_of(table, linked, rows[i], volume, next_tap);
+      Sources<kGroups> sources = {{}, {(bit & upper) != 0, (bit & lower) != 0}};
+      UNROLL for (int i = 0; i < kGroups; ++i) {
+        sources.rows[i] = next_sources[i];
+        next_sources[i] = source_of(table, first_row, rows[i], volume, next_tap);
       }
-      for (int part = 0, start = 0; start < in_channels; ++part) {
-        const device T* from = part == 0 ? part0 : part == 1 ? part1 : part == 2 ? part2 : part3;
-        const int end = part == 0 ? end0 : part == 1 ? end1 : part == 2 ? end2 : in_channels;
-        for (int channel = start; channel < end; channel += DEPTH) {
-          UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
-            const int within = channel - start + 16 * (i / 2) + 4 * place.pair;
-            feats[i] = gather_quad<O, WHOLE>(from, sources[i % 2], end - start, within);
-          }
-          const TileCorner corner = {first_column, tap, channel, end};
-          stage_weights<O, T, PACKED, WHOLE, false, 32 * kSlabs, COLUMNS, DEPTH>(
-              tile, weight, corner, 32 * simd + lane);
-          UNROLL for (int block = 0; block < kBlocks; ++block) {
-            if (active && channel + 16 * block < end) {
-              multiply_slab<O, COLUMNS>(sums, feats + 2 * block, tile + block * kBlockQuads, place);
-            }
-          }
-        }
-        start = end;
-      }
+      add_tap<kGroups, kBlocks, DEPTH, true, T>(sums, sources, parts, lines, place.pair);
     }
   }
 
   const EpilogueOperands<T, V> epilogue = {residual, bias,  center, variance,
                                            scale,    shift, steps,  eps_bits};
-  UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
-    const int row = rows[i / (COLUMNS / 16)];
-    const int column = first_column + 16 * (i % (COLUMNS / 16)) + 4 * place.pair;
-    const float4 total = quad_of_sums(sums + 2 * i);
-    if (row >= 0 && column < out_channels) {
-      const Line line = line_of(epilogue, out_channels, column);
-      const float4 result = apply_epilogue(total, line, epilogue, row, out_channels, column);
-      store_row_quad(out, row - first_row, out_channels, column, result);
-    }
-  }
+  finish_slabs<kGroups, kBlocks>(
+      out, sums, rows, first_row, epilogue, out_channels, first_column + 4 * place.pair);
 }
 
-// A SIMD group sums 32 output by COLUMNS input channels of one tap, over every n_splits-th slab
-// that has the tap. It shares nothing, so there are no barriers, and its order of sums is fixed.
-// If WHOLE, both widths are multiples of 4.
+// For at most four input channels: four taps make one step of a slab, and the rows are not sorted.
 KERNEL(
-    weight_gradient, inputs(feats, cotangent, table, order, masks),
-    sizes(first_row, n_rows, out_channels, volume, linked, flipped, in_channels, n_splits),
-    outputs(partials)) {
-  typedef typename OperandOf<T>::type O;
+    few_channel_gemm,
+    inputs(feats, arranged, table, residual, bias, center, variance, scale, shift),
+    sizes(first_row, n_rows, out_channels, volume, in_channels, steps, eps_bits), outputs(out)) {
   constexpr int kBlocks = COLUMNS / 16;
-  const int lane = thread_index_in_simdgroup;
+  const int lane = thread_index_in_simdgroup, first = int(thread_position_in_grid.y) * kSlab;
+  const int first_column = int(thread_position_in_grid.x >> 5) * COLUMNS;
   const LanePlace place = place_of_lane(lane);
-  const int out_tiles = (out_channels + 31) / 32, in_tiles = (in_channels + COLUMNS - 1) / COLUMNS;
-  int item = threadgroup_position_in_grid.x * 4 + simdgroup_index_in_threadgroup;
-  const int out_channel = item % out_tiles * 32 + 4 * place.row;
-  item /= out_tiles;
-  const int in_channel = item % in_tiles * COLUMNS + 4 * place.pair;
-  item /= in_tiles;
-  const int tap = item % volume, split = item / volume;
-  const int n_slabs = (n_rows + kSlab - 1) / kSlab, n_words = (volume + 31) >> 5;
+  const device LaneWeights<T>* weights =
+      lane_weights(arranged, first_column, 4 * ((volume + 3) & ~3), lane);
+  int rows[2], next_sources[2];
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int position = first + 8 * i + place.row;
+    rows[i] = position < n_rows ? position : -1;
+    next_sources[i] = source_of(table, first_row, rows[i], volume, place.pair);
+  }
+  float4 sums[2 * kBlocks];
+  UNROLL for (int i = 0; i < 2 * kBlocks; ++i) sums[i] = float4(0.0f);
 
-  simdgroup_float8x8 sums[8 * kBlocks];
-  clear_sums<8 * kBlocks>(sums);
-  for (int first_slab = split; first_slab < n_slabs; first_slab += 32 * n_splits) {
-    const int slab = first_slab + lane * n_splits;
-    const bool has_tap =
-        slab < n_slabs &&
-        (!linked || ((masks[offset_of(slab, n_words, tap >> 5)] >> (tap & 31)) & 1u));
-    for (uint pending = simd_sum(has_tap ? 1u << lane : 0u); pending != 0; pending &= pending - 1) {
-      const int position =
-          (first_slab + int(ctz(pending)) * n_splits) * kSlab + (lane & (kSlab - 1));
-      const int row =
-          position >= n_rows ? -1 : first_row + (linked ? int(order[position]) : position);
-      const int source = source_of(table, linked, row, volume, tap);
-      const int target = source < 0 ? -1 : row;
-      UNROLL for (int start = 0; start < kSlab; start += 8) {
-        const int even_row = simd_shuffle(target, ushort(start + 2 * place.pair));
-        const int odd_row = simd_shuffle(target, ushort(start + 2 * place.pair + 1));
-        const int source_row = simd_shuffle(source, ushort(start + place.row));
-        const vec<O, 4> even =
-            gather_quad<O, WHOLE>(cotangent, even_row, out_channels, out_channel);
-        const vec<O, 4> odd = gather_quad<O, WHOLE>(cotangent, odd_row, out_channels, out_channel);
-        vec<O, 4> gathered[kBlocks];
-        UNROLL for (int block = 0; block < kBlocks; ++block) {
-          gathered[block] =
-              gather_quad<O, WHOLE>(feats, source_row, in_channels, in_channel + 16 * block);
-        }
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const simdgroup_matrix<O, 8, 8> left = fragment_of<O>(even[i], odd[i]);
-          UNROLL for (int block = 0; block < kBlocks; ++block) {
-            accumulate_quad<O>(sums + 2 * (i * kBlocks + block), left, gathered[block]);
-          }
-        }
-      }
+  for (int tap = 0; tap < volume; tap += 4, weights += 32 * kBlocks) {
+    int sources[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      sources[i] = next_sources[i];
+      next_sources[i] = source_of(table, first_row, rows[i], volume, tap + 4 + place.pair);
     }
+    if (!simd_any(sources[0] >= 0 || sources[1] >= 0)) continue;
+    vec<T, 4> quads[2], lines[2 * kBlocks];
+    load_weights<kBlocks, T>(lines, weights);
+    UNROLL for (int i = 0; i < 2; ++i) quads[i] = row_quad<T>(feats, sources[i], in_channels, 0);
+    multiply_rows<2, kBlocks, T>(sums, quads, lines);
   }
 
-  const int weight_tap = flipped ? volume - 1 - tap : tap;
-  UNROLL for (int i = 0; i < 4 * kBlocks; ++i) {
-    const int channel = out_channel + i / kBlocks, column = in_channel + 16 * (i % kBlocks);
-    const float4 total = quad_of_sums(sums + 2 * i);
-    if (channel < out_channels) {
-      const int row = (split * out_channels + channel) * volume + weight_tap;
-      store_row_quad(partials, row, in_channels, column, total);
-    }
-  }
+  const EpilogueOperands<T, V> epilogue = {residual, bias,  center, variance,
+                                           scale,    shift, steps,  eps_bits};
+  finish_slabs<2, kBlocks>(
+      out, sums, rows, first_row, epilogue, out_channels, first_column + 4 * place.pair);
 }

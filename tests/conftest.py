@@ -26,12 +26,18 @@ def shared():
 
 
 @pytest.fixture
-def device():
+def gpu():
+    """The GPU that `device` emulates. A test may override this, or parametrize it."""
+    return os.environ.get("MLX_LATTICE_TEST_GPU", "m1")
+
+
+@pytest.fixture
+def device(gpu):
     """The Metal route as users get it: on an Apple GPU, or else emulated."""
     on_mac = mx.metal.is_available()
     if not on_mac and (reason := unavailable_reason()):
         pytest.skip(reason)
-    with nullcontext() if on_mac else emulated() as counters, using_route("metal"):
+    with nullcontext() if on_mac else emulated(gpu=gpu) as counters, using_route("metal"):
         yield counters
 
 

@@ -7,10 +7,14 @@ from pathlib import Path
 
 from metal.emulator import emulated, unavailable_reason
 from metal.emulator._runtime import ORDERS
+from metal.emulator._session import GPUS
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m metal.emulator", description=__doc__)
+    parser.add_argument(
+        "--gpu", choices=GPUS, default="m1", help="the GPU; m5 has the tensor operations"
+    )
     parser.add_argument("--order", choices=ORDERS, default="shuffled", help="the order of threads")
     parser.add_argument("--seed", type=int, default=0, help="seed of the shuffles")
     parser.add_argument(
@@ -32,7 +36,7 @@ def main() -> None:
     if not args.is_module and not Path(args.script).exists():
         parser.error(f"there is no script at {args.script}")
     sys.argv = [args.script, *args.arguments]
-    with emulated(not args.unchecked, args.order, args.seed) as counters:
+    with emulated(not args.unchecked, args.order, args.seed, args.gpu) as counters:
         try:
             if args.is_module:
                 runpy.run_module(args.script, run_name="__main__", alter_sys=True)

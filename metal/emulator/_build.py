@@ -121,11 +121,11 @@ def _shader_compiler(folder: Path, translation: Translation) -> Callable[..., st
 
 
 def _clang(folder: Path, *arguments: str) -> str:
-    return _run(folder, _zig(), "clang", "-cc1", *arguments)
+    return _run(folder, zig(), "clang", "-cc1", *arguments)
 
 
 def _link(folder: Path) -> None:
-    _run(folder, _zig(), "ld.lld", "-shared", "-Bsymbolic", "--threads=1", "out.o", "-o", "out")
+    _run(folder, zig(), "ld.lld", "-shared", "-Bsymbolic", "--threads=1", "out.o", "-o", "out")
 
 
 def _run(folder: Path, *command: str) -> str:
@@ -137,7 +137,8 @@ def _run(folder: Path, *command: str) -> str:
 
 
 @functools.cache
-def _zig() -> str:
+def zig() -> str:
+    """The program in the ziglang wheel, which holds clang and lld."""
     return str(importlib.metadata.distribution("ziglang").locate_file("ziglang/zig"))
 
 

@@ -52,8 +52,10 @@ class Launch(ctypes.Structure):
         ("threadgroup", c_uint32 * 3),
         ("checked", c_uint32),
         ("order", c_uint32),
+        ("has_accelerators", c_uint32),
         ("seed", c_uint64),
         ("mmas", c_uint64),
+        ("tensor_ops", c_uint64),
         ("barriers", c_uint64),
         ("bytes_loaded", c_uint64),
         ("bytes_stored", c_uint64),
@@ -97,6 +99,7 @@ class Variant:
         checked: bool,
         order: str,
         seed: int,
+        has_accelerators: bool,
     ) -> Launch:
         """Run the whole grid, and return the launch with its counts filled in."""
         variables = [name.encode() for name in self._translation.variables]
@@ -110,6 +113,7 @@ class Variant:
             checked=checked,
             order=ORDERS.index(order),
             seed=seed,
+            has_accelerators=has_accelerators,
         )
         self._library.emu_image(launch.image)
         with _ONE_LAUNCH_AT_A_TIME:

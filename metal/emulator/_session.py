@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -16,13 +15,24 @@ import numpy as np
 from metal.emulator import trace
 from metal.emulator._build import unavailable_reason
 from metal.emulator._runtime import ORDERS, Buffer, Launch, Variant
-from metal.emulator.errors import ResourceFault
+from metal.emulator._translate import TENSOR_INCLUDE
+from metal.emulator.errors import BuildFault, ResourceFault
 from mlx_lattice.backend import using_route
-from mlx_lattice.backend.metal.launch import MAX_BUFFERS, set_runner
+from mlx_lattice.backend.metal.device import Gpu
+from mlx_lattice.backend.metal.launch import MAX_BUFFERS, current_runner, set_runner
 from mlx_lattice.backend.mlx_internals import settle
 
 _VECTOR_BYTES = 16
 _BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+
+_MACOS_26 = (25, 2)
+
+GPUS = {
+    "m1": Gpu("emulator", "applegpu_g13g", darwin=(23, 0)),
+    "m4": Gpu("emulator of an M4", "applegpu_g16g", _MACOS_26),
+    "m5": Gpu("emulator of an M5", "applegpu_g17g", _MACOS_26),
+}
+"""An M1 on macOS 14, and two later GPUs on macOS 26.2, of which the M5 has accelerators."""
 
 _load_variant = functools.cache(Variant)
 
@@ -35,6 +45,7 @@ class Counters:
         launches: Kernel launches.
         by_kernel: Launches by the name given to `mx.fast.metal_kernel`.
         mmas: 8×8×8 matrix multiplications, counted once per SIMD group.
+        tensor_ops: 16×32×16 tensor operations, counted likewise.
         barriers: Threadgroup barriers, counted once per threadgroup.
         bytes_loaded: Bytes read from buffers. Caches are not modelled.
         bytes_stored: Bytes written to buffers.
@@ -44,6 +55,7 @@ class Counters:
     launches: int = 0
     by_kernel: Counter[str] = field(default_factory=Counter)
     mmas: int = 0
+    tensor_ops: int = 0
     barriers: int = 0
     bytes_loaded: int = 0
     bytes_stored: int = 0
@@ -57,6 +69,7 @@ class Counters:
         self.launches += 1
         self.by_kernel[kernel] += 1
         self.mmas += launch.mmas
+        self.tensor_ops += launch.tensor_ops
         self.barriers += launch.barriers
         self.bytes_loaded += launch.bytes_loaded
         self.bytes_stored += launch.bytes_stored
@@ -68,18 +81,22 @@ class _Runner:
     checked: bool
     order: str
     seed: int
+    gpu: Gpu
+    has_accelerators: bool
     counters: Counters
     outer: object = None
 
     def __call__(self, kernel: trace.Kernel, **arguments: Any) -> list[mx.array]:
         inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in arguments["inputs"]]
         arguments["inputs"] = inputs
-        name, source = trace.kernel_text(kernel, arguments)
+        name, source, copies_inputs = trace.kernel_text(kernel, arguments)
         if not settle(inputs):
             # mx.vmap is tracing, and will replace these outputs by those of the custom rule.
             # mx.vjp copies an array on the stream that made it, which here must not be the GPU's.
             return [mx.contiguous(x, stream=mx.cpu) for x in trace.lazy_outputs(kernel, arguments)]
 
+        if TENSOR_INCLUDE in source and self.gpu.darwin < _MACOS_26:
+            raise BuildFault(name, "this macOS has no MetalPerformancePrimitives")
         variant = _load_variant(name, source)
         if len(variant.buffer_names) > MAX_BUFFERS:
             raise ResourceFault(
@@ -91,7 +108,7 @@ class _Runner:
             for shape, dtype in zip(arguments["output_shapes"], dtypes, strict=True)
         ]
         names = variant.buffer_names
-        bound = _bind_inputs(names[: -len(outputs)], inputs)
+        bound = _bind_inputs(names[: -len(outputs)], inputs, copies_inputs)
         buffers = [_buffer(name, data, offset) for name, data, offset in bound] + [
             _buffer(name, data, is_output=True, is_initialised=init_value is not None)
             for name, data in zip(names[-len(outputs) :], outputs, strict=True)
@@ -103,6 +120,7 @@ class _Runner:
             checked=self.checked,
             order=self.order,
             seed=self.seed << 32 | self.counters.launches,
+            has_accelerators=self.has_accelerators,
         )
         self._count(name, launch)
         return [
@@ -131,7 +149,7 @@ def _allocator_offset() -> int:
 
 
 def _bind_inputs(
-    names: tuple[str, ...], inputs: list[mx.array]
+    names: tuple[str, ...], inputs: list[mx.array], copies_inputs: bool
 ) -> list[tuple[str, np.ndarray, int]]:
     """Each input buffer's name, contents and misalignment, with the shapes that MLX adds."""
     bound = []
@@ -146,8 +164,10 @@ def _bind_inputs(
             # A contiguous slice reaches the GPU uncopied, at its offset into the parent.
             bound.append((name, data, (data.ctypes.data - _allocator_offset()) % _VECTOR_BYTES))
         else:
-            bound.append((name, np.ascontiguousarray(data), 0))
-        strides = [math.prod(data.shape[axis + 1 :]) for axis in range(data.ndim)]
+            # A kernel that takes any strides gets some that are not row-major.
+            data = np.array(data, order="C" if copies_inputs else "F")
+            bound.append((name, data, 0))
+        strides = [stride // data.itemsize for stride in data.strides]
         layout = {
             f"{name}_shape": np.array(data.shape, np.int32),
             f"{name}_strides": np.array(strides, np.int64),
@@ -183,7 +203,9 @@ def _buffer(
 
 
 @contextlib.contextmanager
-def emulated(checked: bool = True, order: str = "shuffled", seed: int = 0) -> Iterator[Counters]:
+def emulated(
+    checked: bool = True, order: str = "shuffled", seed: int = 0, gpu: str | None = None
+) -> Iterator[Counters]:
     """Take the Metal route, and run its shaders in the emulator.
 
     A launch evaluates its inputs at once, so `mx.compile` is switched off meanwhile.
@@ -193,15 +215,26 @@ def emulated(checked: bool = True, order: str = "shuffled", seed: int = 0) -> It
             check, and every counter, is always on.
         order: The order of threads and threadgroups: "forward", "reversed" or "shuffled".
         seed: Seeds the shuffles and the spurious failures of compare-and-exchange.
+        gpu: "m1", "m4" or "m5"; by default that of the enclosing block, or else "m1". As in MLX,
+            the variable ``MLX_METAL_GPU_ARCH`` changes what it claims to be.
 
     Yields:
         The counters, which include the launches of nested blocks.
     """
     if order not in ORDERS:
         raise ValueError(f"[emulated] order is {order!r}; pass one of {', '.join(ORDERS)}.")
+    if gpu is not None and gpu not in GPUS:
+        raise ValueError(f"[emulated] gpu is {gpu!r}; pass one of {', '.join(GPUS)}.")
     if reason := unavailable_reason():
         raise RuntimeError(reason)
-    runner = _Runner(checked, order, seed, Counters())
+    outer = current_runner()
+    if gpu is None and isinstance(outer, _Runner):
+        claimed, has_accelerators = outer.gpu, outer.has_accelerators
+    else:
+        real = GPUS[gpu or "m1"]
+        architecture = os.environ.get("MLX_METAL_GPU_ARCH") or real.architecture
+        claimed, has_accelerators = replace(real, architecture=architecture), real.has_tensor_ops
+    runner = _Runner(checked, order, seed, claimed, has_accelerators, Counters())
     runner.outer = previous = set_runner(runner)
     mx.disable_compile()
     try:

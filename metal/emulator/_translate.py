@@ -8,6 +8,8 @@ _SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?\]\])\) \{", re.DOTALL)
 _PARAMETER = re.compile(r"\s*(.+?) (\w+) \[\[(\w+)(?:\(\d+\))?\]\],?")
 _INSTANTIATION = re.compile(r"^template \[\[host_name.*? decltype\((.*?)\) .*$", re.MULTILINE)
 _STANDARD_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<metal_\w+>", re.MULTILINE)
+TENSOR_INCLUDE = "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>"
+_TENSOR_NAMES = "namespace mpp = emu::mpp; namespace metal { using namespace emu::metal4; }"
 _ALIGNMENT = r"(?:(?:alignas\([^;()]*\)|__attribute__\(\(aligned\([^;()]*\)\)\))\s*)?"
 _DECLARATOR = r"(\w+)((?:\s*\[[^\];]*\])*)"
 _THREADGROUP_VARIABLES = re.compile(
@@ -59,11 +61,12 @@ def strip_comments(source: str) -> str:
     return _COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else " " + _newlines(m[0]), source)
 
 
-def translate(source: str) -> Translation:
+def translate(source: str, unrolled: bool = False) -> Translation:
     """Translate the whole text of a kernel variant."""
     source = _STANDARD_INCLUDE.sub("", strip_comments(source))
+    source = source.replace(TENSOR_INCLUDE, _TENSOR_NAMES)
     # Unrolling changes no result, and multiplies the time to compile.
-    source = _UNROLL.sub("", source)
+    source = source if unrolled else _UNROLL.sub("", source)
     signature = _SIGNATURE.search(source)
     if signature is None:
         raise SyntaxError("the signature is malformed; use at least one attribute in the body")

@@ -5,7 +5,7 @@ Without a GPU, MLX builds a custom kernel's node only while it traces a function
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -15,8 +15,16 @@ Kernel = Callable[..., list[mx.array]]
 _NAME_SUFFIX = r"(?:_(?:u?int\d+_t|b?float16_t|complex64_t|float|bool)[sc]?|__?\d+|_[tf])"
 
 
-def kernel_text(kernel: Kernel, arguments: dict[str, Any]) -> tuple[str, str]:
-    """The kernel's own name, and the whole text of the variant that `arguments` select."""
+class KernelText(NamedTuple):
+    """A kernel's own name, a variant's whole text, and whether MLX makes its inputs row-major."""
+
+    name: str
+    source: str
+    copies_inputs: bool
+
+
+def kernel_text(kernel: Kernel, arguments: dict[str, Any]) -> KernelText:
+    """The variant that `arguments` select."""
     events: list[dict[str, Any]] = []
 
     def call(*inputs: mx.array) -> list[mx.array]:
@@ -27,7 +35,8 @@ def kernel_text(kernel: Kernel, arguments: dict[str, Any]) -> tuple[str, str]:
     variant, source = node["arguments"][:2]
     suffixes = sum(len(arguments[key]) for key in ("template", "inputs", "output_dtypes"))
     name = re.fullmatch(rf"custom_kernel_(\w+?){_NAME_SUFFIX}{{{suffixes}}}", variant)
-    return name[1] if name else variant, source
+    copies_inputs = next(each for each in node["arguments"] if isinstance(each, bool))
+    return KernelText(name[1] if name else variant, source, copies_inputs)
 
 
 def lazy_outputs(kernel: Kernel, arguments: dict[str, Any]) -> list[mx.array]:

@@ -83,7 +83,7 @@ class Sample:
             return None
         if isinstance(kind, int):
             table = np.stack([self.rng.permutation(n_rows) for _ in range(kind)], axis=1)
-            table[self.rng.random(table.shape) < np.linspace(0.3, 0.95, kind)] = -1
+            table[self.rng.random(table.shape) < np.linspace(0.3 * (kind < 8), 0.95, kind)] = -1
             return KernelMap(TableLinks(mx.array(table, mx.int32)), n_rows, n_rows, kind, False)
         if kind == "submanifold":
             index = RowIndex(self.cloud(n_rows, ndim))

@@ -260,6 +260,9 @@ def initialize(new: mx.array, array: mx.array) -> None:
 SMALLEST_DEVICE_INPUT = 8
 """``mx.fast.metal_kernel`` puts an input of fewer elements in Metal's constant address space."""
 
+LONGEST_SINGLE_SORT = 2048
+"""On a GPU, ``mx.argsort`` takes one dispatch for any number of rows of this many 32-bit keys."""
+
 
 def sum_in_fixed_order(partials: mx.array) -> mx.array:
     """The sum over the first axis, with the same bits on every run: MLX uses no atomics for it."""

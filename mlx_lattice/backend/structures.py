@@ -153,6 +153,13 @@ class KernelMap(Cached):
             self._cache,
         )
 
+    def on_demand(self) -> KernelMap:
+        """The same map with what we have cached. What else it builds stays lazy, and its own."""
+        caches = dict(self._cache), dict(self._other_cache)
+        return KernelMap(
+            self.links, self.n_in, self.n_out, self.volume, True, self.transposed, *caches
+        )
+
     def arrays(self) -> list[mx.array | None]:
         """The arrays that define the map."""
         if isinstance(self.links, SearchedLinks):

@@ -13,7 +13,7 @@ from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.backend import current_route, reference
 from mlx_lattice.backend.cases import CASES, Sample, solve
 from mlx_lattice.backend.comparison import compare, evaluated
-from mlx_lattice.backend.metal import selfcheck
+from mlx_lattice.backend.metal import selfcheck, tiles
 from mlx_lattice.backend.route import ROUTE_VARIABLE
 from mlx_lattice.cli._layer_checks import feature_operations, small_unet
 from mlx_lattice.cli.machine import describe_machine
@@ -25,9 +25,13 @@ Record = dict[str, Any]
 
 def _at_every_size(kernel: str, dtype: mx.Dtype) -> list[mx.array]:
     function = getattr(current_route(), kernel)
-    return [
-        array for sizes in CASES[kernel].sizes for array in solve(function, kernel, dtype, *sizes)
-    ]
+    every_size = CASES[kernel].sizes
+    arrays = [array for sizes in every_size for array in solve(function, kernel, dtype, *sizes)]
+    if kernel == "gather_gemm":
+        # Metal has another shader for clouds that are too large for a check.
+        with tiles.in_slabs():
+            arrays += solve(function, kernel, dtype, *every_size[1])
+    return arrays
 
 
 PLAN: list[tuple[str, str, Check]] = [

@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck, tiles, tuning
+from mlx_lattice.backend.metal.matrix_unit import at_most, units
 from mlx_lattice.cli import workloads
 from mlx_lattice.cli.machine import describe_machine
 from mlx_lattice.cli.workloads import Shell, Work, Workload
@@ -118,11 +119,12 @@ def tune(side: int, quick: bool) -> Record:
             "which has nothing to tune; run it on a Mac's GPU, or leave out --tune."
         )
     clock, shell, cases = _Clock(_clock(quick).seconds / 2), Shell(side), []
+    usable = {name: case for name, case in tiles.CASES.items() if case.unit in units()}
     with progress_bar(enabled=sys.stderr.isatty()) as bar:
-        task = bar.add_task("tuning", total=len(tiles.CASES), status="")
-        for name, case in tiles.CASES.items():
+        task = bar.add_task("tuning", total=len(usable), status="")
+        for name, case in usable.items():
             bar.update(task, status=name)
-            work = workloads.product(case.operation, case.channels, case.dtype, shell)
+            work = workloads.product(case.operation, case.channels, case.dtype, shell.kernel_map())
             time_tile = partial(_time_tile, clock, work, name)
             cases.append(_choose(name, {tile: time_tile(tile) for tile in case.candidates}))
             bar.advance(task)
@@ -140,7 +142,7 @@ def _time_tile(clock: _Clock, work: Work, case: str, tile: tiles.Tile) -> float 
     """Milliseconds, or None for a tile that fails on this GPU and so would time the reference."""
     selfcheck.forget()
     ignored = warnings.catch_warnings(action="ignore", category=selfcheck.ShaderWarning)
-    with ignored, tiles.override({case: tile}):
+    with ignored, at_most(tiles.CASES[case].unit), tiles.override({case: tile}):
         seconds = clock.time(work)
     return None if selfcheck.failures() else 1e3 * seconds
 

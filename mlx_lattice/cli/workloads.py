@@ -124,9 +124,9 @@ def _minkunet(dtype: mx.Dtype) -> nn.Module:
     return model
 
 
-def product(operation: str, channels: int, dtype: mx.Dtype, shell: Shell) -> Work:
-    """One kernel of the tile table, over a cached 3³ relation."""
-    feats, kernel_map = _random(dtype, shell.voxels, channels), shell.kernel_map()
+def product(operation: str, channels: int, dtype: mx.Dtype, kernel_map: backend.KernelMap) -> Work:
+    """One kernel of the tile table, over a 3³ submanifold relation."""
+    feats = _random(dtype, kernel_map.n_in, channels)
     if operation == "weight_gradient":
         return Work(lambda: weight_gradient(feats, feats, kernel_map, _TAPS))
     weight = _random(dtype, channels, _TAPS, channels)

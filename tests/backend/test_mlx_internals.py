@@ -92,7 +92,7 @@ def test_a_small_input_of_a_shader_lies_in_the_constant_address_space():
     output = {"output_shapes": [(1,)], "output_dtypes": [mx.float32]}
     for spare, space in ((-1, "constant"), (0, "device")):
         inputs = [mx.ones(internals.SMALLEST_DEVICE_INPUT + spare)]
-        _, text = kernel_text(kernel, {"inputs": inputs, **one_thread, **output})
+        text = kernel_text(kernel, {"inputs": inputs, **one_thread, **output}).source
         assert f"const {space} float* x" in text
 
 

@@ -68,8 +68,8 @@ def test_tuning_keeps_a_clear_winner(device, one_case, command, monkeypatch, riv
 
 def test_tuning_never_keeps_a_tile_that_fails(device, one_case, command, break_shader):
     default, other = one_case
-    sizes = "ROWS == {} && COLUMNS == {} && DEPTH == {}".format(*default)
-    break_shader("gemm", "gather_gemm", f'static_assert(!({sizes}), "broken");')
+    sizes = f"ROWS == {default.rows} && COLUMNS == {default.columns}"
+    break_shader("gemm", "packed_gemm", f'static_assert(!({sizes}), "broken");')
     status, result = command("bench", "--tune", "--quick", "--json")
     (case,) = result["tuned"]
     assert (status, case["default_ms"], case["tile"]) == (0, None, list(other))
@@ -81,6 +81,14 @@ def test_version_1_files_open(device):
     shutil.copy(FIXTURE, tuning.tiles_path())
     tuning._stored_for.cache_clear()
     assert tuning.stored_tiles() == {CASE: (32, 32, 32)}
+    assert tiles.chosen(CASE) == tiles.CASES[CASE].candidates[0]
+
+
+def test_version_2_files_open(device):
+    tuning.tiles_path().parent.mkdir(parents=True)
+    shutil.copy(FIXTURE.with_name("tiles-v2.json"), tuning.tiles_path())
+    tuning._stored_for.cache_clear()
+    assert tiles.chosen(CASE) == tiles.Tile(64, 32, 16, simds=1, packed=True)
 
 
 def test_choices_belong_to_one_device_and_release(device, monkeypatch):
@@ -95,7 +103,7 @@ def test_choices_belong_to_one_device_and_release(device, monkeypatch):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (json.dumps({"format_version": 2}), "format version 2"),
+        (json.dumps({"format_version": 3}), "format version 3"),
         ('{"format_version": 1, "tiles": {"a": 3}}', "not a file of tuned tiles"),
         ("[", "not a file of tuned tiles"),
     ],

@@ -24,9 +24,11 @@ enum Op {
   kSum, kProduct, kMin, kMax, kAnd, kOr, kXor, kExchange, kLoad,
   kPrefixInclusiveSum, kPrefixExclusiveSum,
   kShuffle, kBroadcastFirst, kBallot,
-  kMatrixLoad, kMatrixStore, kMatrixMultiply,
+  kMatrixLoad, kMatrixStore, kTensorMultiply, kMatrixMultiply,
   kSimdBarrier, kThreadgroupBarrier,
 };
+
+enum TensorFlags { kTransposeLeft = 1, kTransposeRight = 2 };
 
 // How to read the 32 bits that collectives and atomics work on.
 enum Number { kInt, kUint, kFloat };
@@ -54,6 +56,8 @@ unsigned emu_collective(emu::Op op, emu::Number number, unsigned bits, unsigned 
 // A lane's two elements travel as the two halves of 64 bits.
 unsigned long emu_matrix_copy(emu::Op op, const emu::Tile* tile, unsigned long pair, int line);
 unsigned long emu_matrix_multiply(unsigned long a, unsigned long b, unsigned long c, int line);
+// `operands` points to a lane's 8 left and 16 right elements, and `sums` to its 16 sums, as floats.
+void emu_tensor_multiply(unsigned long operands, unsigned long sums, int flags, int line);
 unsigned emu_atomic(emu::Op op, emu::Number number, unsigned long address, unsigned bits, int line);
 void emu_atomic_store(unsigned long address, unsigned bits, int line);
 // Returns the old value, with bit 32 set if it was replaced.

@@ -74,6 +74,44 @@ static void multiply(Operands& m) {
   ++launch.mmas;
 }
 
+struct TensorPlace {
+  u32 block, row, column;
+};
+
+// Where element `index` of a lane lies in a tensor of 16 x 16 blocks, before any transposition.
+// GPUs without accelerators split a lane's quad in two, and interleave the blocks.
+static TensorPlace tensor_place(u32 lane, u32 index, u32 n_blocks) {
+  const u32 row = matrix_row(lane), pair = matrix_column(lane) / 2, quad = index / 4;
+  if (launch.has_accelerators) return {quad / 2, row + 8 * (quad % 2), 4 * pair + index % 4};
+  return {quad % n_blocks, row + 8 * (quad / n_blocks), 2 * pair + (index & 1) + 4 * (index & 2)};
+}
+
+static void multiply_tensors(Thread* lanes, u32 flags) {
+  float left[16][16], right[16][32], sums[16][32];
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (u32 i = 0; i < 8; ++i) {
+      const auto [block, row, column] = tensor_place(lane, i, 1);
+      (flags & kTransposeLeft ? left[column][row] : left[row][column]) = lanes[lane].operands[i];
+    }
+    for (u32 i = 0; i < 16; ++i) {
+      const auto [block, row, column] = tensor_place(lane, i, 2);
+      (flags & kTransposeRight ? right[column][16 * block + row] : right[row][16 * block + column]) =
+          lanes[lane].operands[8 + i];
+      sums[row][16 * block + column] = lanes[lane].sums[i];
+    }
+  }
+  for (int m = 0; m < 16; ++m)
+    for (int k = 0; k < 16; ++k)
+      for (int n = 0; n < 32; ++n) sums[m][n] += left[m][k] * right[k][n];
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (u32 i = 0; i < 16; ++i) {
+      const auto [block, row, column] = tensor_place(lane, i, 2);
+      lanes[lane].sums[i] = sums[row][16 * block + column];
+    }
+  }
+  ++launch.tensor_ops;
+}
+
 template <typename Bits>
 static void copy_elements(Thread* lanes, const Tile& tile, bool store) {
   u64 row_step = tile.transpose ? sizeof(Bits) : tile.row_bytes;
@@ -121,9 +159,10 @@ static void resolve(Thread* lanes, u32 active) {
   set_place(first.line);
   bool is_matrix = first.op >= kMatrixLoad && first.op <= kMatrixMultiply;
   if (is_matrix && active != ~0u)
-    fail("divergence", "only %d of 32 lanes reach a simdgroup_matrix operation", __builtin_popcount(active));
+    fail("divergence", "only %d of 32 lanes reach a matrix operation", __builtin_popcount(active));
   switch (first.op) {
     case kMatrixMultiply: return multiply(operands[first.simd]);
+    case kTensorMultiply: return multiply_tensors(lanes, first.argument);
     case kMatrixLoad: return copy_matrix(lanes, false);
     case kMatrixStore: return copy_matrix(lanes, true);
     case kSimdBarrier: return raise_fences(simd_fence[first.simd], first.argument);

@@ -113,6 +113,13 @@ u64 emu_matrix_multiply(u64 a, u64 b, u64 c, int line) {
   return mine.product.pair(lane);
 }
 
+void emu_tensor_multiply(u64 operands, u64 sums, int flags, int line) {
+  current->operands = reinterpret_cast<const float*>(operands);
+  current->sums = reinterpret_cast<float*>(sums);
+  current->argument = flags;
+  wait_at(kTensorMultiply, line);
+}
+
 u32 emu_atomic(Op op, Number number, u64 address, u32 bits, int line) {
   u32& target = begin_atomic(address, true, line);
   u32 old = target;

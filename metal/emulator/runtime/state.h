@@ -45,10 +45,10 @@ struct Launch {
   const char* const* variable_names;
   u32 buffer_count;
   u32 grid[3], threadgroup[3];
-  u32 checked, order;
+  u32 checked, order, has_accelerators;
   u64 seed;
 
-  u64 mmas, barriers, bytes_loaded, bytes_stored, threadgroup_bytes;
+  u64 mmas, tensor_ops, barriers, bytes_loaded, bytes_stored, threadgroup_bytes;
 
   const char* fault;
   u64 fault_address;
@@ -68,6 +68,8 @@ struct Thread {
   u32 argument;
   u64 value;
   const Tile* tile;
+  const float* operands;
+  float* sums;
   Position position;
 };
 

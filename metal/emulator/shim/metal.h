@@ -7,6 +7,7 @@
 #include "math.h"
 #include "simd.h"
 #include "atomic.h"
+#include "tensor_ops.h"
 
 // On a Mac, MLX's utils.h comes first. It defines these names, which shaders must leave alone.
 using namespace metal;

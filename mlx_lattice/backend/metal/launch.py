@@ -14,7 +14,13 @@ MAX_BUFFERS = 31
 MAX_THREADS_PER_GROUP = 256
 _MAX_GRID = 2**31 - 1
 
+# Starting work costs a command buffer, about 20 µs of a GPU's time. So it waits until there are
+# this many multiply-adds, counting absent taps, or else a few products.
+_WORK_PER_SUBMISSION = 1 << 32
+_PRODUCTS_PER_SUBMISSION = 8
+
 _runner: Runner | None = None
+_work_waiting = 0
 
 
 def set_runner(runner: Runner | None) -> Runner | None:
@@ -22,6 +28,11 @@ def set_runner(runner: Runner | None) -> Runner | None:
     global _runner
     previous, _runner = _runner, runner
     return previous
+
+
+def current_runner() -> Runner | None:
+    """What launches go to in place of a GPU, if anything."""
+    return _runner
 
 
 def has_runner() -> bool:
@@ -74,6 +85,18 @@ def launch(
     if _runner is not None:
         return _runner(kernel, **arguments)
     return kernel(**arguments, stream=mx.gpu)
+
+
+def submit_when_worthwhile(result: mx.array, work: int) -> None:
+    """Let the GPU start on a product's ``result``, which must not be traced, while Python goes on.
+
+    MLX runs nothing until it is asked to, so the GPU would otherwise idle until the graph is whole.
+    """
+    global _work_waiting
+    _work_waiting += max(work, _WORK_PER_SUBMISSION // _PRODUCTS_PER_SUBMISSION)
+    if _work_waiting >= _WORK_PER_SUBMISSION:
+        _work_waiting = 0
+        mx.async_eval(result)
 
 
 def _check_threads(grid: Sequence[int], threadgroup: Sequence[int]) -> None:

@@ -7,11 +7,12 @@ from mlx_lattice.backend.metal import (
     coordinates,
     edges,
     neighbors,
-    products,
     segments,
     selfcheck,
 )
-from mlx_lattice.backend.metal.device import device_name
+from mlx_lattice.backend.metal.device import current_gpu
+from mlx_lattice.backend.metal.matrix_unit import matrix_unit
+from mlx_lattice.backend.metal.products import convolution, depthwise, weight_gradient
 from mlx_lattice.backend.route import Route
 
 
@@ -30,11 +31,11 @@ class MetalRoute(Route):
     count_neighbors = staticmethod(neighbors.count_neighbors)
     nearest_neighbors = staticmethod(neighbors.nearest_neighbors)
 
-    prepare = staticmethod(products.prepare)
-    gather_gemm = staticmethod(products.gather_gemm)
-    weight_gradient = staticmethod(products.weight_gradient)
-    depthwise = staticmethod(products.depthwise)
-    depthwise_weight_gradient = staticmethod(products.depthwise_weight_gradient)
+    prepare = staticmethod(convolution.prepare)
+    gather_gemm = staticmethod(convolution.gather_gemm)
+    weight_gradient = staticmethod(weight_gradient.weight_gradient)
+    depthwise_weight_gradient = staticmethod(depthwise.depthwise_weight_gradient)
+    depthwise = staticmethod(depthwise.depthwise)
 
     segment_reduce = staticmethod(segments.segment_reduce)
     segment_match = staticmethod(segments.segment_match)
@@ -45,7 +46,13 @@ class MetalRoute(Route):
     channel_combine = staticmethod(channels.channel_combine)
 
     def describe(self) -> dict[str, Any]:
-        return {"gpu": device_name(), "failed_shaders": sorted(selfcheck.failures())}
+        gpu = current_gpu()
+        return {
+            "gpu": gpu.name,
+            "architecture": gpu.architecture,
+            "matrix_unit": matrix_unit(),
+            "failed_shaders": sorted(selfcheck.failures()),
+        }
 
 
 ROUTE = MetalRoute()

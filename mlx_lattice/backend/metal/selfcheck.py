@@ -23,7 +23,7 @@ from mlx_lattice.backend import reference
 from mlx_lattice.backend.cases import solve
 from mlx_lattice.backend.comparison import compare
 from mlx_lattice.backend.metal import shader
-from mlx_lattice.backend.metal.device import cache_folder, device_name
+from mlx_lattice.backend.metal.device import cache_folder, current_gpu, device_name
 from mlx_lattice.backend.metal.shader import Shader
 
 Kernel = Callable[..., Any]
@@ -33,10 +33,11 @@ _lock = threading.RLock()
 _verdicts: dict[Hashable, bool] = {}
 _failures: dict[str, str] = {}
 _reported: set[Shader] = set()
+_failed_headers: set[str] = set()
 
 
 class ShaderWarning(RuntimeWarning):
-    """A Metal shader failed its first-use check, and the reference has taken its place."""
+    """A Metal shader failed its first-use check, and a slower kernel has taken its place."""
 
 
 @contextlib.contextmanager
@@ -54,12 +55,18 @@ def failures() -> dict[str, str]:
     return dict(_failures)
 
 
+def has_failed_on(header: str) -> bool:
+    """Whether a shader has failed that had this header swapped in. Its caller then does without."""
+    return header in _failed_headers and _enabled.get()
+
+
 def forget() -> None:
     """Drop this process's verdicts. Passes on disk stay."""
     with _lock:
         _verdicts.clear()
         _failures.clear()
         _reported.clear()
+        _failed_headers.clear()
 
 
 def trusted(
@@ -67,6 +74,7 @@ def trusted(
     shaders: Sequence[Shader],
     run: Kernel,
     dtype: mx.Dtype = mx.int32,
+    variant: Hashable = None,
     **sizes: Hashable,
 ) -> Kernel:
     """``run`` if it agrees with the reference on this device, and otherwise the reference.
@@ -76,11 +84,12 @@ def trusted(
         shaders: Those that ``run`` launches, the main one first.
         run: Computes that kernel with the shaders.
         dtype: Of the features.
-        sizes: For the case. With ``dtype`` they must tell every variant of the shaders apart.
+        variant: Whatever else it takes to tell all the variants of the shaders apart.
+        sizes: For the case.
     """
     if not _enabled.get():
         return run
-    key = (kernel, dtype, *sizes.values())
+    key = (kernel, dtype, variant, *sizes.values())
     if key not in _verdicts:
         with _lock:
             if key not in _verdicts:
@@ -91,8 +100,9 @@ def trusted(
 def _judge(
     key: tuple[Any, ...], shaders: Sequence[Shader], run: Kernel, sizes: dict[str, Hashable]
 ) -> None:
-    kernel, dtype = key[:2]
+    kernel, dtype, variant = key[:3]
     named = "".join(f", {name}={size}" for name, size in sizes.items())
+    named += "" if variant is None else f", variant={variant}"
     label = f"{kernel}({dtype}{named})".replace("mlx.core.", "")
     record = _record_of(f"{shaders[0]} {label}")
     fault = None if os.path.exists(record) else _find_fault(run, kernel, dtype, sizes)
@@ -104,13 +114,17 @@ def _judge(
             record.touch()
         return
     _failures[label] = fault
-    is_new = _reported.isdisjoint(shaders)
-    _reported.update(shaders)
+    if swap := shaders[0].swap:
+        is_new, heir = swap[1] not in _failed_headers, f"the slower one with {swap[0]}"
+        _failed_headers.add(swap[1])
+    else:
+        is_new, heir = _reported.isdisjoint(shaders), "the slower reference route"
+        _reported.update(shaders)
     if is_new:
         helpers = f", with {', '.join(map(str, shaders[1:]))}," if shaders[1:] else ""
         warnings.warn(
             f"The Metal shader {shaders[0]}{helpers} failed its first-use check on "
-            f"{device_name()}, so the slower reference route takes over its work. Please report "
+            f"{device_name()}, so {heir} takes over its work. Please report "
             f"this with the output of `mlx-lattice doctor`. The check {label} {fault}",
             ShaderWarning,
             stacklevel=2,
@@ -125,6 +139,7 @@ def _record_of(label: str) -> Path:
         mx.__version__,  # type: ignore[attr-defined]
         platform.version(),
         device_name(),
+        current_gpu().architecture,
         shader.sources_digest(shader.FOLDER),
     )
     folder, name = (hashlib.sha256(repr(x).encode()).hexdigest()[:20] for x in (setting, label))

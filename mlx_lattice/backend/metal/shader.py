@@ -21,10 +21,15 @@ SIMD_WIDTH = 32
 SIMDS_PER_GROUP = 4
 """What kernels assume when they are launched by `Shader.by_simd_groups`."""
 
+NARROW_BYTES = 1 << 32
+"""Below this size, an array's offsets in bytes fit a ``uint``."""
+
 # Sizes belong in the constant address space. Any other input there would be another variant.
 _SIZES_PER_BUFFER = SMALLEST_DEVICE_INPUT - 1
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+# MLX copies and hashes a kernel's text at every launch, so comments and indentation are left out.
+_UNREAD = re.compile(r"^\s*(?://.*\n\s*)*", re.MULTILINE)
 _KERNEL = re.compile(
     r"^KERNEL\(\s*(?P<name>\w+),\s*inputs\((?P<inputs>[^)]*)\),\s*sizes\((?P<sizes>[^)]*)\),\s*"
     r"(?P<atomic>atomic_)?outputs\((?P<outputs>[^)]*)\)\) \{\n(?P<body>.*?)^\}$",
@@ -77,9 +82,17 @@ def _names(listed: str) -> list[str]:
 
 
 @functools.cache
-def _load(folder: Path, family: str, name: str) -> Any:
+def _load(folder: Path, family: str, name: str, swap: tuple[str, str] | None) -> Any:
+    included: set[str] = set()
+
     def read(file: str) -> str:
-        return (folder / file).read_text(encoding="utf-8")
+        """The file with its includes, each once."""
+        file = swap[1] if swap and file == swap[0] else file
+        if file in included:
+            return ""
+        included.add(file)
+        text = (folder / file).read_text(encoding="utf-8")
+        return _INCLUDE.sub(lambda found: read(found[1]), text)
 
     text = read(f"{family}.metal")
     kernel = next((found for found in _KERNEL.finditer(text) if found["name"] == name), None)
@@ -96,8 +109,9 @@ def _load(folder: Path, family: str, name: str) -> Any:
         name=name,
         input_names=_names(kernel["inputs"]) + buffers,
         output_names=_names(kernel["outputs"]),
-        source=declarations + kernel["body"],
-        header=_INCLUDE.sub(lambda found: read(found[1]), _KERNEL.sub("", text)) + "\n",
+        source=_UNREAD.sub("", declarations + kernel["body"]),
+        header=_UNREAD.sub("", _KERNEL.sub("", text)) + "\n",
+        ensure_row_contiguous="_strides" not in kernel["body"],
         atomic_outputs=bool(kernel["atomic"]),
     )
 
@@ -113,15 +127,18 @@ def _as_inputs(arrays: Sequence[mx.array]) -> list[mx.array]:
 class Shader:
     """One kernel of ``FAMILY.metal``, read at its first use.
 
-    Its variants depend only on the template and on the dtypes, never on a size.
+    Its variants depend only on the template and on the dtypes, never on a size. ``swap`` names a
+    header, and another to include in its place.
     """
 
-    def __init__(self, family: str, name: str) -> None:
+    def __init__(self, family: str, name: str, swap: tuple[str, str] | None = None) -> None:
+        self.swap = swap
         self.family = family
         self.name = name
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.family}.metal)"
+        header = f" with {self.swap[1]}" if self.swap else ""
+        return f"{self.name} ({self.family}.metal{header})"
 
     def __call__(
         self,
@@ -152,7 +169,7 @@ class Shader:
             for start in range(0, len(sizes), _SIZES_PER_BUFFER)
         ]
         return launch(
-            _load(FOLDER, self.family, self.name),
+            _load(FOLDER, self.family, self.name, self.swap),
             inputs=_as_inputs(inputs) + packed,
             template=list((template or {}).items()),
             grid=(width, height, 1),

@@ -1,6 +1,8 @@
 """The one table of tile sizes, and the choice among them."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
@@ -8,42 +10,33 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 from mlx_lattice.backend.metal import tuning
+from mlx_lattice.backend.metal.matrix_unit import MatrixUnit
 
 Operation = Literal["gather_gemm", "weight_gradient"]
 
 
 class Tile(NamedTuple):
-    """A block of a matrix product. Each size is a multiple of 16.
+    """What a SIMD group makes of a matrix product. The first three sizes are multiples of 16.
 
-    In `gather_gemm` it is a threadgroup's rows, output channels, and input channels per step. In
-    `weight_gradient` it is a SIMD group's 32 output channels, input channels, and 16 rows per step.
+    In `gather_gemm` they are its rows, its output channels, and the input channels of a step. In
+    `weight_gradient` they are its 32 output channels, its input channels, and the 16 links of a
+    step.
+
+    Attributes:
+        simds: The SIMD groups of a threadgroup, where they have threadgroup memory.
+        packed: Whether a convolution packs each tap's links together and keeps its sums in that
+            memory. Otherwise it keeps them in registers, and multiplies whole slabs.
     """
 
     rows: int
     columns: int
     depth: int
+    simds: int = 1
+    packed: bool = False
 
-
-class GemmVariant(NamedTuple):
-    """The template of the `gather_gemm` shader.
-
-    Attributes:
-        dtype: Of the features.
-        stored: The dtype of the weight, or of its scales.
-        vectors: The dtype of the epilogue's vectors.
-        packed: Whether the weight is.
-        whole: Whether every part's width is a multiple of 4.
-        few: Whether it takes the path for at most 4 input channels.
-        tile: Its sizes.
-    """
-
-    dtype: mx.Dtype
-    stored: mx.Dtype
-    vectors: mx.Dtype
-    packed: bool
-    whole: bool
-    few: bool
-    tile: Tile
+    def __str__(self) -> str:
+        sizes = f"{self.rows}×{self.columns}×{self.depth}"
+        return sizes + (f" by {self.simds}" if self.simds > 1 else "") + " packed" * self.packed
 
 
 class Case(NamedTuple):
@@ -52,48 +45,71 @@ class Case(NamedTuple):
     Attributes:
         operation: The kernel.
         channels: A typical width, at which to time the candidates.
-        dtype: The features' dtype. bfloat16 goes with float32, as which it is multiplied.
+        dtype: The features' dtype. With ``simdgroup_matrix``, bfloat16 goes with float32, as which
+            it is multiplied. With the tensor operations it goes with float16.
+        unit: What multiplies.
         candidates: The default first.
     """
 
     operation: Operation
     channels: int
     dtype: mx.Dtype
+    unit: MatrixUnit
     candidates: tuple[Tile, ...]
 
 
-# The defaults come from benchmarks/metal_counts.py: few bytes per FLOP, within 64 sums a thread.
-_TABLE: dict[tuple[Operation, int], list[tuple[int, int, int]]] = {
-    ("gather_gemm", 16): [(32, 16, 32), (16, 16, 32), (32, 16, 16), (64, 16, 32)],
-    ("gather_gemm", 32): [(32, 32, 32), (16, 32, 16), (64, 32, 32), (128, 32, 32)],
-    ("gather_gemm", 96): [(64, 48, 32), (32, 48, 32), (64, 32, 32), (64, 96, 32), (128, 48, 32)],
-    ("gather_gemm", 256): [
-        (64, 64, 32),
-        (32, 64, 32),
-        (64, 32, 32),
-        (64, 64, 16),
-        (64, 64, 64),
-        (128, 64, 32),
-        (128, 64, 64),
-    ],
-    ("weight_gradient", 16): [(32, 16, 16)],
-    ("weight_gradient", 32): [(32, 32, 16), (32, 16, 16)],
-    ("weight_gradient", 96): [(32, 48, 16), (32, 32, 16)],
-    ("weight_gradient", 256): [(32, 64, 16), (32, 32, 16)],
-}
+def _packs(rows: int, columns: int, depth: int, simds: int) -> Tile:
+    return Tile(rows, columns, depth, simds, packed=True)
 
 
-def _case_name(operation: Operation, channels: int, dtype: mx.Dtype) -> str:
-    return f"{operation}/{channels}/{'float16' if dtype == mx.float16 else 'float32'}"
+def _links(columns: int, simds: int = 4) -> Tile:
+    return Tile(32, columns, 16, simds)
 
 
-CASES = {
-    _case_name(operation, channels, dtype): Case(
-        operation, channels, dtype, tuple(Tile(*sizes) for sizes in candidates)
-    )
-    for (operation, channels), candidates in _TABLE.items()
-    for dtype in (mx.float32, mx.float16)
-}
+# The defaults come from benchmarks/metal_counts.py, within about 128 registers a thread. A product
+# that cannot be packed takes the first tile that is not.
+def _convolution_tiles(channels: int, depth: int, unit: MatrixUnit) -> list[Tile]:
+    if channels == 16:
+        return [_packs(48, 16, depth, 1), _packs(64, 16, depth, 1), Tile(32, 16, depth)]
+    simds, columns = {32: (1, 32), 96: (3, 48), 256: (4, 64)}[channels]
+    # The tensor operations take links by sixteens, and wait for weights sooner.
+    heights = (48, 64, 32) if unit == "simdgroup" else (64, 48, 32)
+    packs = [_packs(rows, 32, depth, simds) for rows in heights]
+    packs += [_packs(48, 32, depth, 1)] if simds > 1 else []
+    packs += [_packs(32, 64, depth, 2)] if channels == 256 else []
+    if unit == "tensor_ops":
+        slabs = [Tile(32, 64, depth)] if channels == 256 else []
+    else:
+        slabs = [Tile(32, 32, depth), Tile(16, columns, depth)]
+    slabs += [Tile(32, columns if unit == "simdgroup" else 32, depth)]
+    return packs + list(dict.fromkeys(slabs))
+
+
+def _gradient_tiles(channels: int, unit: MatrixUnit) -> list[Tile]:
+    widest = {16: 16, 32: 32, 96: 48 if unit == "simdgroup" else 32, 256: 64}[channels]
+    others = [_links(32)] if widest > 32 else [_links(96)] if channels == 96 else []
+    return [_links(widest), _links(widest, simds=8), *others]
+
+
+def _cases() -> Iterator[tuple[str, Case]]:
+    kinds: list[tuple[str, mx.Dtype, MatrixUnit]] = [
+        ("float32", mx.float32, "simdgroup"),
+        ("float16", mx.float16, "simdgroup"),
+        ("tensor_ops", mx.float16, "tensor_ops"),
+    ]
+    for (kind, dtype, unit), channels in itertools.product(kinds, (16, 32, 96, 256)):
+        if channels >= _NARROWEST[unit]:
+            candidates: dict[Operation, list[Tile]] = {
+                "gather_gemm": _convolution_tiles(channels, 64 // dtype.size, unit),
+                "weight_gradient": _gradient_tiles(channels, unit),
+            }
+            for operation, tiles in candidates.items():
+                case = Case(operation, channels, dtype, unit, tuple(tiles))
+                yield f"{operation}/{channels}/{kind}", case
+
+
+_NARROWEST = {"simdgroup": 16, "tensor_ops": 32}
+CASES = dict(_cases())
 
 _overrides: ContextVar[Mapping[str, Tile] | None] = ContextVar("tiles", default=None)
 
@@ -108,6 +124,15 @@ def override(choices: Mapping[str, Tile]) -> Iterator[None]:
         _overrides.reset(token)
 
 
+def in_slabs() -> contextlib.AbstractContextManager[None]:
+    """Convolve as the largest clouds do, without packing."""
+    return override({name: _unpacked(name) for name in CASES})
+
+
+def _unpacked(case: str) -> Tile:
+    return next(tile for tile in CASES[case].candidates if not tile.packed)
+
+
 def chosen(case: str) -> Tile:
     """The overriding tile, else the one tuned on this device, else the default."""
     if forced := (_overrides.get() or {}).get(case):
@@ -116,12 +141,31 @@ def chosen(case: str) -> Tile:
     return candidates[candidates.index(stored) if stored in candidates else 0]
 
 
-def tile_for(operation: Operation, columns: int, dtype: mx.Dtype) -> Tile:
+def tile_for(
+    operation: Operation, columns: int, dtype: mx.Dtype, unit: MatrixUnit, may_pack: bool = True
+) -> Tile:
     """The tile for a product that is cut along ``columns`` channels."""
+    case = _case_of(operation, columns, dtype, unit)
+    tile = chosen(case)
+    if tile.packed and not may_pack:
+        tile = _unpacked(case)
+    return _fitted(tile, columns, unit)
+
+
+@functools.cache
+def _case_of(operation: Operation, columns: int, dtype: mx.Dtype, unit: MatrixUnit) -> str:
     if columns <= 32:
-        typical = 16 if columns <= 16 else 32
+        typical = _NARROWEST[unit] if columns <= 16 else 32
     else:
         typical = 96 if -columns % 48 < -columns % 64 else 256
-    tile = chosen(_case_name(operation, typical, dtype))
-    needed = columns + -columns % 16
-    return tile if tile.columns <= needed else Tile(tile.rows, needed, tile.depth)
+    kind = unit if unit == "tensor_ops" else "float16" if dtype == mx.float16 else "float32"
+    return f"{operation}/{typical}/{kind}"
+
+
+@functools.cache
+def _fitted(tile: Tile, columns: int, unit: MatrixUnit) -> Tile:
+    """The tile, less the columns and the SIMD groups that would have nothing to do."""
+    needed = columns + -columns % _NARROWEST[unit]
+    if not tile.packed:
+        return tile._replace(columns=min(tile.columns, needed))
+    return tile._replace(simds=min(tile.simds, -(-needed // tile.columns)))

@@ -11,7 +11,8 @@ from mlx_lattice._util.files import write_text
 from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.device import cache_folder, device_name
 
-FORMAT_VERSION = 1
+# Version 1 has the three sizes of tiles that are no longer among the candidates.
+FORMAT_VERSION = 2
 
 Tiles = dict[str, tuple[int, ...]]
 

@@ -7,6 +7,7 @@ from mlx.utils import tree_flatten
 from mlx_lattice import SparseTensor, backend, nn, ops
 from mlx_lattice.backend import reference, route, using_route
 from mlx_lattice.backend.cases import CASES, Sample
+from mlx_lattice.backend.metal.matrix_unit import at_most
 from mlx_lattice.models import BasicBlock, MinkUNet
 from tests.backend.agreement import assert_close
 
@@ -47,6 +48,20 @@ def test_a_unet_agrees_with_the_cpu_route(shaders, n_rows, training):
         assert_close(actual, forward_and_backward(n_rows, training), slack=10)
 
 
+@pytest.mark.parametrize("gpu", ["m5"])
+def test_a_unet_in_half_precision_is_the_same_on_both_units(shaders):
+    sample, network = Sample(mx.float16), small_unet()
+    x = SparseTensor(sample.cloud(150), sample.floats(150, 3))
+
+    def results(unit):
+        with at_most(unit):
+            step = mlx_nn.value_and_grad(network.eval(), lambda: network(x).feats.sum())
+            gradients = [gradient.flatten() for _, gradient in tree_flatten(step()[1])]
+            return [network(x).feats, mx.concatenate(gradients).astype(mx.float16)]
+
+    assert_close(results("tensor_ops"), results("simdgroup"), slack=10)
+
+
 def quantized(layer):
     model = mlx_nn.Sequential(layer)
     mlx_nn.quantize(model, group_size=32)
@@ -55,14 +70,14 @@ def quantized(layer):
 
 OPERATIONS = {
     "unet": lambda x: small_unet()(x.replace(feats=x.feats[:, :3])),
-    "strided": lambda x: nn.Conv3d(8, 4, kernel_size=3, stride=2, padding=1)(x),
+    "strided": lambda x: nn.Conv3d(8, 4, kernel_size=3, stride=2)(x),
     "generative": lambda x: nn.GenerativeConvTranspose3d(8, 4)(
         nn.Conv3d(8, 8, kernel_size=2, stride=2)(x)
     ),
     "depthwise": lambda x: nn.SubmConv3d(8, 8, kernel_size=3, groups=8)(x),
     "quantized": lambda x: quantized(nn.SubmConv3d(8, 4, kernel_size=3))(x),
     "max_pool": lambda x: ops.max_pool3d(x, kernel_size=2, stride=2),
-    "avg_pool": lambda x: ops.avg_pool3d(x, kernel_size=3, stride=1, padding=1),
+    "avg_pool": lambda x: ops.avg_pool3d(x, kernel_size=3, stride=1),
     "global_pool": lambda x: ops.global_avg_pool(x) + ops.global_max_pool(x),
     "batch_norm": lambda x: ops.relu(nn.BatchNorm(8)(x)),
     "linear": lambda x: nn.Linear(8, 3)(x),
@@ -98,6 +113,6 @@ def test_convolution_norm_residual_and_activation_are_one_launch(counts):
     block(x)
     counts.reset()
     block(x)
-    assert counts.by_kernel == {"gather_gemm": 2}
+    assert counts.by_kernel == {"arrange_floats": 2, "packed_gemm": 2}
     wider(x, x)
-    assert counts.by_kernel == {"gather_gemm": 5}
+    assert counts.by_kernel == {"arrange_floats": 5, "packed_gemm": 4, "slab_gemm": 1}

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 
 import mlx.core as mx
@@ -6,12 +7,29 @@ import pytest
 
 from metal.emulator import emulated
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue, KernelMap, RowIndex, TableLinks
-from mlx_lattice.backend.cases import FLOATS, Sample, cube_map
-from mlx_lattice.backend.metal import products, schedule, tiles
+from mlx_lattice.backend.cases import CASES, FLOATS, Sample, cube_map
+from mlx_lattice.backend.metal import schedule, tiles
+from mlx_lattice.backend.metal.products import convolution, weight_gradient
 from mlx_lattice.backend.metal.route import ROUTE
-from tests.backend.agreement import agree
+from tests.backend.agreement import agree, agree_on_case
 
-pytestmark = pytest.mark.usefixtures("shaders")
+pytestmark = pytest.mark.usefixtures("on_unit")
+
+
+@pytest.fixture
+def gpu():
+    return "m5"
+
+
+@pytest.fixture
+def sample(unit_sample):
+    return unit_sample
+
+
+@pytest.fixture(params=["packs", "slabs"])
+def layout(request):
+    with tiles.in_slabs() if request.param == "slabs" else contextlib.nullcontext():
+        yield
 
 
 def check_products(sample, kernel_map, c_in, c_out):
@@ -34,7 +52,9 @@ def check_depthwise(sample, kernel_map, channels):
     ("n_rows", "c_in", "c_out"),
     [(1, 1, 1), (1, 4, 4), (7, 5, 3), (65, 3, 18), (70, 33, 17), (20, 52, 68)],
 )
-def test_any_size(dtype, n_rows, c_in, c_out):
+def test_any_size(unit, dtype, n_rows, c_in, c_out):
+    if (unit, dtype) == ("tensor_ops", mx.float32):
+        pytest.skip("float32 never takes the tensor operations")
     sample = Sample(dtype)
     kernel_map = sample.kernel_map("submanifold", n_rows, 2)
     check_products(sample, kernel_map, c_in, c_out)
@@ -42,14 +62,14 @@ def test_any_size(dtype, n_rows, c_in, c_out):
 
 
 @pytest.mark.parametrize("c_in", [2, 6])
-def test_more_than_32_taps_and_their_mirror(sample, c_in):
+def test_more_than_32_taps_and_their_mirror(sample, layout, c_in):
     kernel_map = sample.kernel_map("submanifold", 40, 2, 7)
     for side in (kernel_map, kernel_map.T):
         check_products(sample, side, c_in, 5)
         check_depthwise(sample, side, c_in)
 
 
-def test_a_strided_map_and_its_transpose(sample):
+def test_a_strided_map_and_its_transpose(sample, layout):
     kernel_map = sample.kernel_map("strided", 90)
     check_products(sample, kernel_map, 6, 5)
     check_products(sample, kernel_map.T, 6, 5)
@@ -62,13 +82,45 @@ def test_a_long_gradient_is_split(sample):
     check_depthwise(sample, sample.kernel_map("submanifold", 400, 1), 5)
 
 
-def test_partial_sums_are_bounded(sample, monkeypatch):
-    monkeypatch.setattr(products, "_BUSY_SIMD_GROUPS", 1)
-    check_products(sample, sample.kernel_map("submanifold", 600, 1), 5, 3)
+@pytest.mark.parametrize("n_extra", [0, 1, 7, 90])
+def test_any_number_of_splits(sample, monkeypatch, n_extra):
+    monkeypatch.setattr(weight_gradient, "count_extra_items", lambda *_: n_extra)
+    for kind in (40, "submanifold"):
+        kernel_map = sample.kernel_map(kind, 150, 2)
+        agree("weight_gradient", sample.floats(150, 8), sample.floats(150, 4), kernel_map)
+
+
+def test_operands_of_four_gigabytes_take_wide_offsets(sample, monkeypatch):
+    for module in (convolution, weight_gradient):
+        monkeypatch.setattr(module, "NARROW_BYTES", 0)
+    kernel_map = sample.kernel_map(3, 70)
+    check_products(sample, kernel_map, 16, 8)
+    variant = convolution.variant_for(
+        [sample.floats(70, 16)], mx.ones((8, 3, 16)), kernel_map, NO_EPILOGUE
+    )
+    assert not variant.tile.packed
+
+
+def test_few_taps_are_sorted_in_windows(sample, layout, monkeypatch):
+    monkeypatch.setattr(schedule, "LONGEST_SINGLE_SORT", 32)
+    check_products(sample, sample.kernel_map(3, 110), 6, 5)
+
+
+@pytest.mark.parametrize("kernel", ["gather_gemm", "weight_gradient"])
+def test_the_cases_in_half_precision(kernel):
+    for sizes in CASES[kernel].sizes:
+        agree_on_case(kernel, mx.float16, *sizes)
+
+
+def test_each_unit_does_all_the_multiplying(unit, counts):
+    sample = Sample(mx.float16)
+    for c_in in (3, 20):
+        check_products(sample, sample.kernel_map(3, 20), c_in, 5)
+    assert (counts.mmas > 0, counts.tensor_ops > 0) == (unit == "simdgroup", unit == "tensor_ops")
 
 
 @pytest.mark.parametrize("widths", [(5, 3), (36, 8, 4), (1, 2, 3, 4, 5, 6)])
-def test_parts(sample, widths):
+def test_parts(sample, layout, widths):
     parts = [sample.floats(30, width) for width in widths]
     kernel_map, shape = sample.kernel_map("submanifold", 30, 1), (9, 3, sum(widths))
     for weight in (sample.floats(*shape), sample.packed(shape, 4)):
@@ -89,7 +141,7 @@ def test_packed_weights_and_their_transpose(sample, bits, volume, c_in, c_out, g
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
 def test_float32_weights_are_rounded_as_a_cast_would(sample, dtype):
-    feats, weight = [sample.floats(20, 9, dtype=dtype)], sample.floats(5, 3, 9)
+    feats, weight = [sample.floats(20, 9, dtype=dtype)], sample.floats(5, 3, 9, dtype=mx.float32)
     kernel_map = sample.kernel_map("submanifold", 20, 1)
     mixed, cast = (
         ROUTE.gather_gemm(feats, w, kernel_map, NO_EPILOGUE) for w in (weight, weight.astype(dtype))
@@ -104,7 +156,7 @@ def test_views_at_odd_offsets(sample):
 
 
 @pytest.mark.parametrize("channels", [2, 6])
-def test_nan_in_a_row_with_no_link_goes_nowhere(sample, channels):
+def test_nan_in_a_row_with_no_link_goes_nowhere(sample, layout, channels):
     table = mx.array([[-1, -1], [1, 2], [2, -1]], mx.int32)
     kernel_map = KernelMap(TableLinks(table), 3, 3, 2, False)
     feats = sample.floats(3, channels)
@@ -115,7 +167,7 @@ def test_nan_in_a_row_with_no_link_goes_nowhere(sample, channels):
 
 
 @pytest.mark.parametrize("c_in", [3, 5])
-def test_huge_work_is_split_into_launches(sample, monkeypatch, c_in):
+def test_huge_work_is_split_into_launches(sample, layout, monkeypatch, c_in):
     monkeypatch.setattr(schedule, "MAX_WORK_PER_LAUNCH", 40 * 9 * c_in * 6)
     assert schedule.launch_ranges(75, 9 * c_in * 6) == [range(32), range(32, 64), range(64, 75)]
     kernel_map = sample.kernel_map("submanifold", 75, 2)
@@ -125,30 +177,32 @@ def test_huge_work_is_split_into_launches(sample, monkeypatch, c_in):
 
 
 @pytest.mark.parametrize(
-    ("name", "tile"),
+    ("unit", "name", "tile"),
     [
-        pytest.param(name, tile, id=f"{name}-{'x'.join(map(str, tile))}")
+        pytest.param(
+            case.unit,
+            name,
+            tile,
+            id=f"{name}-{tile}",
+            # These differ from those of float32 only in their depth.
+            marks=[pytest.mark.slow] * name.endswith("float16"),
+        )
         for name, case in tiles.CASES.items()
         for tile in case.candidates
-        if case.dtype == mx.float32
     ],
 )
-def test_every_candidate_tile(sample, name, tile):
-    case, n_rows = tiles.CASES[name], tile.rows + 5
-    kernel_map = sample.kernel_map("submanifold", n_rows, 1)
+def test_every_candidate_tile(sample, unit, name, tile):
+    case, n_rows = tiles.CASES[name], 2 * tile.rows + 5
+    sample.dtype, kernel_map = case.dtype, sample.kernel_map(8, n_rows)
     channels = {16: 13, 32: 30, 96: 90, 256: 102}[case.channels]
     with tiles.override({name: tile}):
-        assert tiles.tile_for(case.operation, channels, case.dtype) == tile
+        assert tiles.tile_for(case.operation, channels, case.dtype, unit) == tile
         if case.operation == "gather_gemm":
-            feats, weight = sample.floats(n_rows, 20), sample.floats(channels, 3, 20)
+            feats, weight = sample.floats(n_rows, 36), sample.floats(channels, 8, 36)
             agree("gather_gemm", [feats], weight, kernel_map, NO_EPILOGUE)
         else:
-            agree(
-                "weight_gradient",
-                sample.floats(n_rows, channels),
-                sample.floats(n_rows, 5),
-                kernel_map,
-            )
+            feats, cotangent = sample.floats(n_rows, channels), sample.floats(n_rows, 4)
+            agree("weight_gradient", feats, cotangent, kernel_map)
 
 
 def test_the_bits_do_not_depend_on_the_order_of_threads(sample, counts):
@@ -165,10 +219,10 @@ def test_the_bits_do_not_depend_on_the_order_of_threads(sample, counts):
 
 
 def test_a_plain_linear_on_a_gpu_is_a_matmul(sample, counts, monkeypatch):
-    monkeypatch.setattr(products, "has_runner", lambda: False)
+    monkeypatch.setattr(convolution, "has_runner", lambda: False)
     feats, weight = [sample.floats(9, 5, dtype=mx.float16)], sample.floats(3, 1, 5)
     agree("gather_gemm", feats, weight, None, NO_EPILOGUE)
     agree("gather_gemm", feats, weight, None, Epilogue(bias=sample.floats(3)))
     assert counts.launches == 0
     agree("gather_gemm", feats, weight, None, Epilogue(activation="relu"))
-    assert counts.launches == 1
+    assert counts.by_kernel["slab_gemm"] == 1

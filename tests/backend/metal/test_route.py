@@ -7,7 +7,7 @@ from metal.emulator import trace
 from mlx_lattice import backend
 from mlx_lattice.backend import Epilogue, reference
 from mlx_lattice.backend.cases import CASES, Sample, solve
-from mlx_lattice.backend.metal import launch, selfcheck, shader
+from mlx_lattice.backend.metal import launch, schedule, selfcheck, shader
 from mlx_lattice.backend.metal.route import ROUTE
 
 KERNELS = [*CASES, "prepare"]
@@ -49,7 +49,7 @@ def test_every_kernel_is_a_shader_and_never_the_reference(counts, monkeypatch):
     assert used == set(KERNELS)
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize(("gpu", "dtype"), [("m1", mx.float32), ("m5", mx.bfloat16)], ids=str)
 def test_no_variant_runs_before_a_check_has_run_it(device, dtype, monkeypatch, tmp_path):
     checked, is_checking, find_fault = set(), [], selfcheck._find_fault
 
@@ -93,6 +93,7 @@ def test_transforms_accept_the_lazy_kernels_of_a_mac(counts, transform, monkeypa
     kernel_map, weight = sample.kernel_map("submanifold", 30, 1), sample.floats(8, 3, 8)
     pools = backend.segments_from_map(kernel_map)
     mx.eval(backend.prepare(kernel_map), backend.transposed(backend.transposed(pools)).sources)
+    schedule.lists_of(kernel_map)
 
     def network(x):
         x = backend.gather_gemm([x], weight, kernel_map, Epilogue(activation="silu"))

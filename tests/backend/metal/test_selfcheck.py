@@ -12,13 +12,18 @@ from mlx_lattice.backend.metal import selfcheck, shader
 from mlx_lattice.backend.metal.selfcheck import ShaderWarning
 from tests.backend.agreement import assert_close
 
-WRONG = ("gemm.metal", "fragment_of<O>(feats[1][step],", "fragment_of<O>(feats[0][step],")
-REFUSED = ("gemm.metal", "const bool active =", "const bool active = undeclared +")
+WRONG = ("gemm.metal", "int(links[group] >> kSlotBits)", "int(links[0] >> kSlotBits)")
+REFUSED = ("gemm.metal", "const int later_job =", "const int later_job = undeclared +")
 OTHER_LANES = (
     "fragments.h",
     "((lane >> 2) & 2) + (lane & 1)",
     "((lane >> 3) & 1) + 2 * (lane & 1)",
 )
+
+
+@pytest.fixture
+def gpu():
+    return "m1"
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +70,7 @@ def test_a_broken_shader_warns_once_and_the_reference_takes_over(edit, fault, me
             convolve, feats, expected = convolution(dtype)
             assert_close(convolve(feats), expected)
     (text,) = (str(warning.message) for warning in caught)
-    assert "gather_gemm (gemm.metal)" in text and message in text and "mlx-lattice doctor" in text
+    assert "packed_gemm (gemm.metal)" in text and message in text and "mlx-lattice doctor" in text
     assert len(backend.backend_info()["failed_shaders"]) == 2
 
 
