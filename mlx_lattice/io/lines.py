@@ -20,7 +20,9 @@ LINE_LIMIT = 1 << 16
 KEEP_BYTES = "surrogateescape"
 
 _BLOCK = 1 << 17
-_QUOTED_CELL = r'(?<![^,;|\s])"[^"]*(?:""[^"]*)*"(?![^,;|\s])'
+_QUOTED = r'"[^"]*(?:""[^"]*)*"'
+# A quote that opens a cell, and one that closes it before the same kind of separator.
+_QUOTED_CELL = rf"(?<!\S){_QUOTED}(?![^,;|\s])|(?<=[,;|]){_QUOTED}(?! *[^,;|\s])"
 _ROW = re.compile(rf'([ \t]*(?:#\s|//|%)[^\r\n]*|(?:{_QUOTED_CELL}|[^\r\n"]+|")*)(?:\r\n?|\n|\Z)')
 _LINE_END = re.compile(r"\r\n?|\n")
 

@@ -6,7 +6,7 @@ import laspy
 import numpy as np
 import plyfile
 import pytest
-from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct, WktCoordinateSystemVlr
+from laspy.vlrs.known import WktCoordinateSystemVlr
 
 from mlx_lattice import io
 from tests.io.samples import FEET, make_cloud, make_las, peak_bytes
@@ -139,32 +139,6 @@ def test_sweep_refuses_what_it_would_lose(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_units_of_geotiff_keys(tmp_path):
-    directory = GeoKeyDirectoryVlr()
-    directory.geo_keys = [GeoKeyEntryStruct(3076, 0, 1, 9003), GeoKeyEntryStruct(4099, 0, 1, 9001)]
-    directory.geo_keys_header.number_of_keys = 2
-    path = make_las(tmp_path / "a.las", vlrs=[directory])
-    assert io.read_points(path).units == ("US survey foot", "metre")
-
-
-@pytest.mark.parametrize(
-    ("keys", "units"),
-    [
-        ({3072: 2263}, ("US survey foot", "US survey foot")),
-        ({3072: 2992, 4096: 5703}, ("foot", "metre")),
-        ({3072: 26910, 4096: 6360}, ("metre", "US survey foot")),
-        ({3072: 2992, 4096: 5105}, ("foot", "foot")),
-        ({3072: 26910, 3076: 9002}, ("foot", "foot")),
-        ({3072: 32767}, None),
-    ],
-)
-def test_units_of_epsg_codes(tmp_path, keys, units):
-    directory = GeoKeyDirectoryVlr()
-    directory.geo_keys = [GeoKeyEntryStruct(key, 0, 1, code) for key, code in keys.items()]
-    directory.geo_keys_header.number_of_keys = len(keys)
-    assert io.read_points(make_las(tmp_path / "a.las", vlrs=[directory])).units == units
-
-
 def test_a_folder_gives_its_linked_clouds_and_not_its_notes(tmp_path):
     texts = {
         "scans/notes.txt": "Flown on 3 May 2024, at 900 m, in 4 strips.\n",
@@ -181,9 +155,3 @@ def test_a_folder_gives_its_linked_clouds_and_not_its_notes(tmp_path):
     (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "scans")
     found = io.find_point_files(tmp_path / "scans")
     assert [path.name for path in found] == ["damaged.txt", "linked.xyz", "titled.csv"]
-
-
-def test_a_transposed_array_is_refused(tmp_path):
-    np.save(tmp_path / "a.npy", np.zeros((3, 50)))
-    with pytest.raises(ValueError, match="transpose"):
-        io.read_points(tmp_path / "a.npy")

@@ -1,5 +1,8 @@
 """Labelled copies keep all of their source but its classes."""
 
+import pickle
+from pathlib import Path
+
 import laspy
 import numpy as np
 import plyfile
@@ -8,6 +11,7 @@ import pytest
 from laspy.vlrs.known import WktCoordinateSystemVlr
 
 from mlx_lattice import io
+from mlx_lattice.io import pieces
 from tests.io.samples import FEET, make_cloud, make_las
 
 
@@ -81,3 +85,83 @@ def test_a_field_name_that_the_format_cannot_hold_is_found_beforehand(tmp_path, 
         io.check_predictions(
             tmp_path / f"a{suffix}", tmp_path / f"b{suffix}", [1], field="long name " * 4
         )
+
+
+ODD_FIELDS = {
+    "plain": [1, 2],
+    "classification": [1, 300],
+    "intensity": [1, 0.5],
+    "return_number": [1, -1],
+    "gps_time": [1, 2**62 + 1],
+    "label": [1, np.nan],
+    "instance": [1, -1],
+    "note": ["1", "oak"],
+    "two words": [1, 2],
+    "höhe": [1, 2],
+    "X": [1, 2],
+    "wide": [[1, 2, 3, 4]] * 2,
+    "x": [1, 5e6 + 0.01],
+}
+
+
+@pytest.mark.parametrize("name", ODD_FIELDS)
+@pytest.mark.parametrize(
+    "out", [".laz", ".ply", ".pcd", ".bin", ".npy", ".npz", ".csv", ".pts", ".label"]
+)
+def test_what_passes_the_check_is_written_whole(tmp_path, monkeypatch, name, out):
+    """The odd value is in the last row, far from the piece that a quick look would see."""
+    monkeypatch.setattr(pieces, "PIECE", 400)
+    xyz, values = (
+        np.random.default_rng(0).random((1100, 3), "f4") * [40, 40, 3],
+        np.array(ODD_FIELDS[name]),
+    )
+    values = values.repeat([1099, 1], axis=0)
+    source, out, labels = tmp_path / "a.npz", tmp_path / f"b{out}", np.arange(1100) % 40
+    arrays = {"x": xyz[:, 0], "y": xyz[:, 1], "z": xyz[:, 2], name: values}
+    np.savez(source, **arrays)
+    try:
+        io.check_predictions(source, out, range(40), field="new")
+    except ValueError as refusal:
+        with pytest.raises(ValueError) as failure:
+            io.write_predictions(source, out, labels, field="new")
+        assert str(failure.value) == str(refusal)
+        assert sorted(tmp_path.iterdir()) == [source]
+        return
+    field = io.write_predictions(source, out, labels, field="new")
+    if out.suffix == ".label":
+        np.testing.assert_array_equal(io.read_labels(out), labels)
+        return
+    before, after = io.read_points(source), io.read_points(out)
+    np.testing.assert_allclose(after.xyz, before.xyz, rtol=1e-8, atol=1e-5)
+    for key, values in {**before.fields, field: labels}.items():
+        np.testing.assert_array_equal(after.fields[key], values)
+
+
+@pytest.mark.parametrize("suffix", [".laz", ".ply", ".pcd", ".npz", ".csv"])
+def test_further_fields_and_the_wrong_number_of_labels(tmp_path, suffix):
+    source, out = tmp_path / f"a{suffix}", tmp_path / f"b{suffix}"
+    io.write_points(source, make_cloud(), {"sure": np.zeros(50, "u1")})
+    for count in (49, 51):
+        with pytest.raises(ValueError, match=f"{count} labels for 50 points"):
+            io.write_predictions(source, out, np.ones(count, int))
+    fields = {"sure": np.linspace(0, 1, 50, dtype="f4"), "more": np.arange(50)}
+    io.check_predictions(source, out, [1], fields=fields)
+    io.write_predictions(source, out, np.ones(50, int), fields=fields)
+    for name, values in fields.items():
+        np.testing.assert_array_equal(io.read_points(out).fields[name], values)
+
+
+def test_clouds_that_the_first_release_pickled_keep_their_headers(tmp_path):
+    survey, mesh = pickle.loads(
+        (Path(__file__).parents[1] / "fixtures/pickles/clouds_1.pickle").read_bytes()
+    )
+    io.write_points(tmp_path / "a.laz", survey)
+    data = laspy.read(tmp_path / "a.laz")
+    assert (data.vlrs[0].string, data.header.scales.tolist()) == (FEET, [0.01, 0.01, 0.001])
+    np.testing.assert_array_equal(data.xyz, survey.xyz)
+    io.write_points(tmp_path / "a.ply", mesh)
+    assert plyfile.PlyData.read(tmp_path / "a.ply")["face"]["vertex_indices"][0].tolist() == [
+        0,
+        1,
+        2,
+    ]

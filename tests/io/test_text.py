@@ -1,9 +1,14 @@
 """A table as people save it reads like a clean one, or gets a message that names the line."""
 
+import csv
+import itertools
+import re
+
 import numpy as np
 import pytest
 
 from mlx_lattice import io
+from mlx_lattice.io import lines
 
 CLEAN = "x,y,z,intensity\n1.5,2.25,-3,7\n4,5.5,6e1,8\n"
 BARE = CLEAN.partition("\n")[2]
@@ -74,3 +79,111 @@ def test_pts_with_two_scans(tmp_path):
 def test_text_is_never_written_as_a_formula(tmp_path):
     io.write_points(tmp_path / "a.csv", -np.ones((2, 3)), {"note": np.array(["=1+1", "a, b"])})
     assert io.read_points(tmp_path / "a.csv").fields["note"].tolist() == ["'=1+1", "a, b"]
+
+
+def read(tmp_path, text, name="a.csv", **options):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return io.read_points(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("names", ["ENH", "enz", ("East", "North", "Elev"), ("E", "N", "RL")])
+def test_survey_headers_in_any_order(tmp_path, names, order):
+    text = "".join(",".join(row[i] for i in order) + "\n" for row in (names, "123"))
+    assert read(tmp_path, text, "a.ASC").xyz.tolist() == [[1, 2, 3]]
+
+
+def test_a_raster_is_no_table(tmp_path):
+    with pytest.raises(ValueError, match="raster"):
+        read(
+            tmp_path,
+            "ncols 3\nnrows 2\nxllcorner 0\nyllcorner 0\ncellsize 1\n1 2 3\n4 5 6\n",
+            "a.asc",
+        )
+    with pytest.raises(ValueError, match="holds no point clouds"):
+        io.find_point_files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "numbers", [[1, 2, 5], [9, 7, 4], [101, 205, 3, 48], [1, 2, 3, 1, 2, 3], [1.0, 3.0, 7.0]]
+)
+@pytest.mark.parametrize("rest", [",{}", ",{},TREE", ",12"])
+def test_numbered_rows_need_names(tmp_path, numbers, rest):
+    rows = np.random.default_rng(0).random((len(numbers), 3)).round(3) + 100
+    text = "".join(
+        f"{n},{x},{y}{rest.format(z)}\n" for n, (x, y, z) in zip(numbers, rows, strict=True)
+    )
+    with pytest.raises(ValueError, match=r"point number.*--columns"):
+        read(tmp_path, text)
+    cloud = read(tmp_path, text, columns="id,x,y,z" + ",code" * ("TREE" in rest))
+    np.testing.assert_array_equal(cloud.xyz[:, :2], rows[:, :2])
+
+
+@pytest.mark.parametrize("step", [1, 0.5])
+@pytest.mark.parametrize("order", "CF")
+def test_a_grid_is_not_numbered_rows(tmp_path, step, order):
+    x, y = (v.ravel(order) for v in np.mgrid[:6, :6])
+    text = "".join(f"{a} {b * step} {a * b / 7} 5\n" for a, b in zip(x, y, strict=True))
+    assert read(tmp_path, text).xyz[:, 0].tolist() == x.tolist()
+
+
+@pytest.mark.parametrize(
+    "error", ["#DIV/0!", "#N/A", "#NAME?", "#WERT!", "#NV", "#####", "Err:502", "-1.#IND"]
+)
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", ", "])
+@pytest.mark.parametrize("header", ["", "x,y,z,intensity\n"])
+def test_a_failed_formula_is_a_missing_value(tmp_path, error, separator, header):
+    rows = "!,2,3,4\n1.5,2,3,!\n#1,2,3,4\n# note!\n#NOTE! mind\n!,!,!,4\n1,2,!,4\n####\n"
+    text = re.sub(r"(?<![a-zE])!", error, header + rows).replace(",", separator)
+    cloud = read(tmp_path, text)
+    assert (cloud.xyz.tolist(), cloud.dropped) == ([[1.5, 2, 3]], 3)
+    assert np.isnan(cloud.fields["intensity"]).all()
+
+
+@pytest.mark.parametrize("first", ["#1", "oak"])
+def test_a_hash_may_be_part_of_a_name(tmp_path, first):
+    cloud = read(tmp_path, f"id,x,y,z,note\n{first},1,2,3,Tree #5\n# 2,1,2,3,a\n#3,4,5,6,1_2\n")
+    assert cloud.fields["id"].tolist() == [first, "#3"]
+    assert cloud.fields["note"].tolist() == ["Tree #5", "1_2"]
+
+
+@pytest.mark.parametrize("separator", [",", ";", " "])
+@pytest.mark.parametrize("block", [16, 1 << 17])
+def test_a_quoted_cell_may_hold_anything(tmp_path, monkeypatch, separator, block):
+    monkeypatch.setattr(lines, "_BLOCK", block)
+    notes = ["two\nlines", "a\r\n\r\n# b\n4,5,6,c", 'said "so",  twice', "plain"]
+    with (tmp_path / "a.txt").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(
+            [["note", *"xyz"], *([n, 1, 2, 3] for n in notes)]
+        )
+    io.write_predictions(tmp_path / "a.txt", tmp_path / "b.txt", np.arange(4))
+    io.write_predictions(tmp_path / "a.txt", tmp_path / "b.xyz", np.arange(4))
+    for name in ("a.txt", "b.txt", "b.xyz"):
+        assert io.read_points(tmp_path / name).fields["note"].tolist() == notes
+    with pytest.raises(ValueError, match="line 10 has"):
+        read(tmp_path, (tmp_path / "a.txt").read_bytes() + b"1\n")
+
+
+def test_a_stray_quote_swallows_no_row(tmp_path):
+    cloud = read(tmp_path, 'x,y,z,note\n1,2,3,"oak\n4,5,6,5" pipe\n7,8,9,"elm\n')
+    assert len(cloud) == 3
+
+
+@pytest.mark.parametrize("out", ["b.csv", "b.txt"])
+def test_bytes_that_are_not_utf_8_stay_as_they_are(tmp_path, out):
+    cloud = read(tmp_path, b"x,y,z,h\xf6he,art\n1,2,3,4,B\xe4ume\n1,2,3,4,B\xf6ume\n")
+    assert len(set(cloud.fields["art"])) == 2
+    io.write_predictions(tmp_path / "a.csv", tmp_path / out, [7, 8])
+    assert (
+        tmp_path / out
+    ).read_bytes() == b"x,y,z,h\xf6he,art,label\n1,2,3,4,B\xe4ume,7\n1,2,3,4,B\xf6ume,8\n"
+
+
+def test_a_labelled_table_keeps_its_cells_titles_and_comments(tmp_path):
+    text = "\ufeffBlock 7\n{}\n007;1,50;2;3;NA{}\n# rest\n008;#DIV/0!;2;3;1e3{}\n009;4;5;6;2{} # last\n"
+    read(tmp_path, text.format("Id;X (ft);Y (ft);Z (ft);Q", "", "", ""))
+    fields = {"p": np.array([0.5, 0.25])}
+    io.write_predictions(tmp_path / "a.csv", tmp_path / "b.csv", [7, 8], fields=fields)
+    header = "id;x (ft);y (ft);z (ft);q;label;p"
+    expected = text.format(header, ";7;0,5", ";-1;nan", ";8;0,25")
+    assert (tmp_path / "b.csv").read_text(encoding="utf-8") == expected

@@ -17,7 +17,7 @@ _USUAL_WIDTHS = range(3, 8)
 _SAMPLED_RUNS, _RUN = 4, 3000
 # In standard deviations of a file whose columns are all alike.
 _CLEAR = 6
-_FEW_VALUES = 64
+_FEWEST_ROWS = 12
 
 
 def _sample(path: Path, kind: str) -> tuple[np.ndarray, np.ndarray]:
@@ -37,8 +37,8 @@ def _is_measured(values: np.ndarray) -> bool:
 def _value_type(path: Path) -> str | None:
     """float32 or float64, whichever the bytes are."""
     singles, places = _sample(path, "<f4")
-    # Where doubles hold round numbers, each one's first half is zero.
-    halves = singles[places % 2 == 0]
+    # A double that a float32 could hold has zeros in all but three bits of its first half.
+    halves = singles[places % 2 == 0].view(np.uint32) << 3
     if _is_measured(singles) and (halves.any() or not singles.any()):
         return "<f4"
     if path.stat().st_size % 8 == 0 and _is_measured(_sample(path, "<f8")[0]):
@@ -54,13 +54,13 @@ def _period(values: np.ndarray, places: np.ndarray) -> int | None:
     """
     finite = np.isfinite(values)
     values, places = values[finite], places[finite]
-    if len(values) < _FEW_VALUES // 2:
+    if len(values) < _WIDTHS[0] * _FEWEST_ROWS:
         return None
     edges = np.quantile(values, np.linspace(0, 1, 9 if len(values) > 400 else 5)[1:-1])
     kinds = 2 * np.searchsorted(edges, values) + (values == np.rint(values))
     kinds = np.unique(kinds, return_inverse=True)[1]
     size, evidence, clarity = kinds.max() + 1, {}, {}
-    for width in _WIDTHS:
+    for width in (width for width in _WIDTHS if len(values) >= width * _FEWEST_ROWS):
         counts = np.bincount(places % width * size + kinds, minlength=width * size)
         counts = counts.reshape(width, size)
         alike = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / len(values)
@@ -68,7 +68,7 @@ def _period(values: np.ndarray, places: np.ndarray) -> int | None:
         evidence[width] = 2 * np.sum(counts[seen] * np.log(counts[seen] / alike[seen]))
         freedom = max((width - 1) * (size - 1), 1)
         clarity[width] = (evidence[width] - freedom) / np.sqrt(2 * freedom)
-    best = max(_WIDTHS, key=clarity.__getitem__)
+    best = max(clarity, key=clarity.__getitem__)
     if clarity[best] < _CLEAR:
         return None
     # A scanner's beams take turns, so a multiple of the width may tell a little more.
@@ -94,7 +94,7 @@ def _conventional_width(path: Path, values: np.ndarray, places: np.ndarray) -> i
         possible == [4]
         or path.absolute().parent.name.startswith("velodyne")
         or (labels.is_file() and labels.stat().st_size == count)
-        or (fractions[0] and (not fractions[1] or (count < _FEW_VALUES and 3 not in possible)))
+        or (fractions[0] and not fractions[1])
         or (holds(np.uint16, fourth) and not holds(np.int32, rest))
         or not fourth.any()
     )

@@ -13,7 +13,7 @@ from mlx_lattice.io.formats.las._crs import declared_units, local_system
 from mlx_lattice.io.formats.las._fields import Fields
 from mlx_lattice.io.formats.las._header import Header, Record, parse_header, read_header
 from mlx_lattice.io.formats.las._points import point_extent, read_points
-from mlx_lattice.io.formats.las._writing import write_file
+from mlx_lattice.io.formats.las._writing import CHANNELS_AND_WAVEFORMS, compressible, write_file
 from mlx_lattice.io.names import AXES, CHANNELS
 from mlx_lattice.io.pieces import Feed, Pieces, Span, remembered
 from mlx_lattice.io.table import Columns, Layout, Table
@@ -145,6 +145,9 @@ def copy(source: Path, path: Path, changes: Pieces, *, is_trial: bool) -> None:
     fields = Fields(old.fields.header)
     if is_trial:
         fields.header = replace(fields.header, late_records=(), waveforms=None)
+        if path.suffix.lower() == ".laz" and fields.header.point_format in CHANNELS_AND_WAVEFORMS:
+            for _ in compressible(fields, old.records()):
+                pass
     elif changes.count != old.points:
         raise ValueError(f"there are {changes.count} labels for {old.points} points")
     names = {name: fields.own_name(name) for name in changes.sample.columns}

@@ -125,21 +125,18 @@ class Extra:
 
     def with_range(self, stored: np.ndarray, *, is_changed: bool) -> "Extra":
         """A copy whose range is true of these values. An untouched field may state a wider one."""
-        data = bytearray(self.data)
+        stated = {k: v for k in ("min", "max") if (v := self.option(k)) is not None}
         real = np.ma.masked_array(stored, self.is_missing(stored) | np.isnan(stored))
-        for name, extreme, encloses in (
-            ("min", np.min, np.less_equal),
-            ("max", np.max, np.greater_equal),
-        ):
-            bit, place = _OPTIONS[name]
-            if (stated := self.option(name)) is None:
-                continue
-            if not real.count(axis=0).all():
-                data[3] &= ~bit if is_changed else 0xFF
-                continue
-            found = np.asarray(extreme(real, axis=0), self._wide_type(name))
-            if is_changed or not encloses(stated, found).all():
-                data[place : place + found.nbytes] = found.tobytes()
+        data = bytearray(self.data)
+        if not stated or not real.count(axis=0).all():
+            data[3] &= ~sum(_OPTIONS[name][0] for name in stated if is_changed)
+            return Extra(bytes(data))
+        found = {"min": real.min(axis=0), "max": real.max(axis=0)}
+        is_false = (stated.get("min", found["min"]) > found["min"]).any()
+        is_false |= (stated.get("max", found["max"]) < found["max"]).any()
+        for name in stated if is_changed or is_false else ():
+            value = np.asarray(found[name], self._wide_type(name)).tobytes()
+            data[_OPTIONS[name][1] : _OPTIONS[name][1] + len(value)] = value
         return Extra(bytes(data))
 
 

@@ -13,7 +13,12 @@ from mlx_lattice.io.formats.las._header import COMPRESSED, LASZIP, Header, Recor
 from mlx_lattice.io.formats.las._points import compressor
 from mlx_lattice.io.pieces import Span, write_bytes
 
+CHANNELS_AND_WAVEFORMS = (9, 10)
 _FIRST_NEW_FORMAT = 6
+_PACKET = (
+    "wavepacket_index", "wavepacket_offset", "wavepacket_size", "return_point_wave_location",
+    "x_t", "y_t", "z_t",
+)  # fmt: skip
 
 
 class _Tally:
@@ -74,6 +79,22 @@ def _write_late_records(file: BinaryIO, header: Header) -> Header:
     )
 
 
+def compressible(fields: Fields, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The same records, but for those that lazrs 0.8 would corrupt as it compressed them."""
+    channels: set[int] = set()
+    has_packets = False
+    for records in pieces:
+        if fields.header.point_format in CHANNELS_AND_WAVEFORMS:
+            channels.update(np.unique(fields.points(records)["scanner_channel"]).tolist())
+            has_packets = has_packets or any(records[name].any() for name in _PACKET)
+        if has_packets and len(channels) > 1:
+            raise ValueError(
+                "LAZ compression would damage the waveform packets of several scanner channels; "
+                "write .las"
+            )
+        yield records
+
+
 def _write_plain(file: BinaryIO, pieces: Iterable[np.ndarray]) -> None:
     file.writelines(records.tobytes() for records in pieces)
 
@@ -92,6 +113,7 @@ def write_file(
     write_points: Any = _write_plain
     if path.suffix.lower() == ".laz":
         settings, write_points = compressor(header.point_format, fields.extra_bytes)
+        pieces = compressible(fields, pieces)
         header = header.with_numbers(format=header.point_format | COMPRESSED)
         header = replace(header, records=(*header.records, Record(*LASZIP, settings)))
     with path.open("wb") as file:

@@ -64,10 +64,10 @@ def is_comment(line: str) -> bool:
     """Whether a line starts as a comment does, and not as a row with a failed formula."""
     if not line.lstrip(' \t"').startswith(COMMENT_MARKS):
         return False
-    rows = (filled_cells(line, separator) for separator in SEPARATORS)
-    return not any(row and is_error(row[0]) and sum(map(is_value, row)) >= 3 for row in rows) or (
-        not line.strip(BLANK + "#")
-    )
+    # Between spaces, nothing but hashes is a banner.
+    separators = SEPARATORS if line.strip("# ") else ()
+    rows = (filled_cells(line, separator) for separator in separators)
+    return not any(row and is_error(row[0]) and sum(map(is_value, row)) >= 3 for row in rows)
 
 
 class Numbers:
