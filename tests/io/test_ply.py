@@ -137,10 +137,13 @@ def test_a_mesh_keeps_its_faces_and_lists_while_its_points_stay(tmp_path, option
 
 
 @pytest.mark.parametrize("name", ["höhe".encode(), b"h\xf6he", b"range(m)"])
-def test_pcd_fields_may_have_any_name(tmp_path, name):
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_pcd_fields_may_have_any_name(tmp_path, name, end):
     header = (
         b"# \xae\nFIELDS x y z _ %b _\nSIZE 4 4 4 1 1 1\nTYPE F F F U U U\nPOINTS 2\nDATA ascii\n"
     )
-    (source := tmp_path / "a.pcd").write_bytes(header % name + b"1 2 3 0 255.0 0\n4 5 6 0 1 0\n")
+    (source := tmp_path / "a.pcd").write_bytes(
+        (header % name + b"1 2 3 0 255.0 0\n4 5 6 0 1 0\n").replace(b"\n", end)
+    )
     fields = io.read_points(labelled(source)).fields
     assert fields[name.decode(errors="surrogateescape")].tolist() == [255, 1] and len(fields) == 2

@@ -55,6 +55,9 @@ def test_variant_reads_like_the_clean_table(tmp_path, text, encoding):
         ("1 2\n3 4\n", "no row of three numbers"),
         ("".join(f"{i},10.5,20.5,3.5,TREE\n" for i in range(100, 105)), "line 1.*point number"),
         ("x,y,z,ReturnNumber\n1,2,3,1\n1,2,3,l\n", "line 3 has 'l'"),
+        ("id,x,y,z\n1,1,2,3\nTotal,1,2,3\n", "line 3 seems to be a row of totals"),
+        ("1.1 2.2 3\n" * 3 + "3.3 6.6 9\n\n", "line 4 seems to be a row of totals"),
+        ("lon lat h\n1 2 3\n", "line 1 names the columns.*--columns"),
         ("", "empty"),
         pytest.param("1 " * 50_000, "line 1 is longer", id="long line"),
     ],
@@ -187,3 +190,8 @@ def test_a_labelled_table_keeps_its_cells_titles_and_comments(tmp_path):
     header = "id;x (ft);y (ft);z (ft);q;label;p"
     expected = text.format(header, ";7;0,5", ";-1;nan", ";8;0,25")
     assert (tmp_path / "b.csv").read_text(encoding="utf-8") == expected
+
+
+def test_fields_that_differ_only_in_case_both_reach_a_table(tmp_path):
+    io.write_points(tmp_path / "a.csv", np.ones((1, 3)), {"intensity": [1], "Intensity": [2]})
+    assert io.read_points(tmp_path / "a.csv").fields == {"intensity": [1], "intensity_5": [2]}

@@ -35,13 +35,17 @@ def _read_header(file: BinaryIO) -> tuple[Any, list[str]]:
     its first unusual character.
     """
     entries: dict[str, list[str]] = {}
+    lines = io.TextIOWrapper(file, "utf-8", KEEP_BYTES, newline="")
+    size = 0
     while "DATA" not in entries:
-        line = file.readline(_HEADER_LIMIT)
-        if not line or file.tell() > _HEADER_LIMIT:
+        line = lines.readline(_HEADER_LIMIT)
+        size += len(line.encode(errors=KEEP_BYTES))
+        if not line or size > _HEADER_LIMIT:
             raise ValueError("it has no PCD header that ends in a DATA line")
-        words = line.decode("utf-8-sig", KEEP_BYTES).split()
+        words = line.lstrip("\ufeff").split()
         if words and not words[0].startswith("#"):
             entries[words[0].upper()] = words[1:]
+    lines.detach().seek(size)
     if missing := [key for key in ("FIELDS", "SIZE", "TYPE") if key not in entries]:
         raise ValueError(f"its header has no {' or '.join(missing)} line")
     names = entries["FIELDS"]
@@ -55,8 +59,8 @@ def _read_header(file: BinaryIO) -> tuple[Any, list[str]]:
     entries.setdefault("POINTS", [str(int(entries["WIDTH"][0]) * height)])
     if sum(map(int, entries["COUNT"])) > 9999:
         raise ValueError("its header claims more than 9999 values a point")
-    lines = [f"{key} {' '.join(values)}" for key, values in entries.items()]
-    return require("pypcd4", extra="io").MetaData.parse_header(lines), names
+    text = [f"{key} {' '.join(values)}" for key, values in entries.items()]
+    return require("pypcd4", extra="io").MetaData.parse_header(text), names
 
 
 def _decompressed(header: Any, dtype: np.dtype, body: bytes) -> np.ndarray:

@@ -100,9 +100,9 @@ def _take_line(header: Header, line: str) -> bool:
             header.encoding = encoding.lower()
         case ["element", name, count] if header.encoding and count.isdecimal():
             header.elements.append(Element(name, int(count)))
-        case ["property", "list", length, kind, name] if header.elements:
+        case ["property", "list", length, kind, *name] if header.elements and name:
             types = _dtype(kind, header), _dtype(length, header)
-            header.elements[-1].properties.append(Property(name, *types))
+            header.elements[-1].properties.append(Property(" ".join(name), *types))
         case ["property", kind, *name] if header.elements and name:
             header.elements[-1].properties.append(Property(" ".join(name), _dtype(kind, header)))
         case _:

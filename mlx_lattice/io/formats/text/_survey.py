@@ -1,5 +1,6 @@
 """The first pass over a table, which checks every row and finds each column's type and name."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,14 @@ from mlx_lattice.io.formats.text._cells import Numbers, is_number, split
 from mlx_lattice.io.formats.text._dialect import Dialect, find_dialect
 from mlx_lattice.io.formats.text._rows import data_blocks, is_pts, plain_columns, split_rows
 from mlx_lattice.io.headings import Headings
+from mlx_lattice.io.lines import Block
 from mlx_lattice.io.names import AXES, CHANNELS, positional_names, standard_names
 from mlx_lattice.io.pieces import remembered, summarise
 from mlx_lattice.io.table import Table, holds
 
 _NUMERIC = {*AXES, *CHANNELS, "intensity", "return_number", "number_of_returns", "withheld"}
-_FIRST_ROWS = 1000
+_FIRST_ROWS, _LAST_LINES = 1000, 20
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 # NumPy gives every cell of a column the room of its longest.
 _MOST_PADDING = 1 << 28
 
@@ -58,6 +61,8 @@ class _Pass:
         self.marks = [Numbers(dialect.separator) for _ in self.kinds]
         self.claimed, self.longest = dialect.claimed or 0, (0, 0)
         self.first: list[np.ndarray] = []
+        self.sums, self.last = np.zeros(dialect.width), np.zeros(dialect.width)
+        self.last_block: Block | None = None
 
     def _converted(
         self, index: int, cells: tuple[str, ...], lines: list[int], text_ok: bool
@@ -86,6 +91,9 @@ class _Pass:
                 columns = [self._converted(i, c, rows.numbers, text_ok[i]) for i, c in cells]
             if columns:
                 self.first = self.first or [values[:_FIRST_ROWS].copy() for values in columns]
+                with np.errstate(all="ignore"):
+                    self.sums += [np.nansum(values, dtype=float) for values in columns]
+                self.last, self.last_block = np.array([v[-1] for v in columns], float), block
                 yield Table({str(index): values for index, values in enumerate(columns)})
 
 
@@ -106,6 +114,24 @@ def _starts_with_numbering(columns: list[np.ndarray]) -> bool:
     changes = (steps[:, :2] != 0).mean(axis=0)
     is_ordered = len(rows) > 2 and (counts_up or (steps[:, 0] < 0).all())
     return bool(is_ordered or (changes[0] >= 0.9 and changes[1] >= 0.5 and len(rows) > 3))
+
+
+def _check_last_row(path: Path, found: _Pass, dialect: Dialect, names: dict[int, str]) -> None:
+    """A spreadsheet's row of totals would be a point far from all the others."""
+    if found.last_block is None:
+        return
+    standard = standard_names(names.values())
+    axes = [index for index, name in names.items() if standard[name] in AXES]
+    last, others = found.last[axes], found.sums[axes] - found.last[axes]
+    is_sum = np.count_nonzero(last != np.rint(last)) > 1 and np.allclose(
+        last, others, rtol=1e-9, atol=0
+    )
+    end = Block(found.last_block.numbers[-_LAST_LINES:], found.last_block.lines[-_LAST_LINES:])
+    rows = split_rows(end, dialect, pts=is_pts(path))
+    named = [any(_TOTAL.fullmatch(cell.strip()) for cell in row) for row in rows.cells]
+    # In a column that has such a word throughout, it names no total.
+    if named and ((named[-1] and not named[0]) or (is_sum and len(found.first[0]) > 3)):
+        raise ValueError(f"line {rows.numbers[-1]} seems to be a row of totals; delete it")
 
 
 def _names(path: Path, found: _Pass, dialect: Dialect, values: list[np.ndarray]) -> dict[int, str]:
@@ -152,5 +178,6 @@ def survey(path: Path, given: Headings | None) -> Survey:
         raise ValueError(f"line {line} has a cell of {length} characters; shorten it")
     values = list(sample.columns.values())
     names = _names(path, found, dialect, values)
+    _check_last_row(path, found, dialect, names)
     sample = Table({name: values[i] for i, name in names.items() if found.kinds[i] != "U"})
     return Survey(dialect, tuple(found.kinds), names, count, sample, marks.first_comma is not None)

@@ -50,9 +50,12 @@ def _as_text(values: np.ndarray, separator: str) -> list[str]:
     return _quoted(map(_harmless, values.astype(str).tolist()), separator)
 
 
-def _header(path: Path, headings: Sequence[str], separator: str, *, as_comment: bool) -> str:
-    if repeated := Headings.of(headings).repeated():
-        raise ValueError(f"a table cannot tell two fields named '{repeated}' apart; write .ply")
+def _header(headings: Sequence[str], separator: str, *, as_comment: bool) -> str:
+    """Names are read without case or brackets, so one that would hide another gets a number."""
+    headings, taken = list(headings), set()
+    for index, name in enumerate(Headings.of(headings).names):
+        headings[index] += f"_{index + 1}" if name and name in taken else ""
+        taken.add(name)
     return "# " * as_comment + separator.join(_quoted(map(_harmless, headings), separator)) + "\n"
 
 
@@ -80,7 +83,7 @@ def write(path: Path, pieces: Pieces) -> None:
         if is_pts(path):
             file.write(f"{pieces.count}\n")
         if suffix in _WITH_HEADER or not implied:
-            file.write(_header(path, headings, separator, as_comment=suffix not in _WITH_HEADER))
+            file.write(_header(headings, separator, as_comment=suffix not in _WITH_HEADER))
         for table in pieces:
             columns = [_as_text(v, separator) for v in split_components(table.columns).values()]
             file.writelines(separator.join(row) + "\n" for row in zip(*columns, strict=True))
@@ -99,7 +102,7 @@ def _write_preamble(file: TextIO, source: Path, found: Survey, added: Sequence[s
     above = dict(itertools.takewhile(lambda line: line[0] < stop, read_lines(source)))
     old = above.get(dialect.header_line)
     as_comment = is_comment(old) if old else source.suffix.lower() not in _WITH_HEADER
-    header = _header(source, [*headings, *added], dialect.separator, as_comment=as_comment)
+    header = _header([*headings, *added], dialect.separator, as_comment=as_comment)
     for number, line in above.items():
         file.write(
             header
