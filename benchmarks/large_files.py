@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.large_scene import run_command, write_survey
+from benchmarks.process import in_fresh_process
 from mlx_lattice import io
 
 FILES = ("survey.laz", "survey.csv", "binary.ply", "ascii.ply")
@@ -26,9 +27,11 @@ def write_ascii_ply(source: Path, path: Path, count: int) -> None:
             np.savetxt(file, np.column_stack(columns), "%.3f %.3f %.3f %d %d")
 
 
-def write_files(folder: Path, names: list[str], count: int) -> None:
+def write_files(place: str, names: list[str], count: int) -> None:
     """The survey as LAZ and as text, and from that text under each of the other names."""
+    folder = Path(place)
     if not (folder / "ascii.ply").exists():
+        write_survey(folder / "train.laz", 100_000)
         write_survey(folder / "survey.laz", count)
         write_ascii_ply(folder / "survey.laz", folder / "ascii.ply", count)
     for path in (folder / name for name in names if not (folder / name).exists()):
@@ -45,9 +48,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder, shares = args.folder or Path(scratch), []
         folder.mkdir(parents=True, exist_ok=True)
-        write_files(folder, args.files, int(args.points))
+        # A child starts with its parent's peak memory, so the parent must stay small.
+        in_fresh_process(__spec__.name, "write_files", str(folder), args.files, int(args.points))
         if not (model := folder / "model").exists():
-            write_survey(folder / "train.laz", 100_000)
             flags = ("--voxel-size", 1, "--steps", 10, "--model-size", "tiny", "--no-plots")
             features = ("--features", "ones", "height", "intensity")
             run_command("train", folder / "train.laz", "--out", model, *flags, *features)

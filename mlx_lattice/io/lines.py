@@ -58,7 +58,8 @@ def _quoted_lines(text: str, number: int, is_last: bool) -> tuple[Block, int, in
 def read_blocks(path: Path, start: int = 0) -> Iterator[Block]:
     """The lines from the byte ``start`` on, however they end."""
     with path.open("rb") as file:
-        number, left = 1 + len(file.read(start).splitlines()), ""
+        skipped = (file.read(min(_BLOCK, start - done)) for done in range(0, start, _BLOCK))
+        number, left = 1 + sum(part.count(b"\n") or part.count(b"\r") for part in skipped), ""
         data = iter(functools.partial(file.read, _BLOCK), b"")
         texts, _ = webencodings.iter_decode(data, "utf-8", KEEP_BYTES)
         for more in itertools.chain(texts, [""]):

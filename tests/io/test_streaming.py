@@ -1,7 +1,9 @@
 """Large files are read and copied a piece at a time."""
 
 import gc
+import shutil
 import tracemalloc
+from pathlib import Path
 
 import laspy
 import numpy as np
@@ -33,7 +35,8 @@ def files(tmp_path_factory):
     axes = "".join(f"property double {axis}\n" for axis in "xyz")
     faces = "element face 1\nproperty list uchar int vertex_indices\n"
     header = f"ply\nformat ascii 1.0\nelement vertex {COUNT}\n{axes}{faces}end_header\n"
-    (folder / "text.ply").write_text(header + rows + "3 0 1 2\n")
+    (folder / "mesh.ply").write_text(header + rows + "3 0 1 2\n")
+    (folder / "text.ply").write_text(header.replace(faces, "") + rows)
     return folder
 
 
@@ -53,14 +56,15 @@ def test_a_piece_does_not_keep_its_whole_file_in_memory(tmp_path):
     ("source", "out"),
     [
         *((name, name) for name in ("a.las", "a.laz", "a.ply", "a.pcd", "a.npy", "a.csv")),
-        ("text.ply", "text.ply"),
+        *((name, name) for name in ("text.ply", "mesh.ply")),
         ("a.csv", "a.laz"),
         ("a.laz", "a.ply"),
     ],
 )
 def test_reading_and_labelling_need_little_memory(files, tmp_path, small_pieces, source, out):
     source, out, labels = files / source, tmp_path / out, np.arange(COUNT, dtype="u1") % 31
-    io.check_predictions(source, out, [0, 30], field="prediction")
+    io.check_predictions(source, out, [0, 30], field="prediction")  # Imports what it needs.
+    source = Path(shutil.copy(source, tmp_path / f"unseen{source.suffix}"))
 
     def work():
         assert sum(map(len, io.iter_points(source, 700))) == COUNT

@@ -76,7 +76,7 @@ def _text_end(path: Path, start: int, element: Element) -> int:
         file.seek(start)
         left = element.count if element.properties else 0
         while left:
-            if not (lines := list(itertools.islice(file, min(left, 4096)))):
+            if not (lines := list(itertools.islice(file, min(left, 1024)))):
                 raise _truncated(element)
             start += sum(map(len, lines))
             left -= len(lines) - sum(map(str.isspace, lines))
