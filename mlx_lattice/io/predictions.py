@@ -85,9 +85,10 @@ class _Copy:
             if field in _NOT_FOR_CLASSES or standard.get(name) in (*AXES, *CHANNELS):
                 held = ", which holds coordinates" if standard.get(name) in AXES else ""
                 raise ValueError(f"classes cannot go into the field '{field}'{held}")
-            renamed["label" if self._target in (label, sweep) and field == "label" else name] = (
-                values
-            )
+            if name not in standard and standard_names([*standard, name])[name] in AXES:
+                raise ValueError(f"the field '{field}' would be read as a coordinate; rename it")
+            is_apart = self._target in (label, sweep) and field == "label"
+            renamed["label" if is_apart else name] = values
         if len(renamed) < len(columns):
             raise ValueError(
                 f"the fields {', '.join(columns)} are one field; give each its own name"

@@ -90,7 +90,9 @@ def read(tmp_path, text, name="a.csv", **options):
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-@pytest.mark.parametrize("names", ["ENH", "enz", ("East", "North", "Elev"), ("E", "N", "RL")])
+@pytest.mark.parametrize(
+    "names", ["ENH", "enz", "ENU", ("East", "North", "Elev"), ("E", "N", "RL")]
+)
 def test_survey_headers_in_any_order(tmp_path, names, order):
     text = "".join(",".join(row[i] for i in order) + "\n" for row in (names, "123"))
     assert read(tmp_path, text, "a.ASC").xyz.tolist() == [[1, 2, 3]]
