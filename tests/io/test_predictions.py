@@ -137,7 +137,8 @@ def test_what_passes_the_check_is_written_whole(tmp_path, monkeypatch, name, out
     before, after = io.read_points(source), io.read_points(out)
     np.testing.assert_allclose(after.xyz, before.xyz, rtol=1e-8, atol=1e-5)
     for key, values in {**before.fields, field: labels}.items():
-        np.testing.assert_array_equal(after.fields[key], values)
+        is_renamed = key == "X" and out.suffix in (".csv", ".pts")
+        np.testing.assert_array_equal(after.fields["x_4" if is_renamed else key], values)
 
 
 @pytest.mark.parametrize("suffix", [".laz", ".ply", ".pcd", ".npz", ".csv"])

@@ -185,7 +185,8 @@ def test_bytes_that_are_not_utf_8_stay_as_they_are(tmp_path, out):
 
 
 def test_a_labelled_table_keeps_its_cells_titles_and_comments(tmp_path):
-    text = "\ufeffBlock 7\n{}\n007;1,50;2;3;NA{}\n# rest\n008;#DIV/0!;2;3;1e3{}\n009;4;5;6;2{} # last\n"
+    rows = "007;1,50;2;3;NA{}\n# rest\n008;#DIV/0!;2;3;1e3{}\n009;4;5;6;2{} # last\n"
+    text = "\ufeffBlock 7\n{}\n" + rows
     read(tmp_path, text.format("Id;X (ft);Y (ft);Z (ft);Q", "", "", ""))
     fields = {"p": np.array([0.5, 0.25])}
     io.write_predictions(tmp_path / "a.csv", tmp_path / "b.csv", [7, 8], fields=fields)
