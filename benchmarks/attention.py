@@ -1,54 +1,71 @@
-"""The peak memory of attention's forward and backward pass, as the rows of one batch item double.
+"""Attention's speed in patches and windows, and its memory as the rows of one batch item double."""
 
-Each doubling may take up to 2.5 times the memory. Keeping the scores would take 4 times.
-"""
-
-import argparse
 import sys
-import time
+from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 import numpy as np
 
+from benchmarks import harness
+from benchmarks.harness import Bench, Case, Result
 from mlx_lattice import SparseTensor, ops
 
-CHANNELS, HEADS, GROWTH = 16, 2, 2.5
+ROWS, CHANNELS, PATCH = 16384, 128, 1024
+SHARE_BY_WIDTH = {8: None, 16: 0.4, 32: None, 64: 0.6, 128: None}
+# Keeping the scores would take 4 times the memory at each doubling.
+GROWTH = 2.5
 
 
-def measure(rows: int, window_size: int | None) -> tuple[int, float]:
-    """Bytes and seconds."""
-    coords = mx.array(np.argwhere(np.ones((1, rows // 256 + 1, 16, 16)))[:rows], mx.int32)
-    x = SparseTensor(coords, mx.random.normal((rows, CHANNELS)))
-
-    def loss(feats: mx.array) -> mx.array:
-        y = x.replace(feats=feats)
-        y = ops.sparse_attention(y, y, y, num_heads=HEADS, window_size=window_size)
-        return y.feats.square().sum()
-
-    mx.eval(x)
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before, start = mx.get_active_memory(), time.perf_counter()
-    mx.eval(mx.grad(loss)(x.feats))
-    return mx.get_peak_memory() - before, time.perf_counter() - start
+def _with_gradient(attend: Callable[[SparseTensor], SparseTensor], x: SparseTensor) -> harness.Work:
+    return lambda: mx.vjp(lambda feats: attend(x.replace(feats=feats)).feats, [x.feats], [x.feats])
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2048, help="the smallest size")
-    parser.add_argument("--doublings", type=int, default=2)
-    options, is_missed = parser.parse_args(), False
-    for window_size in (None, 8):
-        last = None
-        for rows in (options.rows << step for step in range(options.doublings + 1)):
-            peak, seconds = measure(rows, window_size)
-            growth = "" if last is None else f", {peak / last:.2f}× the last"
-            cost = f"{seconds:.1f} s, {peak / 2**20:.0f} MiB{growth}"
-            print(f"window_size={window_size}, {rows} rows: {cost}")
-            is_missed |= last is not None and peak > GROWTH * last
-            last = peak
-    return int(is_missed)
+def patches(bench: Bench) -> Iterator[Result]:
+    """The forward pass has two products for each pair of rows, and the gradient five."""
+    scan, coords = next(iter(bench.scans.items()))
+    runs = [(width, mx.float32, target) for width, target in SHARE_BY_WIDTH.items()]
+    for width, dtype, target in (*runs, (16, mx.float16, 0.4), (16, mx.bfloat16, 0.4)):
+        x, heads = harness.random_tensor(coords[:ROWS], CHANNELS, dtype), CHANNELS // width
+        name = str(dtype).removeprefix("mlx.core.")
+        case = Case(scan, ROWS, ROWS * PATCH, PATCH, f"{heads} × {width}", "arithmetic", name)
+        flops = 2 * case.edges * CHANNELS
+
+        def attend(y: SparseTensor, heads: int = heads) -> SparseTensor:
+            return ops.patch_attention(y, y, y, num_heads=heads, patch_size=PATCH, order="hilbert")
+
+        seconds = bench.time(lambda x=x, attend=attend: attend(x), 2).best
+        yield bench.of_limit("patch attention", case, 2 * flops, seconds, target)
+        seconds = bench.time(_with_gradient(attend, x)).best
+        yield bench.of_limit("patch attention and its gradient", case, 7 * flops, seconds, None)
+
+
+def windows(bench: Bench) -> Iterator[Result]:
+    for scan, coords in bench.scans.items():
+        x = harness.random_tensor(coords, CHANNELS)
+        sizes = np.unique(coords // [1, 8, 8, 8], axis=0, return_counts=True)[1]
+        case = Case(scan, len(coords), int(sizes @ sizes), 8**3, "8 × 16", "memory")
+        timing = bench.time(lambda x=x: ops.sparse_attention(x, x, x, num_heads=8, window_size=8))
+        yield bench.of_limit("window attention", case, 4 * case.edges * CHANNELS, timing.best, None)
+
+
+def memory(bench: Bench) -> Iterator[Result]:
+    scan, coords = next(iter(bench.scans.items()))
+    last = None
+    for rows in (ROWS // 4, ROWS // 2, ROWS):
+        x = harness.random_tensor(coords[:rows], 16)
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(_with_gradient(lambda y: ops.sparse_attention(y, y, y, num_heads=2), x)())
+        peak, case = (
+            mx.get_peak_memory() - before,
+            Case(scan, rows, rows**2, rows, "2 × 8", "memory"),
+        )
+        if last:
+            work, measured = "attention and its gradient", f"{peak / 2**20:.1f} MiB of arrays"
+            yield Result(work, case, measured, peak / last, "× that of half the rows", GROWTH, True)
+        last = peak
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(harness.main(__doc__, [patches, windows, memory]))

@@ -82,6 +82,37 @@ struct SegmentReduction {
   const float* shift = nullptr;
 };
 
+// Attention holds the scores of this many keys and queries at a time.
+constexpr int kKeyTile = 48;
+constexpr int kQueryTile = 64;
+
+// One head's columns, and some queries that all meet the same keys.
+struct HeadTask {
+  Matrix queries;
+  Matrix keys;
+  Matrix values;
+  RowSet query_rows;
+  RowSet key_rows;
+  int head;
+  float* workspace;
+};
+
+// The floats that a task may need. `width` adds the padded widths of a key and a value.
+constexpr int64_t attention_workspace(int64_t queries, int64_t width) {
+  return (2 * kKeyTile + width) * kQueryTile + (queries + kQueryTile) * (2 + 3 * width);
+}
+
+struct HeadGradient {
+  Matrix out;
+  const float* log_totals;
+  Matrix cotangent;
+  Matrix of_queries;
+  // These are added to: a padded row for each of the task's keys, and the head's column.
+  float* of_keys;
+  float* of_values;
+  double* of_table;
+};
+
 struct MicroKernels {
   const char* name;
 
@@ -107,6 +138,12 @@ struct MicroKernels {
   void (*normalize_rows_gradient)(RowSet, const RowNorm&, const Matrix& cotangent,
                                   const Matrix& out, float* of_shift, float* of_scale);
   void (*apply_curve)(RowSet, const CurveTerms&);
+
+  // `log_totals` points at the head's column.
+  void (*attend)(const Scoring&, const HeadTask&, const Matrix& out, float* log_totals);
+  void (*attend_gradient)(const Scoring&, const HeadTask&, const HeadGradient&);
+  // Round consecutive padded rows into some rows of `out`.
+  void (*write_head)(float* sums, RowSet, const Matrix& out);
 };
 
 }  // namespace lattice

@@ -143,4 +143,18 @@ struct CurveTerms {
   Matrix out;
 };
 
+// A score is scale * query . key. With a table, which has a column for each head, it gains
+// table[axis * (2 * reach + 1) + reach + offset] for each axis. The offset is the query's cell less
+// the key's, clamped to the reach. Dropout draws from a hash of the seed, the head and the rows.
+struct Scoring {
+  int heads;
+  float scale;
+  const float* table = nullptr;
+  const int32_t* cells = nullptr;
+  int axes = 0;
+  int reach = 0;
+  float dropout = 0;
+  uint32_t seed = 0;
+};
+
 }  // namespace lattice

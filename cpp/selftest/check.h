@@ -52,5 +52,6 @@ void check_rows(const Machine&);
 void check_plans(const Machine&);
 void check_products(const Machine&);
 void check_reductions(const Machine&);
+void check_attention(const Machine&);
 
 }  // namespace lattice::selftest

@@ -41,6 +41,7 @@ int main() {
   for (const MicroKernels* simd : supported) {
     check_products({simd, kThreads});
     check_reductions({simd, kThreads});
+    check_attention({simd, kThreads});
     std::printf("%s passed\n", simd->name);
   }
 }

@@ -9,6 +9,7 @@ from mlx_lattice.backend.mlx_internals import (
     read_back as read_back,
     settle as settle,
 )
+from mlx_lattice.backend.primitives.attention import attention as attention, groups_of as groups_of
 from mlx_lattice.backend.primitives.channels import (
     batch_normalize as batch_normalize,
     channel_affine as channel_affine,
@@ -42,6 +43,7 @@ from mlx_lattice.backend.primitives.segments import (
 from mlx_lattice.backend.primitives.shortcuts import (
     by_shortcut as by_shortcut,
     concatenate as concatenate,
+    split as split,
 )
 from mlx_lattice.backend.route import (
     backend_info as backend_info,
@@ -51,10 +53,12 @@ from mlx_lattice.backend.route import (
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE as NO_EPILOGUE,
     Epilogue as Epilogue,
+    Groups as Groups,
     KernelMap as KernelMap,
     PackedWeight as PackedWeight,
     ParentLinks as ParentLinks,
     RowIndex as RowIndex,
+    Scoring as Scoring,
     SearchedLinks as SearchedLinks,
     Segments as Segments,
     TableLinks as TableLinks,

@@ -14,16 +14,19 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.backend.comparison import evaluated
-from mlx_lattice.backend.reference import neighbors
+from mlx_lattice.backend.reference import as_oracle, neighbors
+from mlx_lattice.backend.reference.attention import attention_forward as attended
 from mlx_lattice.backend.structures import (
     NO_EPILOGUE,
     Activation,
     Epilogue,
+    Groups,
     KernelMap,
     NeighborSearch,
     PackedWeight,
     ParentLinks,
     RowIndex,
+    Scoring,
     SearchedLinks,
     Segments,
     TableLinks,
@@ -121,6 +124,16 @@ class Sample:
         weights = np.where(sources < 0, np.nan, self.rng.random(sources.size))
         kept = mx.array(weights, mx.float32) if weighted else None
         return Segments(mx.array(offsets), mx.array(sources, mx.int32), kept, n_rows)
+
+    def groups(self, sizes: Sequence[tuple[int, int]], n_rows: int) -> Groups:
+        """Groups of so many queries and keys. Keys repeat, and both sides end in spare entries."""
+        bounds = np.cumsum([(0, 0), *sizes], axis=0, dtype=np.int32).T
+        listed = self.rng.permutation(n_rows), self.rng.integers(0, n_rows, bounds[1, -1])
+        queries, keys = (
+            Segments(mx.array(at), mx.array([*rows[: at[-1]].tolist(), -1]), None, n_rows)
+            for at, rows in zip(bounds, listed, strict=True)
+        )
+        return Groups(queries, keys, bounds)
 
 
 def _padded(rows: mx.array) -> RowIndex:
@@ -348,6 +361,43 @@ def segment_match(
             sample.ints(0, 3, n, channels).astype(sample.dtype) for n in (99, len(lengths))
         )
         yield values, sample.segments(lengths, 99, weighted), wanted, payload
+
+
+# Groups that lack a side, that share a tile, and that cross the edge of one.
+_GROUPS = ((3, 0), (19, 21), (0, 2), (1, 1), (2, 5))
+_ATTENTION_SIZES = (
+    (((70, 53), *_GROUPS), 16, 16, False),
+    (_GROUPS, 5, 19, True),
+    (((17, 18), (17, 18), (9, 18)), 64, 64, False),
+)
+
+
+@_case(FLOATS, *_ATTENTION_SIZES)
+def attention(
+    sample: Sample,
+    sizes: Sequence[tuple[int, int]] = _GROUPS,
+    width: int = 16,
+    value_width: int = 16,
+    extras: bool = False,
+) -> Arguments:
+    """With ``extras`` it has a table of biases, and dropout."""
+    n_rows, scoring = sum(n for n, _ in sizes) + 2, Scoring(2, width**-0.5)
+    if extras:
+        table, cells = sample.floats(15, 2, dtype=mx.float32), sample.ints(-2, 3, n_rows, 3)
+        scoring = Scoring(*scoring[:2], table, cells, 0.25, mx.array([7], mx.uint32))
+    operands = (sample.floats(n_rows, 2 * each) for each in (width, width, value_width))
+    yield *operands, sample.groups(sizes, n_rows), scoring
+
+
+CASES["attention_forward"] = CASES["attention"]
+
+
+@_case(FLOATS, *_ATTENTION_SIZES)
+def attention_gradient(sample: Sample, *sizes: Any, **named: Any) -> Arguments:
+    for problem in CASES["attention"].arguments(sample, *sizes, **named):
+        with as_oracle():
+            results = attended(*problem)
+        yield *problem, results, sample.floats(*results.out.shape)
 
 
 @_case(FLOATS, (150, 5), (150, 40))

@@ -264,6 +264,10 @@ LONGEST_SINGLE_SORT = 2048
 """On a GPU, ``mx.argsort`` takes one dispatch for any number of rows of this many 32-bit keys."""
 
 
+FUSED_HEAD_WIDTHS = (64, 72, 80, 96, 128)
+"""``mx.fast.scaled_dot_product_attention`` has a GPU kernel for these, which stores no scores."""
+
+
 def sum_in_fixed_order(partials: mx.array) -> mx.array:
     """The sum over the first axis, with the same bits on every run: MLX uses no atomics for it."""
     return partials.sum(axis=0)

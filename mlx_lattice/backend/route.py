@@ -25,14 +25,17 @@ from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.launch import metal_available
 from mlx_lattice.backend.mlx_internals import intended_device, require_unforked
 from mlx_lattice.backend.structures import (
+    Attended,
     Entries,
     Epilogue,
+    Groups,
     KernelMap,
     Neighbors,
     NeighborSearch,
     ParentLinks,
     Reduction,
     RowIndex,
+    Scoring,
     SearchedLinks,
     Segments,
     TableLinks,
@@ -220,6 +223,35 @@ class Route(ABC):
         ``payload`` and the result are float32, None counts the matches, and weights are ignored.
         This is the gradient of ``max``.
         """
+
+    def attention(
+        self, queries: mx.array, keys: mx.array, values: mx.array, groups: Groups, scoring: Scoring
+    ) -> mx.array:
+        """For each query, the weighted sum of its group's values; zeros if it meets no key.
+
+        ``queries`` is ``(N, C)``, ``keys`` is ``(M, C)`` and ``values`` is ``(M, C')``, all of one
+        dtype. Rows that are in no group may hold NaN. Memory is linear in the rows.
+        """
+        return self.attention_forward(queries, keys, values, groups, scoring).out
+
+    @abstractmethod
+    def attention_forward(
+        self, queries: mx.array, keys: mx.array, values: mx.array, groups: Groups, scoring: Scoring
+    ) -> Attended:
+        """`attention`, with what its gradient needs."""
+
+    @abstractmethod
+    def attention_gradient(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        groups: Groups,
+        scoring: Scoring,
+        attended: Attended,
+        cotangent: mx.array,
+    ) -> list[mx.array]:
+        """The gradients of the queries, the keys, the values and, if there is one, the table."""
 
     @abstractmethod
     def channel_affine(self, values: mx.array, epilogue: Epilogue) -> mx.array:

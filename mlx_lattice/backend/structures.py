@@ -268,6 +268,79 @@ class Segments(Cached):
         return Segments(offsets, sources, weights, self.n_in, width=self.width, keys=keys)
 
 
+class Groups(Cached):
+    """Groups of query rows, each with the key rows that it attends to.
+
+    Attributes:
+        queries: The queries of each group, with no skipped entry. No row occurs twice.
+        keys: The keys of each group, likewise, except that a row may occur any number of times.
+        bounds: ``(2, groups + 1)``: the offsets of both on the host, or None if they are traced.
+    """
+
+    def __init__(self, queries: Segments, keys: Segments, bounds: np.ndarray | None) -> None:
+        self.queries, self.keys, self.bounds = queries, keys, bounds
+        self.traced = queries.traced or keys.traced
+        self._cache = {}
+
+    @functools.cached_property
+    def shapes(self) -> list[list[int]]:
+        """The distinct numbers of queries and keys of the groups that have both; needs `bounds`."""
+        assert self.bounds is not None
+        sizes = np.diff(self.bounds)
+        pairs = np.unique(sizes[0].astype(np.int64) << 32 | sizes[1])
+        return [[n, m] for n, m in (divmod(pair, 1 << 32) for pair in pairs.tolist()) if n and m]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is known that no query meets a key."""
+        if self.bounds is None:
+            return not (self.queries.sources.size and self.keys.sources.size and self.keys.n_out)
+        return not self.shapes
+
+    def arrays(self) -> list[mx.array | None]:
+        """The arrays that define the groups."""
+        return [*self.queries.arrays(), *self.keys.arrays()]
+
+    def rebuilt(self, arrays: Sequence[Any]) -> Groups:
+        """The same definition over other values of `arrays`, with nothing cached."""
+        half = len(arrays) // 2
+        queries, keys = self.queries.rebuilt(arrays[:half]), self.keys.rebuilt(arrays[half:])
+        return Groups(queries, keys, self.bounds)
+
+
+class Scoring(NamedTuple):
+    """How attention weighs a key: by the softmax of ``scale * query · key``, in each head.
+
+    Attributes:
+        heads: Head ``h`` has the ``h``-th run of each array's channels.
+        table: ``(D * (2 * R + 1), heads)`` float32, or None. For each axis ``a``, a score gains row
+            ``a * (2 * R + 1) + R + clip(cells[query, a] - cells[key, a], -R, R)``.
+        cells: ``(N, D)`` int32, given with a table. Queries and keys then lie on the same rows.
+        dropout: The share of the weights that are zeroed, by a hash of the seed, the head and the
+            two rows. The others are divided by ``1 - dropout``.
+        seed: ``(1,)`` uint32, given with dropout.
+    """
+
+    heads: int
+    scale: float
+    table: mx.array | None = None
+    cells: mx.array | None = None
+    dropout: float = 0.0
+    seed: mx.array | None = None
+
+    @property
+    def threshold(self) -> int:
+        """Dropout takes a weight if the top 24 bits of its hash are below this."""
+        return int(np.float32(self.dropout) * 2**24)
+
+
+class Attended(NamedTuple):
+    """Attention's result, and ``(N, heads)`` float32 ``log2 Σ exp(score)``, for its gradient."""
+
+    out: mx.array
+    log_totals: mx.array
+
+
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
     """A ``(C_out, K, C_in)`` weight as unsigned codes: ``value = scale * code + bias``.

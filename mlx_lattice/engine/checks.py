@@ -179,6 +179,11 @@ def require_eps(eps: float) -> None:
         raise ValueError(f"eps is {eps!r}; it must be positive.")
 
 
+def require_probability(value: Any, name: str) -> None:
+    if not (isinstance(value, Real) and 0 <= float(value) < 1):
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}.")
+
+
 def require_matrix(x: Any) -> None:
     require_array(x, "x")
     if x.ndim != 2:

@@ -1,14 +1,30 @@
 """Attention modules. Their parameters are named as in ``mlx.nn.MultiHeadAttention``."""
 
+from typing import get_args
+
 import mlx.core as mx
 
 from mlx_lattice import ops
+from mlx_lattice.backend.primitives.morton import Order
 from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.engine.checks import PerAxis, head_width, require_array
+from mlx_lattice.engine.checks import (
+    PerAxis,
+    head_width,
+    positive_count,
+    require_array,
+    require_choice,
+    require_probability,
+)
 from mlx_lattice.nn.feature import Linear
 from mlx_lattice.nn.module import Module
 
-__all__ = ["CrossAttention", "RotaryEmbedding", "SelfAttention", "SinusoidalEmbedding"]
+__all__ = [
+    "CrossAttention",
+    "PatchAttention",
+    "RotaryEmbedding",
+    "SelfAttention",
+    "SinusoidalEmbedding",
+]
 
 
 class RotaryEmbedding(Module):
@@ -97,6 +113,52 @@ class SelfAttention(_Projections):
             num_heads=self.num_heads,
             window_size=self.window_size,
             shift=self.shift,
+        )
+        return self.out_proj(attended)
+
+
+class PatchAttention(_Projections):
+    """Multi-head attention within patches of voxels that follow one another along a curve.
+
+    This is the attention of Point Transformer V3; `mlx_lattice.ops.patch_attention` says how the
+    patches are cut. The result has the input's coordinates and row order. The projections are named
+    as in ``mlx.nn.MultiHeadAttention``.
+
+    Args:
+        dims: The number of input and output channels.
+        num_heads: The number of heads. It must divide ``dims``.
+        patch_size: The number of voxels in a patch.
+        order: ``"z"``, ``"z-trans"``, ``"hilbert"`` or ``"hilbert-trans"``. Change it from layer to
+            layer to connect the patches.
+        dropout: In training, the probability of zeroing each attention weight.
+        bias: Whether the four projections have a bias.
+    """
+
+    def __init__(
+        self,
+        dims: int,
+        num_heads: int,
+        *,
+        patch_size: int = 1024,
+        order: Order = "z",
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(dims, num_heads, dims, bias)
+        require_choice(order, get_args(Order), "order")
+        require_probability(dropout, "dropout")
+        self.patch_size = positive_count(patch_size, "patch_size")
+        self.order, self.dropout = order, dropout
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        attended = ops.patch_attention(
+            self.query_proj(x),
+            self.key_proj(x),
+            self.value_proj(x),
+            num_heads=self.num_heads,
+            patch_size=self.patch_size,
+            order=self.order,
+            dropout=self.dropout if self.training else 0.0,
         )
         return self.out_proj(attended)
 

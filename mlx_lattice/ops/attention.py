@@ -1,28 +1,42 @@
 """Multi-head attention over the rows of sparse tensors, and encodings of their positions.
 
 Head ``h`` has the ``h``-th run of consecutive channels. Memory is linear in the rows, in training
-too, since scores are computed in chunks and computed again for the gradient.
+too, since the scores are never stored: the gradient computes them again.
 """
 
-from typing import Any
+from typing import get_args
 
 import mlx.core as mx
 
 from mlx_lattice import backend
+from mlx_lattice.backend import Groups
+from mlx_lattice.backend.primitives.morton import Order
 from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
-from mlx_lattice.engine.attention import Plan, attend, plan_for
-from mlx_lattice.engine.checks import PerAxis, head_width, per_axis, require_array, require_float
-from mlx_lattice.engine.coordinate_set import Geometry
+from mlx_lattice.engine.attention import Windows, patch_groups, token_groups, window_groups
+from mlx_lattice.engine.checks import (
+    PerAxis,
+    head_width,
+    per_axis,
+    positive_count,
+    require_array,
+    require_choice,
+    require_float,
+    require_probability,
+)
 from mlx_lattice.engine.hooks import interceptable
+from mlx_lattice.engine.replay import require_replay
 from mlx_lattice.ops.positions import rotary_embedding, sinusoidal_embedding
 
-__all__ = ["cross_attention", "rotary_embedding", "sinusoidal_embedding", "sparse_attention"]
+__all__ = [
+    "cross_attention",
+    "patch_attention",
+    "rotary_embedding",
+    "sinusoidal_embedding",
+    "sparse_attention",
+]
 
 
-_Windows = tuple[tuple[int, ...], tuple[int, ...]] | None
-
-
-def _windows(window_size: PerAxis | None, shift: PerAxis, ndim: int) -> _Windows:
+def _windows(window_size: PerAxis | None, shift: PerAxis, ndim: int) -> Windows:
     shifts = per_axis(shift, ndim, name="shift")
     if window_size is None:
         if any(shifts):
@@ -32,38 +46,47 @@ def _windows(window_size: PerAxis | None, shift: PerAxis, ndim: int) -> _Windows
     return sizes, tuple(step % size for step, size in zip(shifts, sizes, strict=True))
 
 
-def _plan_between(queries: Geometry, keys: Geometry, windows: _Windows) -> Plan:
-    sides = [queries] if queries is keys else [queries, keys]
-    rows = mx.concatenate([side.rows for side in sides])
-    if windows is None:
-        cells = mx.broadcast_to(rows[:, :1], rows.shape)
-    else:
-        moved = rows + mx.array((0, *windows[1]), mx.int64)
-        cells = (moved // mx.array((1, *windows[0]))).astype(mx.int32)
-    active = mx.concatenate([side.active_mask() for side in sides])
-    groups, total = backend.unique_rows(cells, active).inverse, rows.shape[0]
-    return plan_for(groups[: queries.capacity], groups[total - keys.capacity :], total)
+def _require_same_rows(**tensors: SparseTensor) -> None:
+    (name, first), (other_name, other) = tensors.items()
+    geometries = layout_of(first, name).geometry, layout_of(other, other_name).geometry
+    if geometries[0] is not geometries[1] and first.coords is not other.coords:
+        raise ValueError(
+            f"{name} and {other_name} must share their coordinates, got {first.coord_key} and "
+            f"{other.coord_key}; make one from the other, as with {name}.replace(feats=...)."
+        )
 
 
-def _plan_to_tokens(queries: Geometry, items: int, length: int, mask: mx.array | None) -> Plan:
-    groups = mx.broadcast_to(mx.arange(items, dtype=mx.int32)[:, None], (items, length))
-    groups = groups if mask is None else mx.where(mx.stop_gradient(mask), groups, -1)
-    return plan_for(queries.batch_keys(items), mx.stop_gradient(groups.flatten()), items)
-
-
-def _attended(
-    plan: Plan, query: SparseTensor, key: Any, value: Any, num_heads: int, scale: float | None
+@interceptable
+def grouped_attention(
+    groups: Groups,
+    query: SparseTensor,
+    key: mx.array,
+    value: mx.array,
+    num_heads: int,
+    scale: float | None,
+    position_bias: mx.array | None = None,
+    dropout: float = 0.0,
 ) -> SparseTensor:
-    for name, operand in (("query", query), ("key", key), ("value", value)):
+    """The one attention that every function and module calls."""
+    for name, operand in (("query", query.feats), ("key", key), ("value", value)):
         require_float(operand, name)
         head_width(operand.shape[1], num_heads, name)
     if key.shape[1] != query.channels:
         raise ValueError(
             f"query has {query.channels} channels and key has {key.shape[1]}; they must match."
         )
-    scale = (query.channels // num_heads) ** -0.5 if scale is None else scale
+    layout, scale = (
+        layout_of(query),
+        (key.shape[1] // num_heads) ** -0.5 if scale is None else scale,
+    )
+    cells = None if position_bias is None else layout.geometry.rows[:, 1:]
+    seed = None
+    if dropout:
+        require_replay("Attention dropout")
+        seed = mx.random.randint(0, 2**31 - 1, (1,)).astype(mx.uint32)
+    scoring = backend.Scoring(int(num_heads), float(scale), position_bias, cells, dropout, seed)
     key, value = key.astype(query.dtype), value.astype(query.dtype)
-    return wrap(layout_of(query), attend(plan, query.feats, key, value, num_heads, scale))
+    return wrap(layout, backend.attention(query.feats, key, value, groups, scoring))
 
 
 @interceptable
@@ -96,22 +119,71 @@ def sparse_attention(
         meets no key gets zeros.
     """
     asked, known = layout_of(query, "query"), layout_of(key, "key")
-    if layout_of(value, "value").geometry is not known.geometry and value.coords is not key.coords:
-        raise ValueError(
-            f"key and value must share their coordinates, got {key.coord_key} and "
-            f"{value.coord_key}; make one from the other, as with key.replace(feats=...)."
-        )
+    _require_same_rows(key=key, value=value)
     asked.geometry.require_ndim(known.geometry, "query", "key")
     windows = _windows(window_size, shift, query.ndim)
     if windows and asked.stride != known.stride:
         raise ValueError(
             f"query has stride {asked.stride} and key has {known.stride}; windows need one stride."
         )
-    plans, name = asked.geometry.shared_with(known.geometry), (sparse_attention, windows)
-    if name not in plans:
-        plans[name] = _plan_between(asked.geometry, known.geometry, windows)
+    cache, name = asked.geometry.shared_with(known.geometry), (window_groups, windows)
+    if name not in cache:
+        cache[name] = window_groups(asked.geometry, known.geometry, windows)
     values = layout_of(value).geometry.cleared(value.feats)
-    return _attended(plans[name], query, key.feats, values, num_heads, scale)
+    return grouped_attention(cache[name], query, key.feats, values, num_heads, scale)
+
+
+@interceptable
+def patch_attention(
+    query: SparseTensor,
+    key: SparseTensor,
+    value: SparseTensor,
+    *,
+    num_heads: int = 1,
+    patch_size: int = 1024,
+    order: Order = "z",
+    scale: float | None = None,
+    position_bias: mx.array | None = None,
+    dropout: float = 0.0,
+) -> SparseTensor:
+    """Attend within patches of voxels that follow one another along a space-filling curve.
+
+    This is the attention of Point Transformer V3. Each batch item is put in the order of
+    `serialize` and cut into patches. The voxels left over at its end attend to its last
+    ``patch_size`` voxels, and an item that is shorter than a patch attends within itself.
+
+    Args:
+        query: A sparse tensor with ``C`` channels.
+        key: A sparse tensor with ``C`` channels, on the same coordinates.
+        value: A sparse tensor with ``C'`` channels, on the same coordinates.
+        num_heads: The number of heads. It must divide the channels of the query and of the value.
+        patch_size: The number of voxels in a patch.
+        order: ``"z"``, ``"z-trans"``, ``"hilbert"`` or ``"hilbert-trans"``.
+        scale: Multiplies the scores. The default is one over the square root of a head's width.
+        position_bias: A ``(D·(2R + 1), num_heads)`` table, which can be learned. For each axis
+            ``a``, a score gains row ``a·(2R + 1) + R + offset``, where the offset is the query's
+            coordinate less the key's, clamped to ``±R``.
+        dropout: The probability of zeroing each attention weight, by MLX's global random state.
+
+    Returns:
+        A tensor with ``C'`` channels, and the coordinates, row order and dtype of ``query``.
+    """
+    _require_same_rows(query=query, key=key)
+    _require_same_rows(key=key, value=value)
+    require_choice(order, get_args(Order), "order")
+    require_probability(dropout, "dropout")
+    if position_bias is not None:
+        require_array(position_bias, "position_bias")
+        require_float(position_bias, "position_bias")
+        shape, ndim = position_bias.shape, query.ndim
+        if shape[1:] != (num_heads,) or shape[0] % (2 * ndim) != ndim:
+            raise ValueError(
+                f"position_bias has shape {shape}; for {ndim} axes and offsets of up to R cells, "
+                f"pass shape ({ndim}·(2R + 1), {num_heads})."
+            )
+    groups = patch_groups(layout_of(query), order, positive_count(patch_size, "patch_size"))
+    options = (num_heads, scale, position_bias, dropout)
+    return grouped_attention(groups, query, key.feats, value.feats, *options)
 
 
 @interceptable
@@ -157,7 +229,7 @@ def cross_attention(
         )
     layout.geometry.require_within_batch(items)
     if mask is None:
-        plan = layout.geometry.cached(_plan_to_tokens, items, length, None)
+        groups = layout.geometry.cached(token_groups, items, length, None)
     else:
         require_array(mask, "mask")
         if mask.shape != (items, length) or mask.dtype != mx.bool_:
@@ -165,5 +237,7 @@ def cross_attention(
                 f"mask must be boolean with shape {(items, length)}, one value a token; got "
                 f"{mask.dtype} with shape {mask.shape}."
             )
-        plan = _plan_to_tokens(layout.geometry, items, length, mask)
-    return _attended(plan, query, key.flatten(0, 1), value.flatten(0, 1), num_heads, scale)
+        groups = token_groups(layout.geometry, items, length, mask)
+    return grouped_attention(
+        groups, query, key.flatten(0, 1), value.flatten(0, 1), num_heads, scale
+    )

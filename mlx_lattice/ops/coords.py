@@ -16,6 +16,8 @@ from mlx_lattice.core.coords.ordering import (
     morton_codes,
     morton_order,
     morton_sort_coords,
+    serialization_codes,
+    serialize,
 )
 from mlx_lattice.core.coords.quantization import (
     PointVoxelMap,
@@ -53,5 +55,7 @@ __all__ = [
     "morton_sort_coords",
     "occupancy_downsample",
     "occupancy_expand",
+    "serialization_codes",
+    "serialize",
     "union_coords",
 ]

@@ -298,3 +298,11 @@ def test_reading_a_traced_array_evaluates_what_it_came_from():
         x = mx.ones(1) + 1
         mx.grad(lambda y, reads=reads: y.sum() * (y.item() if reads else 1))(x)
         assert internals.is_pending(x) != reads
+
+
+@pytest.mark.skipif(not mx.metal.is_available(), reason="needs an Apple GPU")
+@pytest.mark.parametrize("width", internals.FUSED_HEAD_WIDTHS)
+def test_attention_is_fused_at_these_head_widths(width):
+    ones = mx.ones((1, 1, 32, width))
+    options = {"scale": 1.0, "force_fused": True, "stream": mx.gpu}
+    assert mx.allclose(mx.fast.scaled_dot_product_attention(ones, ones, ones, **options), ones)

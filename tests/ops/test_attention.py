@@ -5,7 +5,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, nn, ops
-from mlx_lattice.engine import attention
+from mlx_lattice.backend.reference import attention
 from tests.ops.clouds import HIGHEST, normal, random_rows, tensor_on
 
 ROWS = random_rows(70, batches=3) * [2, 1, 1, 1]
@@ -94,11 +94,58 @@ def test_cross_attention(route, small_chunks, masked):
     )
 
 
+def same_patch(rows, order, size):
+    """A row meets its patch, and one in the rest of an item meets that item's last rows."""
+    meets, along = (
+        np.zeros((len(rows),) * 2, bool),
+        np.array(ops.serialize(mx.array(rows), order).order),
+    )
+    for item in set(rows[:, 0]):
+        own = along[rows[along, 0] == item]
+        for start in range(0, len(own), size):
+            meets[np.ix_(own[start : start + size], own[: start + size][-size:])] = True
+    return meets
+
+
+@pytest.mark.parametrize(("order", "size"), [("z", 8), ("hilbert-trans", 23), ("hilbert", 2**40)])
+def test_attention_within_patches(route, small_chunks, order, size):
+    def run(q, k, v):
+        query = tensor_on(ROWS, q, 3)
+        key, value = (query.replace(feats=tensor_on(ROWS, a, 3).feats) for a in (k, v))
+        y = ops.patch_attention(query, key, value, num_heads=HEADS, patch_size=size, order=order)
+        assert y.same_coords(query)
+        return y.feats[: len(ROWS)]
+
+    meets = same_patch(ROWS, order, size)
+    inputs = normal(len(ROWS), 8), normal(len(ROWS), 8, seed=1), normal(len(ROWS), 6, seed=2)
+    check_with_derivatives(run, lambda *a: dense(*a, meets), *inputs)
+
+
+def test_the_patch_module_drops_weights_only_in_training():
+    x = tensor_on(ROWS, normal(len(ROWS), 8))
+    layer = nn.PatchAttention(8, HEADS, patch_size=8, order="z-trans", dropout=0.5)
+    assert not mx.allclose(layer(x).feats, layer(x).feats, atol=1e-2)
+    projected = (f(x.feats) for f in (layer.query_proj, layer.key_proj, layer.value_proj))
+    expected = layer.out_proj(mx.array(dense(*projected, same_patch(ROWS, "z-trans", 8))))
+    np.testing.assert_allclose(layer.eval()(x).feats, expected, atol=1e-5)
+
+
+def test_a_position_bias_can_make_each_voxel_read_its_neighbour():
+    x = SparseTensor(mx.array([[0, 2], [0, 0], [0, 1]]), mx.array([[30.0], [10.0], [20.0]]))
+    # The rows are for offsets of -2 to 2, and a key one cell higher is at -1.
+    table = mx.array([[0.0], [90.0], [40.0], [0.0], [0.0]])
+    y = ops.patch_attention(x, x, x, scale=0, position_bias=table)
+    np.testing.assert_allclose(y.feats[:, 0], [30, 20, 30], rtol=1e-6)
+
+
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_traced_coordinates_and_masks(small_chunks, monkeypatch, compiled):
     def run(coords, feats, count, tokens, mask):
         def both(feats):
-            x = SparseTensor(coords, feats, active_rows=count)
+            x = SparseTensor(
+                coords, feats, active_rows=count, batch_counts=(0, 0, 0, 0, len(feats))
+            )
+            x = ops.patch_attention(x, x, x, num_heads=HEADS, patch_size=8, order="hilbert")
             x = ops.sparse_attention(x, x, x, num_heads=HEADS, window_size=4, shift=2)
             return ops.cross_attention(x, tokens, tokens, num_heads=HEADS, mask=mask).feats
 
@@ -109,8 +156,11 @@ def test_traced_coordinates_and_masks(small_chunks, monkeypatch, compiled):
     inputs = x.coords, x.feats, x.active_rows, mx.array(normal(5, 3, 8)), mx.array(mask)
     expected = run(*inputs)
     if not compiled:
-        # The plan of traced coordinates, without the time that the compiler takes.
-        monkeypatch.setattr("mlx_lattice.ops.attention.plan_for", attention._traced_plan)
+        # The groups of traced coordinates, without the time that the compiler takes.
+        for module in ("attention", "morton"):
+            monkeypatch.setattr(
+                f"mlx_lattice.backend.primitives.{module}.read_back", lambda _: None
+            )
     for traced, plain in zip(
         (mx.compile(run) if compiled else run)(*inputs), expected, strict=True
     ):
@@ -143,6 +193,7 @@ def test_half_precision_with_float32_parameters(dtype):
 def test_no_rows_and_no_tokens(route):
     empty = SparseTensor(mx.zeros((0, 4), mx.int32), mx.zeros((0, 12)), batch_counts=(0, 0))
     assert nn.SelfAttention(12, 2, window_size=2, rotary=True)(empty).feats.tolist() == []
+    assert nn.PatchAttention(12, 2)(empty).shape == (0, 12)
     assert nn.SinusoidalEmbedding()(empty).shape == (0, 12)
     assert nn.CrossAttention(12, 2)(empty, mx.ones((2, 3, 12))).shape == (0, 12)
     x, none = tensor_on(ROWS, normal(len(ROWS), 12)), mx.zeros((5, 0, 12))
@@ -207,8 +258,8 @@ def test_rotary_attention_depends_on_relative_positions_only():
     assert np.abs(mirrored - near).max() > 1e-2
 
 
-@pytest.mark.usefixtures("on_cpu")
-def test_training_memory_is_linear_in_the_rows(monkeypatch):
+@pytest.mark.parametrize("route", ["cpu", "reference"], indirect=True)
+def test_training_memory_is_linear_in_the_rows(route, on_cpu, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_AT_ONCE", {mx.cpu: 1, mx.gpu: 1})
 
     def peak(n):
@@ -245,6 +296,11 @@ def test_training_memory_is_linear_in_the_rows(monkeypatch):
         (lambda x: ops.cross_attention(x, *[mx.ones((1, 3, 4))] * 2), "2 batch items"),
         (lambda x: ops.cross_attention(x, *[mx.ones((2, 4))] * 2), r"\(B, T, channels\)"),
         (lambda x: ops.cross_attention(x, *[mx.ones((2, 3, 4))] * 2, mask=mx.ones(3)), "mask"),
+        (lambda x: ops.patch_attention(x, x, x, order="morton"), "order must be one of 'z'"),
+        (lambda x: ops.patch_attention(x, x, x, patch_size=0), "patch_size must be positive"),
+        (lambda x: ops.patch_attention(x, x, x, dropout=1), "dropout must be"),
+        (lambda x: ops.patch_attention(x, x, x, position_bias=mx.ones((6, 1))), r"shape \(6, 1\)"),
+        (lambda x: ops.patch_attention(x.replace(coords=x.coords + 1), x, x), "query and key"),
         (lambda x: ops.rotary_embedding(x), "at least 6"),
         (lambda x: ops.sinusoidal_embedding(x, 6, base=0), "base"),
     ],

@@ -1,4 +1,5 @@
 // Built once for each instruction set, with LATTICE_ISA naming it.
+#include "kernels/simd/attention.h"
 #include "kernels/simd/curves.h"
 #include "kernels/simd/norms.h"
 #include "kernels/simd/products.h"
@@ -25,6 +26,9 @@ extern const MicroKernels kernels = {
     .normalize_rows = normalize_rows,
     .normalize_rows_gradient = normalize_rows_gradient,
     .apply_curve = apply_curve,
+    .attend = attention::attend,
+    .attend_gradient = attention::attend_gradient,
+    .write_head = attention::write_head,
 };
 
 }  // namespace lattice::LATTICE_ISA

@@ -12,10 +12,13 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_lattice.backend.cpu.extension import native
+from mlx_lattice.backend.primitives.attention import key_entries
 from mlx_lattice.backend.route import Coarsened, Route, Unique
 from mlx_lattice.backend.structures import (
+    Attended,
     Entries,
     Epilogue,
+    Groups,
     KernelMap,
     Neighbors,
     NeighborSearch,
@@ -23,6 +26,7 @@ from mlx_lattice.backend.structures import (
     ParentLinks,
     Reduction,
     RowIndex,
+    Scoring,
     SearchedLinks,
     Segments,
     TableLinks,
@@ -96,6 +100,12 @@ def _concatenate(cotangent: mx.array | None, *parts: mx.array) -> list[mx.array]
         return native.concatenate(parts)
     bounds = accumulate((part.shape[1] for part in parts), initial=0)
     return [cotangent[:, start:end] for start, end in pairwise(bounds)]
+
+
+def _attention_operands(groups: Groups, scoring: Scoring) -> list[mx.array | None]:
+    queries, keys = groups.queries, groups.keys
+    arrays = [queries.offsets, queries.sources, keys.offsets, keys.sources]
+    return [*arrays, scoring.table, scoring.cells, scoring.seed]
 
 
 class CpuRoute(Route):
@@ -201,6 +211,27 @@ class CpuRoute(Route):
     ) -> mx.array:
         layout = _layout(segments, values)
         return native.segment_reduce(values, layout, segments.n_out, "match", wanted, payload)
+
+    def attention_forward(
+        self, queries: mx.array, keys: mx.array, values: mx.array, groups: Groups, scoring: Scoring
+    ) -> Attended:
+        operands = [queries, keys, values, *_attention_operands(groups, scoring)]
+        return Attended(*native.attention(operands, scoring.heads, scoring.scale, scoring.dropout))
+
+    def attention_gradient(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        groups: Groups,
+        scoring: Scoring,
+        attended: Attended,
+        cotangent: mx.array,
+    ) -> list[mx.array]:
+        given = [queries, keys, values, *_attention_operands(groups, scoring), *attended, cotangent]
+        found = native.attention_gradient(given, scoring.heads, scoring.scale, scoring.dropout)
+        found[1:3] = (self.segment_reduce(each, key_entries(groups), "sum") for each in found[1:3])
+        return found
 
     def channel_affine(self, values: mx.array, epilogue: Epilogue) -> mx.array:
         return native.channel_affine(values, epilogue)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mlx_lattice.backend.metal import (
+    attention as attend,
     channels,
     coordinates,
     edges,
@@ -39,6 +40,10 @@ class MetalRoute(Route):
 
     segment_reduce = staticmethod(segments.segment_reduce)
     segment_match = staticmethod(segments.segment_match)
+
+    attention = staticmethod(attend.attention)
+    attention_forward = staticmethod(attend.attention_forward)
+    attention_gradient = staticmethod(attend.attention_gradient)
 
     channel_affine = staticmethod(channels.channel_affine)
     channel_moments = staticmethod(channels.channel_moments)

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_lattice.backend import traces
 from mlx_lattice.backend.mlx_internals import in_transform
-from mlx_lattice.backend.structures import KernelMap, Segments
+from mlx_lattice.backend.structures import Groups, KernelMap, Segments
 
 Operands = Sequence[Any]
 """Arrays, with None for those that are absent."""
@@ -26,7 +26,7 @@ def _spread(values: Sequence[Any], like: Operands) -> list[Any]:
 def differentiable(
     forward: Callable[[Any, Operands], Sequence[mx.array]],
     operands: Operands,
-    over: KernelMap | Segments | None = None,
+    over: KernelMap | Segments | Groups | None = None,
     *,
     vjp: Callable[[Any, Operands, Sequence[mx.array], Sequence[mx.array]], Operands],
     jvp: Callable[[Any, Operands, Operands], Sequence[mx.array]],

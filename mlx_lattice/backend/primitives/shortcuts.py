@@ -75,3 +75,13 @@ def concatenate(parts: Sequence[mx.array]) -> mx.array:
     if len(parts) == 1 or any(part.dtype != parts[0].dtype for part in parts):
         return definition(*parts)
     return by_shortcut("concatenate", definition, parts)
+
+
+def split(values: mx.array, count: int) -> list[mx.array]:
+    """Views of equal runs of the channels, whose gradient is `concatenate`."""
+    return differentiable(
+        lambda _, o: list(mx.split(o[0], count, axis=1)),
+        (values,),
+        vjp=lambda _, __, cotangents, ___: [concatenate(cotangents)],
+        jvp=lambda _, __, tangents: split(tangents[0], count),
+    )

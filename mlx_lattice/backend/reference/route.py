@@ -1,13 +1,12 @@
 """The kernels in plain MLX operations: the specification, and the route for float64."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 
 import mlx.core as mx
 
-from mlx_lattice.backend.reference import neighbors
-from mlx_lattice.backend.route import Route, Unique, using_route
+from mlx_lattice.backend.reference import attention as attend, neighbors
+from mlx_lattice.backend.reference.oracle import matmul
+from mlx_lattice.backend.route import Route, Unique
 from mlx_lattice.backend.structures import (
     Epilogue,
     KernelMap,
@@ -22,26 +21,6 @@ from mlx_lattice.backend.structures import (
 
 _GATHERED_ELEMENTS = 1 << 22
 _SUMMED_AT_ONCE = 256
-_product_device: ContextVar[mx.DeviceType | None] = ContextVar("product_device", default=None)
-
-
-@contextmanager
-def as_oracle() -> Iterator[None]:
-    """In this thread, compute on the reference route, to judge another route by.
-
-    Its matrix products go to the CPU, since a GPU may round their operands to fewer bits. The rest
-    stays on the default device, which belongs to all threads.
-    """
-    token = _product_device.set(mx.cpu)
-    try:
-        with using_route("reference"):
-            yield
-    finally:
-        _product_device.reset(token)
-
-
-def _matmul(left: mx.array, right: mx.array) -> mx.array:
-    return mx.matmul(left, right, stream=_product_device.get())
 
 
 def _widen(values: mx.array) -> mx.array:
@@ -129,6 +108,8 @@ def _segment_sum(entries: mx.array, segments: Segments) -> mx.array:
 class ReferenceRoute(Route):
     name = "reference"
 
+    attention_forward = staticmethod(attend.attention_forward)
+    attention_gradient = staticmethod(attend.attention_gradient)
     count_neighbors = staticmethod(neighbors.count_neighbors)
     nearest_neighbors = staticmethod(neighbors.nearest_neighbors)
 
@@ -200,14 +181,14 @@ class ReferenceRoute(Route):
         dense = _widen(dense.astype(feats.dtype))
         total = mx.array(0, dense.dtype)
         for taps, gathered in self._gather_taps(feats, kernel_map):
-            total = total + _matmul(gathered.flatten(1), dense[:, taps].flatten(1).T)
+            total = total + matmul(gathered.flatten(1), dense[:, taps].flatten(1).T)
         return _finish(total, epilogue, feats.dtype)
 
     def weight_gradient(
         self, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None
     ) -> mx.array:
         cotangent, taps = self._linked(cotangent, kernel_map), self._gather_taps(feats, kernel_map)
-        runs = [_matmul(cotangent.T, run.flatten(1)) for _, run in taps]
+        runs = [matmul(cotangent.T, run.flatten(1)) for _, run in taps]
         return mx.concatenate(runs, axis=1).reshape(cotangent.shape[1], -1, feats.shape[1])
 
     def depthwise(

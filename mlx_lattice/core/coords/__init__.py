@@ -25,6 +25,8 @@ from mlx_lattice.core.coords.ordering import (
     morton_codes,
     morton_order,
     morton_sort_coords,
+    serialization_codes,
+    serialize,
 )
 from mlx_lattice.core.coords.quantization import (
     PointVoxelMap,
@@ -77,6 +79,8 @@ __all__ = [
     "morton_sort_coords",
     "occupancy_downsample",
     "occupancy_expand",
+    "serialization_codes",
+    "serialize",
     "sparse_quantize",
     "union_coords",
     "validate_coords",
