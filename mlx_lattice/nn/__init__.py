@@ -9,6 +9,7 @@ from mlx_lattice.nn import (
     attention,
     conv,
     feature,
+    grid,
     pool,
     quantized_conv,
     quantized_feature,
@@ -17,6 +18,7 @@ from mlx_lattice.nn import (
 from mlx_lattice.nn.attention import *
 from mlx_lattice.nn.conv import *
 from mlx_lattice.nn.feature import *
+from mlx_lattice.nn.grid import *
 from mlx_lattice.nn.pool import *
 from mlx_lattice.nn.quantized_conv import *
 from mlx_lattice.nn.quantized_feature import *
@@ -30,3 +32,4 @@ __all__ += quantized_conv.__all__
 __all__ += quantized_feature.__all__
 __all__ += subdivision.__all__
 __all__ += attention.__all__
+__all__ += grid.__all__

@@ -14,7 +14,7 @@ from mlx_lattice.backend.mlx_internals import PartlyFrozen, dropout_rate, gelu_f
 from mlx_lattice.core.pickling import Versioned
 from mlx_lattice.core.quantized import require_affine
 from mlx_lattice.core.tensor import SparseTensor
-from mlx_lattice.engine.checks import require_sizes
+from mlx_lattice.engine.checks import require_probability, require_sizes
 from mlx_lattice.engine.replay import is_second_run, require_replay
 from mlx_lattice.nn.module import Module
 from mlx_lattice.nn.quantized_feature import QuantizedLinear
@@ -25,6 +25,7 @@ from mlx_lattice.ops.feature.norms import Statistics, layer_norm_either, normali
 __all__ = [
     "GELU",
     "BatchNorm",
+    "DropPath",
     "Dropout",
     "GroupNorm",
     "InstanceNorm",
@@ -96,7 +97,12 @@ class BatchNorm(Versioned, PartlyFrozen, mlx.nn.BatchNorm):
         affine: Whether to learn a ``(C,)`` scale and shift, named ``weight`` and ``bias``.
         track_running_stats: Whether to keep ``running_mean`` and ``running_var``. Without them,
             evaluation uses the batch's own statistics too.
+
+    Attributes:
+        unbiased: Set it to have ``running_var`` follow the unbiased variance, as PyTorch's does.
     """
+
+    unbiased = False
 
     def __init__(
         self,
@@ -142,11 +148,11 @@ class BatchNorm(Versioned, PartlyFrozen, mlx.nn.BatchNorm):
         return None
 
     def _track(self, statistics: Statistics) -> None:
-        has_rows = statistics.count > 0
-        for name, value in (
-            ("running_mean", statistics.mean),
-            ("running_var", statistics.variance),
-        ):
+        mean, variance, count = statistics
+        has_rows = count > 0
+        if self.unbiased:
+            variance = variance * (count / mx.maximum(count - 1, 1))
+        for name, value in (("running_mean", mean), ("running_var", variance)):
             # A half-precision buffer is promoted here: a variance need not fit it.
             moved = (1 - self.momentum) * self[name] + self.momentum * value
             if isinstance(has_rows, mx.array):
@@ -369,3 +375,26 @@ class Dropout(Versioned, mlx.nn.Dropout):
                 require_replay("Dropout")
             return super().__call__(x)
         return ops.dropout(x, p=dropout_rate(self), training=self.training)
+
+
+class DropPath(Module):
+    """Stochastic depth: in training, zeroes whole voxels and scales the rest by ``1 / (1 − p)``.
+
+    Apply it to a residual branch, as in ``x + drop_path(branch(x))``.
+
+    Args:
+        p: The probability of zeroing, at least 0 and below 1.
+        per_item: Draw once for each batch item. The default draws for each voxel, as timm's
+            ``DropPath`` does on the features of Point Transformer V3.
+    """
+
+    def __init__(self, p: float = 0.0, *, per_item: bool = False) -> None:
+        super().__init__()
+        require_probability(p, "p")
+        self.p, self.per_item = p, per_item
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return ops.drop_path(x, p=self.p, training=self.training, per_item=self.per_item)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p:g}" + ", per_item=True" * self.per_item

@@ -14,9 +14,11 @@ from mlx_lattice.ops import (
     entropy,
     feature,
     fusion,
+    grid,
     pool,
     quantization,
     relations,
+    segments,
     subdivision,
     tensor,
 )
@@ -30,9 +32,11 @@ from mlx_lattice.ops.feature.activations import *
 from mlx_lattice.ops.feature.dense import *
 from mlx_lattice.ops.feature.norms import *
 from mlx_lattice.ops.fusion import *
+from mlx_lattice.ops.grid import *
 from mlx_lattice.ops.pool import *
 from mlx_lattice.ops.quantization import *
 from mlx_lattice.ops.relations import *
+from mlx_lattice.ops.segments import *
 from mlx_lattice.ops.subdivision import *
 from mlx_lattice.ops.tensor import build_sparse_alignment as build_sparse_alignment
 from mlx_lattice.ops.tensor.algebra import *
@@ -53,3 +57,5 @@ __all__ += coords.__all__
 __all__ += subdivision.__all__
 __all__ += relations.__all__
 __all__ += attention.__all__
+__all__ += grid.__all__
+__all__ += segments.__all__

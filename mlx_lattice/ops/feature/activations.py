@@ -7,13 +7,20 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.core.tensor import SparseTensor, layout_of, map_feats, result_of, step_of
-from mlx_lattice.engine.checks import FLOATS, require_array, require_choice
+from mlx_lattice.engine.checks import (
+    FLOATS,
+    require_array,
+    require_choice,
+    require_float,
+    require_probability,
+)
 from mlx_lattice.engine.fusion import Activate
 from mlx_lattice.engine.hooks import interceptable
 from mlx_lattice.engine.replay import require_replay
 
 __all__ = [
     "activation",
+    "drop_path",
     "dropout",
     "gelu",
     "leaky_relu",
@@ -191,8 +198,7 @@ def dropout(x: SparseTensor, *, p: float = 0.5, training: bool = True) -> Sparse
         training: If false, ``x`` is returned as it is.
     """
     layout_of(x)
-    if not 0 <= p < 1:
-        raise ValueError(f"p must be at least 0 and below 1, got {p!r}.")
+    require_probability(p, "p")
     return random_dropout(x, p) if training and p else x
 
 
@@ -202,3 +208,37 @@ def random_dropout(x: SparseTensor, p: float) -> SparseTensor:
     return map_feats(
         x, lambda v: mx.where(mx.random.bernoulli(1 - p, v.shape), v * (1 / (1 - p)), 0)
     )
+
+
+def drop_path(
+    x: SparseTensor, *, p: float = 0.0, training: bool = True, per_item: bool = False
+) -> SparseTensor:
+    """Zero whole voxels at random, and scale the rest by ``1 / (1 − p)``.
+
+    Applied to a residual branch, this is stochastic depth. It uses MLX's global random state.
+
+    Args:
+        x: A sparse tensor.
+        p: The probability of zeroing, at least 0 and below 1.
+        training: If false, ``x`` is returned as it is.
+        per_item: Draw once for each batch item. The default draws for each voxel, as timm's
+            ``DropPath`` does on the features of Point Transformer V3.
+    """
+    layout_of(x)
+    require_probability(p, "p")
+    return random_drop_path(x, p, per_item) if training and p else x
+
+
+@interceptable
+def random_drop_path(x: SparseTensor, p: float, per_item: bool) -> SparseTensor:
+    require_replay("DropPath")
+    require_float(x)
+    geometry, count = layout_of(x).geometry, x.batch_size if per_item else x.capacity
+    kept = mx.random.bernoulli(1 - p, (count,))
+    if per_item:
+        geometry.require_within_batch(count)
+        kept = mx.pad(kept, (0, 1))[geometry.batch_keys(count)]
+    # A weighted gather reads only the rows that are kept.
+    rows = geometry.cleared(mx.where(kept, mx.arange(x.capacity), -1), -1)
+    gather = backend.segments_from_table(rows, x.capacity, mx.full(rows.shape, 1 / (1 - p)))
+    return map_feats(x, lambda feats: backend.gather_rows(feats, gather))
