@@ -36,6 +36,7 @@ nav:
       - caveats.md
   - Networks:
       - attention-and-decoders.md
+      - point-transformer.md
       - coordinates-and-relations.md
   - Point clouds:
       - files.md

@@ -35,3 +35,9 @@ def test_classifiers_learn(run, name):
 def test_completion_fills_holes(run):
     text = run("shape_completion")
     assert figure(text, "the output") > figure(text, "the input") + 0.1
+
+
+def test_the_point_transformer_learns_and_survives_quantisation(run):
+    text = run("point_transformer")
+    assert figure(text, "accuracy") > max(figure(text, "class has") + 0.2, 0.85)
+    assert figure(text, "int8 weights") > figure(text, "accuracy") - 0.01

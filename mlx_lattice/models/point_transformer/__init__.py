@@ -1,0 +1,1 @@
+"""Point Transformer V3, by Wu and others (CVPR 2024)."""
