@@ -160,7 +160,8 @@ KERNEL(
         part0, part1, part2, part3, arranged, order, jobs, links, residual, bias, center, variance,
         scale, shift),
     sizes(
-        first_row, out_channels, volume, pitch, steps, eps_bits, width0, width1, width2, width3),
+        first_row, n_rows, steps, eps_bits, out_channels, volume, pitch, width0, width1, width2,
+        width3),
     outputs(out)) {
   constexpr int kGroups = ROWS / 8, kBlocks = COLUMNS / 16, kQuads = COLUMNS / 4;
   threadgroup float4 shared[SIMDS * ROWS * kQuads];
@@ -243,7 +244,7 @@ KERNEL(
         part0, part1, part2, part3, arranged, order, masks, table, residual, bias, center, variance,
         scale, shift),
     sizes(
-        first_row, n_rows, out_channels, volume, pitch, steps, eps_bits, width0, width1, width2,
+        first_row, n_rows, steps, eps_bits, out_channels, volume, pitch, width0, width1, width2,
         width3, linked),
     outputs(out)) {
   constexpr int kGroups = ROWS / 8, kBlocks = COLUMNS / 16;
@@ -295,7 +296,7 @@ KERNEL(
 KERNEL(
     few_channel_gemm,
     inputs(feats, arranged, table, residual, bias, center, variance, scale, shift),
-    sizes(first_row, n_rows, out_channels, volume, in_channels, steps, eps_bits), outputs(out)) {
+    sizes(first_row, n_rows, steps, eps_bits, out_channels, volume, in_channels), outputs(out)) {
   constexpr int kBlocks = COLUMNS / 16;
   const int lane = thread_index_in_simdgroup, first = int(thread_position_in_grid.y) * kSlab;
   const int first_column = int(thread_position_in_grid.x >> 5) * COLUMNS;

@@ -14,12 +14,13 @@ import numpy as np
 
 from metal.emulator import trace
 from metal.emulator._build import unavailable_reason
+from metal.emulator._limits import MAX_BUFFERS, check_buffers, check_threads
 from metal.emulator._runtime import ORDERS, Buffer, Launch, Variant
 from metal.emulator._translate import TENSOR_INCLUDE
 from metal.emulator.errors import BuildFault, ResourceFault
 from mlx_lattice.backend import using_route
 from mlx_lattice.backend.metal.device import Gpu
-from mlx_lattice.backend.metal.launch import MAX_BUFFERS, current_runner, set_runner
+from mlx_lattice.backend.metal.launch import current_runner, set_runner
 from mlx_lattice.backend.mlx_internals import settle
 
 _VECTOR_BYTES = 16
@@ -88,7 +89,9 @@ class _Runner:
 
     def __call__(self, kernel: trace.Kernel, **arguments: Any) -> list[mx.array]:
         inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in arguments["inputs"]]
-        arguments["inputs"] = inputs
+        arguments = {"template": [], "init_value": None, **arguments, "inputs": inputs}
+        check_threads(arguments["grid"], arguments["threadgroup"])
+        check_buffers([*(x.shape for x in inputs), *arguments["output_shapes"]])
         name, source, copies_inputs = trace.kernel_text(kernel, arguments)
         if not settle(inputs):
             # mx.vmap is tracing, and will replace these outputs by those of the custom rule.

@@ -44,6 +44,10 @@ class Cached:
             self._cache[key] = value
         return value
 
+    def holds(self, build: Callable[..., Any], *args: Hashable) -> bool:
+        """Whether that is `cached` already."""
+        return (build, *args) in self._cache
+
 
 class RowIndex(Cached):
     """Integer rows that are searched many times; a route caches its sort or hash table here.
@@ -91,11 +95,15 @@ class SearchedLinks:
     @functools.cached_property
     def mirrored(self) -> bool:
         """Whether swapping the sides gives the same links with the taps in reverse order."""
-        return (
-            self.source is self.target
-            and set(self.stride) == {1}
-            and np.array_equal(self.offsets, -self.offsets[::-1])
-        )
+        if self.source is not self.target or set(self.stride) != {1}:
+            return False
+        return _is_symmetric(self.offsets.astype(np.int64).tobytes(), len(self.offsets))
+
+
+@functools.lru_cache(maxsize=64)
+def _is_symmetric(offset_bytes: bytes, volume: int) -> bool:
+    offsets = np.frombuffer(offset_bytes, np.int64).reshape(volume, -1)
+    return np.array_equal(offsets, -offsets[::-1])
 
 
 class ParentLinks(NamedTuple):
@@ -422,11 +430,6 @@ class Epilogue(NamedTuple):
     def arrays(self) -> tuple[mx.array | None, ...]:
         """The residual, and then the vectors in the order in which they act."""
         return self.residual, self.bias, self.center, self.variance, self.scale, self.shift
-
-    def followed_by(self, later: Epilogue) -> Epilogue:
-        """These vectors, with the residual and the activation of ``later``."""
-        scale, shift, _, _, center, variance, bias, eps = self
-        return Epilogue(scale, shift, later.residual, later.activation, center, variance, bias, eps)
 
     def rebuilt(self, arrays: Sequence[Any]) -> Epilogue:
         """The same steps over other values of `arrays`."""

@@ -175,7 +175,7 @@ def check_feats(feats: Any, rows: int) -> None:
 
 
 def require_eps(eps: float) -> None:
-    if not (isinstance(eps, Real | mx.array) and 0 < eps < inf):
+    if not (isinstance(eps, (float, Real, mx.array)) and 0 < eps < inf):
         raise ValueError(f"eps is {eps!r}; it must be positive.")
 
 

@@ -8,6 +8,7 @@ Only the readers count, and never which Python variables still refer to a step.
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import get_args
 
 import mlx.core as mx
 
@@ -19,6 +20,7 @@ from mlx_lattice.engine.checks import require_feats_fit
 
 # Emitting recurses through the pending steps, so a longer chain is cut.
 _DEEPEST = 48
+_ACTIVATIONS = {name: Epilogue(activation=name) for name in get_args(Activation)}
 _SURELY_FITS = 1 << 24
 
 
@@ -41,7 +43,8 @@ class Step:
             step.readers += 1
             if step.depth > _DEEPEST:
                 step.value()
-            self.depth = max(self.depth, step.depth + 1)
+            if step.depth >= self.depth:
+                self.depth = step.depth + 1
         self.inputs, self.shape, self.dtype = inputs, shape, dtype
 
     def value(self) -> mx.array:
@@ -117,17 +120,19 @@ class Product(Step):
 
 
 class Scaling(Step):
-    """Batch normalisation by given statistics, which are the vectors of ``norm``."""
+    """Batch normalisation by given statistics. ``vectors`` are its scale, shift, mean, variance."""
 
-    def __init__(self, source: Step, norm: Epilogue) -> None:
+    def __init__(self, source: Step, vectors: Sequence[mx.array | None], eps: float) -> None:
         super().__init__((source,), source.shape, source.dtype)
-        self.norm = norm.rebuilt(list(map(snapshot, norm.arrays())))
+        self.vectors, self.eps = list(map(snapshot, vectors)), eps
 
     def _accepts(self, epilogue: Epilogue) -> bool:
         return not epilogue.has_vectors
 
     def _emit(self, epilogue: Epilogue) -> mx.array:
-        return self.inputs[0].finished(self.norm.followed_by(epilogue))
+        (scale, shift, mean, variance), (_, _, residual, activation) = self.vectors, epilogue[:4]
+        whole = Epilogue(scale, shift, residual, activation, mean, variance, None, self.eps)
+        return self.inputs[0].finished(whole)
 
 
 class Normalization(Step):
@@ -138,13 +143,13 @@ class Normalization(Step):
     ) -> None:
         super().__init__((), values.shape, values.dtype)
         self.values, self.moments, self.eps = snapshot(values), moments, eps
-        self.affine = Epilogue(snapshot(affine.scale), snapshot(affine.shift))
+        self.scale, self.shift = snapshot(affine.scale), snapshot(affine.shift)
 
     def _accepts(self, epilogue: Epilogue) -> bool:
         return not epilogue.has_vectors
 
     def _emit(self, epilogue: Epilogue) -> mx.array:
-        whole = self.affine.followed_by(epilogue)
+        whole = Epilogue(self.scale, self.shift, epilogue.residual, epilogue.activation)
         return backend.batch_normalize(self.values, self.moments, self.eps, whole)
 
 
@@ -161,7 +166,7 @@ class Sum(Step):
         main, other = self.inputs
         if not main.folds(epilogue) or isinstance(main, Sum):
             main, other = other, main
-        return main.finished(epilogue._replace(residual=other.value()))
+        return main.finished(Epilogue(None, None, other.value(), epilogue.activation))
 
 
 class Activate(Step):
@@ -172,7 +177,7 @@ class Activate(Step):
         self.activation = activation
 
     def _emit(self, epilogue: Epilogue) -> mx.array:
-        return self.inputs[0].finished(Epilogue(activation=self.activation))
+        return self.inputs[0].finished(_ACTIVATIONS[self.activation])
 
 
 class Slot(list):

@@ -120,7 +120,7 @@ class BatchNorm(Versioned, PartlyFrozen, mlx.nn.BatchNorm):
             return self._of_array(x)
         weight, bias = self.get("weight"), self.get("bias")
         if self.track_running_stats and not self.training:
-            mean, var = self.running_mean, self.running_var
+            mean, var = self["running_mean"], self["running_var"]
             return ops.batch_norm(x, weight=weight, bias=bias, mean=mean, var=var, eps=self.eps)
         if isinstance(x, SparseTensor) and x.channels != self.num_features:
             raise ValueError(

@@ -33,7 +33,7 @@ def test_launch_refuses_what_only_a_device_would(change, message):
         "output_shapes": [(1,)],
         "output_dtypes": [mx.int32],
     }
-    with pytest.raises(ValueError, match=message):
+    with emulated(), pytest.raises(ValueError, match=message):
         launch(None, **arguments | change)
 
 

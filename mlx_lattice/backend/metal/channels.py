@@ -1,12 +1,12 @@
 """Per-channel maps and statistics, by the shaders of ``channels.metal``."""
 
-from functools import partial
+import functools
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.backend.metal.selfcheck import trusted
-from mlx_lattice.backend.metal.shader import Shader, ceil_div, optional
+from mlx_lattice.backend.metal.shader import Shader, absent, ceil_div, optional
 from mlx_lattice.backend.mlx_internals import sum_in_fixed_order
 from mlx_lattice.backend.structures import Epilogue
 
@@ -15,6 +15,9 @@ _COMBINE = Shader("channels", "channel_combine")
 _SUMS = Shader("channels", "channel_sums")
 _MOMENTS = _SPLIT, _MERGE = Shader("channels", "split_moments"), Shader("channels", "merge_moments")
 
+# With a bit for each of `Epilogue.arrays`, these are the shaders' EpilogueStep.
+_ACTIVATIONS = {None: 0, "relu": 64, "silu": 128}
+
 _BUSY_THREADS = 1 << 16
 _MAX_SPLITS = 4096
 _MIN_ROWS_PER_SPLIT = 16
@@ -22,24 +25,30 @@ _MIN_ROWS_PER_SPLIT = 16
 MaybeArray = mx.array | None
 
 
+@functools.lru_cache(maxsize=64)
+def _bits_of(eps: float | None) -> int:
+    return int(np.float32(eps or 0).view(np.int32))
+
+
 def vector_dtype(epilogue: Epilogue, dtype: mx.Dtype) -> mx.Dtype:
     """The one dtype in which to bind the vectors: ``dtype`` if they all have it, else float32."""
-    for vector in epilogue.arrays()[1:]:
-        if vector is not None and vector.dtype != dtype:
-            return mx.float32
+    if dtype != mx.float32:
+        for vector in epilogue.arrays()[1:]:
+            if vector is not None and vector.dtype != dtype:
+                return mx.float32
     return dtype
 
 
 def epilogue_operands(
     epilogue: Epilogue, dtype: mx.Dtype, vectors: mx.Dtype
-) -> tuple[list[mx.array], list[int]]:
+) -> tuple[list[mx.array], tuple[int, int]]:
     """The arrays and the sizes of the shaders' `EpilogueOperands`."""
-    arrays = epilogue.arrays()
-    steps = [part is not None for part in arrays]
-    steps += [epilogue.activation == "relu", epilogue.activation == "silu"]
-    bound = [optional(arrays[0], dtype), *(optional(vector, vectors) for vector in arrays[1:])]
-    eps_bits = int(np.float32(epilogue.eps or 0).view(np.int32))
-    return bound, [sum(step << bit for bit, step in enumerate(steps)), eps_bits]
+    arrays, steps = [absent(dtype), *[absent(vectors)] * 5], _ACTIVATIONS[epilogue.activation]
+    for index, array in enumerate(epilogue.arrays()):
+        if array is not None:
+            arrays[index] = array.astype(vectors if index else dtype)
+            steps += 1 << index
+    return arrays, (steps, _bits_of(epilogue.eps))
 
 
 def _count_splits(n_rows: int, quads: int) -> int:
@@ -60,7 +69,7 @@ def _affine(vectors: mx.Dtype, values: mx.array, epilogue: Epilogue) -> mx.array
 
 def channel_affine(values: mx.array, epilogue: Epilogue) -> mx.array:
     vectors = vector_dtype(epilogue, values.dtype)
-    run = partial(_affine, vectors)
+    run = functools.partial(_affine, vectors)
     return trusted("channel_affine", (_AFFINE,), run, values.dtype, vectors=vectors)(
         values, epilogue
     )

@@ -1,5 +1,7 @@
 """Unique, lookup, neighbour tables and grouping, by the shaders of ``coordinates.metal``."""
 
+import functools
+
 import mlx.core as mx
 import numpy as np
 
@@ -94,7 +96,7 @@ def count_distinct(index: RowIndex) -> mx.array:
 
 def _coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
     cells, taps = _DIVIDE(
-        inputs=[index.rows, host_ints((1, *stride))],
+        inputs=[index.rows, host_ints(1, *stride)],
         sizes=index.rows.shape[1:],
         threads=(len(index),),
         outputs=[(index.rows.shape, mx.int32), ((len(index),), mx.int32)],
@@ -107,16 +109,22 @@ def coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
     return trusted("coarsen", (_DIVIDE,), _coarsen)(index, stride)
 
 
+@functools.lru_cache(maxsize=64)
+def _with_batch_column(volume: int, offset_bytes: bytes) -> mx.array:
+    offsets = np.frombuffer(offset_bytes, np.int32).reshape(volume, -1)
+    return host_ints(*np.pad(offsets, ((0, 0), (1, 0))).ravel().tolist())
+
+
 def _search_table(kernel_map: KernelMap) -> mx.array:
     links, volume = kernel_map.links, kernel_map.volume
     assert isinstance(links, SearchedLinks)
     source, target, mirrored = links.source, links.target, links.mirrored
     slots = source.cached(_index_table)
-    stride, offsets = host_ints((1, *links.stride)), np.zeros((volume, 1 + len(links.stride)), int)
-    offsets[:, 1:] = links.offsets
+    stride = host_ints(1, *links.stride)
+    offsets = _with_batch_column(volume, links.offsets.astype(np.int32).tobytes())
     mask = optional(target.mask, mx.bool_)
     return _SEARCH(
-        inputs=[slots, source.rows, target.rows, mask, stride, host_ints(offsets)],
+        inputs=[slots, source.rows, target.rows, mask, stride, offsets],
         sizes=[target.mask is not None, slots.size - 1, volume, mirrored],
         template={"WIDTH": source.rows.shape[1]},
         threads=(ceil_div(volume, 2) if mirrored else volume, len(target)),

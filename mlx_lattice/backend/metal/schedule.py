@@ -77,6 +77,8 @@ class Lists(NamedTuple):
 
 def launch_ranges(n_rows: int, work_per_row: int) -> list[range]:
     """Cut the rows into launches. The length is a power of two, so that layers share schedules."""
+    if n_rows * work_per_row <= MAX_WORK_PER_LAUNCH // 2:
+        return [range(n_rows)]
     length = 1 << max(MAX_WORK_PER_LAUNCH // work_per_row, SLAB).bit_length() - 1
     return [range(start, min(start + length, n_rows)) for start in range(0, n_rows, length)]
 
@@ -118,6 +120,11 @@ def lists_of(kernel_map: KernelMap) -> Lists:
     return Lists(sources, targets, counts)
 
 
+def has_lists(kernel_map: KernelMap) -> bool:
+    """Whether `lists_of` has nothing to build."""
+    return (kernel_map.T if kernel_map.transposed else kernel_map).holds(_list_links)
+
+
 def identity_lists(n_rows: int) -> Lists:
     """One tap that links each row to itself. It has no count."""
     rows = mx.arange(n_rows + -n_rows % LINKS_PER_STEP, dtype=mx.int32)[None]
@@ -143,7 +150,7 @@ def _bits_of_taps(volume: int, offset_bytes: bytes | None) -> mx.array:
         by_distance = np.column_stack([np.abs(reach).sum(axis=1), reach])
         ranks = np.unique(by_distance, axis=0, return_inverse=True)[1].ravel()
     n_ranks = ranks.max() + 1
-    return host_ints(ranks * min(n_ranks, _MASK_BITS) // n_ranks)
+    return host_ints(*(ranks * min(n_ranks, _MASK_BITS) // n_ranks).tolist())
 
 
 def sort_window(n_rows: int, volume: int) -> int:
@@ -165,7 +172,7 @@ def _sort_rows(kernel_map: KernelMap, rows: range) -> mx.array:
 
 def _sorted_rows(kernel_map: KernelMap, rows: range) -> tuple[list[mx.array], tuple[int, ...]]:
     """The arrays and the sizes of the shaders' `SortedRows`."""
-    table, by_window = kernel_map.cached(neighbor_table), kernel_map.cached(_sort_rows, rows)
+    table, by_window = kernel_map.cached(neighbor_table), _sort_rows(kernel_map, rows)
     window_mask = -1 if len(by_window) == 1 else LONGEST_SINGLE_SORT - 1
     return [table, by_window], (rows.start, len(rows), kernel_map.volume, window_mask)
 

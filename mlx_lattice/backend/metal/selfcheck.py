@@ -69,15 +69,8 @@ def forget() -> None:
         _failed_headers.clear()
 
 
-def trusted(
-    kernel: str,
-    shaders: Sequence[Shader],
-    run: Kernel,
-    dtype: mx.Dtype = mx.int32,
-    variant: Hashable = None,
-    **sizes: Hashable,
-) -> Kernel:
-    """``run`` if it agrees with the reference on this device, and otherwise the reference.
+class Check:
+    """The first-use check of one variant.
 
     Args:
         kernel: The name of the method of `Route`, and so of its case.
@@ -87,14 +80,36 @@ def trusted(
         variant: Whatever else it takes to tell all the variants of the shaders apart.
         sizes: For the case.
     """
-    if not _enabled.get():
-        return run
-    key = (kernel, dtype, variant, *sizes.values())
-    if key not in _verdicts:
+
+    def __init__(
+        self,
+        kernel: str,
+        shaders: Sequence[Shader],
+        run: Kernel,
+        dtype: mx.Dtype = mx.int32,
+        variant: Hashable = None,
+        **sizes: Hashable,
+    ) -> None:
+        self.shaders, self.run, self.sizes = shaders, run, sizes
+        self.key: tuple[Any, ...] = (kernel, dtype, variant, *sizes.values())
+
+    def trusted(self) -> Kernel:
+        """``run`` if it agrees with the reference on this device, and otherwise the reference."""
+        if not _enabled.get() or _verdicts.get(self.key):
+            return self.run
         with _lock:
-            if key not in _verdicts:
-                _judge(key, shaders, run, sizes)
-    return run if _verdicts[key] else getattr(reference.ROUTE, kernel)
+            if self.key not in _verdicts:
+                _judge(self.key, self.shaders, self.run, self.sizes)
+            return self.run if _verdicts[self.key] else getattr(reference.ROUTE, self.key[0])
+
+
+def trusted(
+    kernel: str, shaders: Sequence[Shader], run: Kernel, dtype: mx.Dtype = mx.int32, **sizes: Any
+) -> Kernel:
+    """`Check.trusted`, for a variant that takes little to describe."""
+    if not _enabled.get() or _verdicts.get((kernel, dtype, None, *sizes.values())):
+        return run
+    return Check(kernel, shaders, run, dtype, **sizes).trusted()
 
 
 def _judge(

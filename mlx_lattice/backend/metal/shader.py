@@ -5,18 +5,20 @@ import hashlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
-from mlx_lattice.backend.metal.launch import MAX_THREADS_PER_GROUP, launch
+from mlx_lattice.backend.metal.launch import launch
 from mlx_lattice.backend.mlx_internals import SMALLEST_DEVICE_INPUT, in_transform
 
 _INSTALLED = Path(__file__).with_name("shaders")
 FOLDER = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).resolve().parents[3] / "metal"
 
+# Registers lower a pipeline's limit below 1,024, by an amount that differs between GPUs.
+MAX_THREADS_PER_GROUP = 256
 SIMD_WIDTH = 32
 SIMDS_PER_GROUP = 4
 """What kernels assume when they are launched by `Shader.by_simd_groups`."""
@@ -36,6 +38,7 @@ _KERNEL = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 
+_size_of = attrgetter("size")
 _absent_ids: dict[int, mx.array] = {}
 
 Outputs = Sequence[tuple[Sequence[int], mx.Dtype]]
@@ -45,16 +48,18 @@ def ceil_div(total: int, step: int) -> int:
     return -(-total // step)
 
 
-def host_ints(values: Any) -> mx.array:
-    """Flat int32 values from the host, padded so that the device need not pad them."""
-    flat = np.asarray(values, np.int32).ravel()
-    return mx.array(np.resize(flat, max(flat.size, SMALLEST_DEVICE_INPUT)))
+@functools.lru_cache(maxsize=256)
+def host_ints(*values: int) -> mx.array:
+    """int32 values from the host, padded so that the device need not pad them. Cached."""
+    return mx.array([*values, *[0] * (SMALLEST_DEVICE_INPUT - len(values))], mx.int32)
 
 
 @functools.lru_cache(maxsize=1024)
-def _size_buffer(*sizes: int) -> mx.array:
+def _size_buffers(*sizes: int) -> list[mx.array]:
     """Cached, since layers repeat their sizes and each new array is a buffer on the GPU."""
-    return mx.array([int(size) for size in sizes], mx.int32)
+    if len(sizes) > _SIZES_PER_BUFFER:
+        return _size_buffers(*sizes[:_SIZES_PER_BUFFER]) + _size_buffers(*sizes[_SIZES_PER_BUFFER:])
+    return [mx.array(list(map(int, sizes)), mx.int32)]
 
 
 @functools.cache
@@ -116,10 +121,9 @@ def _load(folder: Path, family: str, name: str, swap: tuple[str, str] | None) ->
     )
 
 
-def _as_inputs(arrays: Sequence[mx.array]) -> list[mx.array]:
-    if in_transform():
-        # A kernel has no derivative of its own, so no transform may find a path through it.
-        arrays = [x if id(x) in _absent_ids else mx.stop_gradient(x) for x in arrays]
+def _in_device_memory(arrays: Sequence[mx.array]) -> list[mx.array]:
+    if not all(map(_size_of, arrays)):
+        raise ValueError("An input of a shader is empty; return before launching.")
     least = SMALLEST_DEVICE_INPUT
     return [x if x.size >= least else mx.broadcast_to(x, (least, *x.shape)) for x in arrays]
 
@@ -135,6 +139,8 @@ class Shader:
         self.swap = swap
         self.family = family
         self.name = name
+        self._kernel: Any = None
+        self._folder: Path | None = None
 
     def __str__(self) -> str:
         header = f" with {self.swap[1]}" if self.swap else ""
@@ -162,20 +168,24 @@ class Shader:
             group: Threads per group, along x. By default a group takes whole lines of x.
             fill: What the outputs hold first. Without it the kernel must write all of them.
         """
-        width, height = (*threads, 1)[:2]
-        across = group or min(width, MAX_THREADS_PER_GROUP)
-        packed = [
-            _size_buffer(*sizes[start : start + _SIZES_PER_BUFFER])
-            for start in range(0, len(sizes), _SIZES_PER_BUFFER)
-        ]
+        if self._folder is not FOLDER:
+            self._kernel, self._folder = _load(FOLDER, self.family, self.name, self.swap), FOLDER
+        if in_transform():
+            # A kernel has no derivative of its own, so no transform may find a path through it.
+            inputs = [x if id(x) in _absent_ids else mx.stop_gradient(x) for x in inputs]
+        if min(map(_size_of, inputs)) < SMALLEST_DEVICE_INPUT:
+            inputs = _in_device_memory(inputs)
+        width, height = threads if len(threads) > 1 else (threads[0], 1)
+        across = group or (width if width < MAX_THREADS_PER_GROUP else MAX_THREADS_PER_GROUP)
+        shapes, dtypes = zip(*outputs)  # noqa: B905
         return launch(
-            _load(FOLDER, self.family, self.name, self.swap),
-            inputs=_as_inputs(inputs) + packed,
-            template=list((template or {}).items()),
+            self._kernel,
+            inputs=[*inputs, *_size_buffers(*sizes)],
+            template=[*template.items()] if template else [],
             grid=(width, height, 1),
             threadgroup=(across, 1 if group else MAX_THREADS_PER_GROUP // across, 1),
-            output_shapes=[shape for shape, _ in outputs],
-            output_dtypes=[dtype for _, dtype in outputs],
+            output_shapes=shapes,
+            output_dtypes=dtypes,
             init_value=fill,
         )
 

@@ -138,7 +138,7 @@ def chosen(case: str) -> Tile:
     if forced := (_overrides.get() or {}).get(case):
         return Tile(*forced)
     candidates, stored = CASES[case].candidates, tuning.stored_tiles().get(case)
-    return candidates[candidates.index(stored) if stored in candidates else 0]
+    return candidates[candidates.index(stored) if stored and stored in candidates else 0]
 
 
 def tile_for(
@@ -146,10 +146,7 @@ def tile_for(
 ) -> Tile:
     """The tile for a product that is cut along ``columns`` channels."""
     case = _case_of(operation, columns, dtype, unit)
-    tile = chosen(case)
-    if tile.packed and not may_pack:
-        tile = _unpacked(case)
-    return _fitted(tile, columns, unit)
+    return _fitted(case, chosen(case), columns, unit, may_pack)
 
 
 @functools.cache
@@ -163,8 +160,9 @@ def _case_of(operation: Operation, columns: int, dtype: mx.Dtype, unit: MatrixUn
 
 
 @functools.cache
-def _fitted(tile: Tile, columns: int, unit: MatrixUnit) -> Tile:
+def _fitted(case: str, tile: Tile, columns: int, unit: MatrixUnit, may_pack: bool) -> Tile:
     """The tile, less the columns and the SIMD groups that would have nothing to do."""
+    tile = tile if may_pack or not tile.packed else _unpacked(case)
     needed = columns + -columns % _NARROWEST[unit]
     if not tile.packed:
         return tile._replace(columns=min(tile.columns, needed))

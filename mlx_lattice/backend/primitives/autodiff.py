@@ -1,6 +1,7 @@
 """Giving a kernel its derivatives, with the traps of ``mx.custom_function`` handled once."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress, zip_longest
 from typing import Any
 
 import mlx.core as mx
@@ -46,51 +47,62 @@ def differentiable(
     if not in_transform():
         # Nothing built now can be differentiated later: a transform traces its function afresh.
         return list(forward(over, operands))
-    slots = [None if operand is None else True for operand in operands]
-    arrays = _present(operands)
-    count = len(arrays)
-    # mx.compile swaps a traced array for its value only where it is an input of the graph.
-    traced = over.arrays() if over is not None and over.traced else []
-    arrays += _present(traced)
+    rules = _Rules(forward, vjp, jvp, over, len(operands))
+    if over is not None and over.traced:
+        # mx.compile swaps a traced array for its value only where it is an input of the graph.
+        operands = (*operands, *over.arrays())
+    rules.slots = slots = tuple([None if operand is None else True for operand in operands])
+    call: Any = mx.custom_function(rules.results)
+    call.vjp(rules.gradients)
+    call.jvp(rules.tangents)
+    call.vmap(rules.mapped)
+    return call(list(compress(operands, slots)))
 
-    def structure(primals: Sequence[mx.array]) -> Any:
-        return over.rebuilt(_spread(primals[count:], traced)) if over and traced else over
 
-    vars(structure)["trace"] = traces.witness()
+class _Rules:
+    """The arguments of `differentiable`, as functions of the arrays that are present.
 
-    @mx.custom_function
-    def call(primals: list[mx.array]) -> list[mx.array]:
-        return list(forward(over, _spread(primals, slots)))
+    A training step makes hundreds of these, and one object costs less than a set of closures.
+    """
 
-    @call.vjp
-    def _(primals: list[mx.array], cotangents: list[mx.array], outputs: list[mx.array]) -> Any:
-        gradients = vjp(structure(primals), _spread(primals, slots), cotangents, outputs)
-        gradients = [gradient for gradient, slot in zip(gradients, slots, strict=True) if slot]
-        gradients += [None] * (len(primals) - count)
+    __slots__ = ("count", "forward", "jvp", "over", "slots", "trace", "vjp")
+    slots: Operands
+
+    def __init__(self, forward: Any, vjp: Any, jvp: Any, over: Any, count: int) -> None:
+        self.forward, self.vjp, self.jvp, self.over, self.count = forward, vjp, jvp, over, count
+        self.trace = traces.witness()
+
+    def _split(self, primals: Operands) -> tuple[Any, Operands]:
+        """The index structure and the operands."""
+        spread = _spread(primals, self.slots)
+        if len(spread) == self.count:
+            return self.over, spread
+        return self.over.rebuilt(spread[self.count :]), spread[: self.count]
+
+    def results(self, primals: list[mx.array]) -> list[mx.array]:
+        return list(self.forward(self.over, _spread(primals, self.slots[: self.count])))
+
+    def gradients(self, primals: list[mx.array], cotangents: Any, outputs: Any) -> list[mx.array]:
+        gradients = compress(self.vjp(*self._split(primals), cotangents, outputs), self.slots)
         # MLX drops a None and shifts the other gradients into its place.
         return [
             mx.zeros_like(primal) if gradient is None else gradient.astype(primal.dtype)
-            for primal, gradient in zip(primals, gradients, strict=True)
+            for primal, gradient in zip_longest(primals, gradients)
         ]
 
-    @call.jvp
-    def _(primals: list[mx.array], tangents: list[mx.array | None]) -> Any:
-        return list(jvp(structure(primals), _spread(primals, slots), _spread(tangents, slots)))
+    def tangents(self, primals: list[mx.array], tangents: Operands) -> list[mx.array]:
+        return list(self.jvp(*self._split(primals), _spread(tangents, self.slots[: self.count])))
 
-    @call.vmap
-    def _(primals: list[mx.array], axes: list[int | None]) -> Any:
+    def mapped(self, primals: list[mx.array], axes: list[int | None]) -> Any:
         pairs = list(zip(primals, axes, strict=True))
         length = next(primal.shape[axis] for primal, axis in pairs if axis is not None)
         results = []
         for position in range(length):
             one = [p if axis is None else mx.take(p, position, axis) for p, axis in pairs]
-            results.append(
-                differentiable(forward, _spread(one, slots), structure(one), vjp=vjp, jvp=jvp)
-            )
+            over, operands = self._split(one)
+            results.append(differentiable(self.forward, operands, over, vjp=self.vjp, jvp=self.jvp))
         stacked = [mx.stack(list(outputs)) for outputs in zip(*results, strict=True)]
         return stacked, [0] * len(stacked)
-
-    return call(arrays)  # type: ignore[return-value]
 
 
 def jvp_of(

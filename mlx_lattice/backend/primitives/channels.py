@@ -1,5 +1,8 @@
 """Per-channel primitives and their gradients: the epilogue, moments and batch normalisation."""
 
+# The rules are defined anew at each call, and their annotations would be evaluated each time.
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -149,25 +152,28 @@ def channel_affine(values: mx.array, epilogue: Epilogue) -> mx.array:
     )[0]
 
 
+def _moments(_: None, operands: Operands) -> Sequence[mx.array]:
+    (values,) = operands
+    if not values.size:
+        return [mx.zeros(values.shape[1:], accumulator(values.dtype)) for _ in range(2)]
+    return current_route(values.dtype).channel_moments(values)
+
+
+def _moments_vjp(_: None, operands: Operands, cotangents: Operands, outputs: Operands) -> Operands:
+    rows = max(operands[0].shape[0], 1)
+    line = Epilogue(2 * cotangents[1] / rows, cotangents[0] / rows, center=outputs[0])
+    return [channel_affine(operands[0], line)]
+
+
+def _moments_jvp(_: None, operands: Operands, tangents: Operands) -> Sequence[mx.array]:
+    rows, mean = max(operands[0].shape[0], 1), channel_moments(operands[0])[0]
+    total, spread = channel_sums(tangents[0], None, operands[0], mean)
+    return [total / rows, 2 * spread / rows]
+
+
 def channel_moments(values: mx.array) -> tuple[mx.array, mx.array]:
     """The mean and biased variance of each channel, in float32; zeros if there are no rows."""
-    rows, dtype = max(values.shape[0], 1), values.dtype
-
-    def forward(_: None, operands: Operands) -> Sequence[mx.array]:
-        if not operands[0].size:
-            return [mx.zeros(operands[0].shape[1:], accumulator(dtype)) for _ in range(2)]
-        return current_route(dtype).channel_moments(operands[0])
-
-    def vjp(_: None, operands: Operands, cotangents: Operands, outputs: Operands) -> Operands:
-        line = Epilogue(2 * cotangents[1] / rows, cotangents[0] / rows, center=outputs[0])
-        return [channel_affine(operands[0], line)]
-
-    def jvp(_: None, operands: Operands, tangents: Operands) -> Sequence[mx.array]:
-        mean = channel_moments(operands[0])[0]
-        total, spread = channel_sums(tangents[0], None, operands[0], mean)
-        return [total / rows, 2 * spread / rows]
-
-    mean, variance = differentiable(forward, (values,), vjp=vjp, jvp=jvp)
+    mean, variance = differentiable(_moments, (values,), vjp=_moments_vjp, jvp=_moments_jvp)
     return mean, variance
 
 
@@ -228,7 +234,8 @@ def _batch_normalize(
     dtype, activation = values.dtype, epilogue.activation
 
     def forward(_: None, o: Operands) -> list[mx.array]:
-        return [standardize(o[0], o[1:3], eps, Epilogue(o[3], o[4], o[5], activation))]
+        whole = Epilogue(o[3], o[4], o[5], activation, o[1], o[2], None, float(eps))
+        return [current_route(dtype).channel_affine(o[0], whole)]
 
     def definition(o: Operands, activation: Activation | None = activation) -> list[mx.array]:
         tail = Epilogue(o[3], o[4], o[5], activation)

@@ -1,7 +1,8 @@
 """Products over a kernel map, and their gradients: gather-GEMM and its depthwise form."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -42,10 +43,12 @@ def _input_gradients(
     cotangent: mx.array, weight: Weight, kernel_map: KernelMap | None, widths: Sequence[int]
 ) -> list[mx.array]:
     backward = kernel_map and kernel_map.T
+    if len(widths) == 1 and not isinstance(weight, PackedWeight):
+        return [gather_gemm([cotangent], weight.transpose(2, 1, 0), backward)]
     ends = list(accumulate(widths))
     columns = [slice(end - width, end) for end, width in zip(ends, widths, strict=True)]
     if isinstance(weight, PackedWeight):
-        swapped = dataclasses.replace(weight, transposed=not weight.transposed)
+        swapped = replace(weight, transposed=not weight.transposed)
         whole = gather_gemm([cotangent], swapped, backward)
         return [whole[:, part] for part in columns]
     return [gather_gemm([cotangent], weight.transpose(2, 1, 0)[part], backward) for part in columns]
@@ -58,99 +61,116 @@ def gather_gemm(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> mx.array:
     """Differentiable `Route.gather_gemm`. Of a packed weight, the codes are constants."""
-    dtype, count = parts[0].dtype, len(parts)
     is_filled = (
         all(map(_size_of, parts)) and weight.shape[0] and (not kernel_map or kernel_map.n_out)
     )
     if is_filled and not in_transform():
-        return current_route(dtype).gather_gemm(parts, weight, kernel_map, epilogue)
-    widths = [part.shape[1] for part in parts]
-    shape = (parts[0].shape[0] if kernel_map is None else kernel_map.n_out, weight.shape[0])
-    is_empty = not (all(shape) and parts[0].shape[0] and sum(widths))
+        return current_route(parts[0].dtype).gather_gemm(parts, weight, kernel_map, epilogue)
+    rules = _Product(parts, weight, kernel_map, epilogue)
+    stored: Operands = (weight, None, None)
     if isinstance(weight, PackedWeight):
-        stored: Operands = (weight.words, weight.scales, weight.biases)
-        packing = dataclasses.replace(weight, words=_NO_ARRAY, scales=_NO_ARRAY, biases=_NO_ARRAY)
-    else:
-        stored, packing = (weight, None, None), None
+        stored = (weight.words, weight.scales, weight.biases)
+    operands = (*parts, *stored, *epilogue.arrays())
+    return differentiable(rules.forward, operands, kernel_map, vjp=rules.vjp, jvp=rules.jvp)[0]
 
-    recipes = [recompute.recipe_of(part) for part in parts]
-    learns_first = packing is None and any(recipes) and recompute.is_being_learned(stored[0])
 
-    def weight_of(o: Operands) -> Weight:
-        if packing is None:
-            return o[count]
-        return dataclasses.replace(
-            packing, words=o[count], scales=o[count + 1], biases=o[count + 2]
-        )
+class _Product:
+    """The rules of one `gather_gemm`.
 
-    def unpacking(o: Operands) -> Callable[[Operands], list[mx.array]]:
-        """The float weight as a function of a packed one's scales and biases."""
-        packed: Any = weight_of(o)
-        return lambda line: [dataclasses.replace(packed, scales=line[0], biases=line[1]).unpack()]
+    Its operands are the parts, three arrays for the weight, and then those of the epilogue.
+    """
 
-    steps, tail = Epilogue(activation=epilogue.activation, eps=epilogue.eps), slice(count + 3, None)
+    def __init__(
+        self, parts: Sequence[mx.array], weight: Weight, over: KernelMap | None, epilogue: Epilogue
+    ) -> None:
+        self.count, self.dtype = len(parts), parts[0].dtype
+        self.shape = (parts[0].shape[0] if over is None else over.n_out, weight.shape[0])
+        self.activation, self.eps = epilogue.activation, epilogue.eps
+        self.recipes = list(map(recompute.recipe_of, parts))
+        self.packing, self.learns_first = None, False
+        if isinstance(weight, PackedWeight):
+            self.packing = replace(weight, words=_NO_ARRAY, scales=_NO_ARRAY, biases=_NO_ARRAY)
+        elif any(self.recipes):
+            self.learns_first = recompute.is_being_learned(weight)
 
-    def epilogue_of(o: Operands) -> Epilogue:
-        return steps.rebuilt(o[tail])
+    def _split(self, o: Operands) -> tuple[Operands, Weight, Epilogue]:
+        stored, scales, biases, residual, bias, center, variance, scale, shift = o[self.count :]
+        if self.packing is not None:
+            stored = replace(self.packing, words=stored, scales=scales, biases=biases)
+        tail = Epilogue(scale, shift, residual, self.activation, center, variance, bias, self.eps)
+        return o[: self.count], stored, tail
 
-    def forward(over: KernelMap | None, o: Operands) -> list[mx.array]:
-        if is_empty:
-            return [channel_affine(mx.zeros(shape, dtype), epilogue_of(o))]
-        filled = [part for part in o[:count] if part.size]
-        return [current_route(dtype).gather_gemm(filled, weight_of(o), over, epilogue_of(o))]
+    def forward(self, over: KernelMap | None, o: Operands) -> list[mx.array]:
+        parts, weight, epilogue = self._split(o)
+        filled = list(filter(_size_of, parts))
+        if not filled or 0 in self.shape:
+            return [channel_affine(mx.zeros(self.shape, self.dtype), epilogue)]
+        return [current_route(self.dtype).gather_gemm(filled, weight, over, epilogue)]
 
     def vjp(
-        over: KernelMap | None, o: Operands, cotangents: Operands, outputs: Operands
+        self, over: KernelMap | None, o: Operands, cotangents: Operands, outputs: Operands
     ) -> Operands:
-        inputs, matrix = list(map(recompute.recalled, o[:count], recipes)), weight_of(o)
+        parts, weight, epilogue = self._split(o)
+        inputs = list(map(recompute.recalled, parts, self.recipes))
         cotangent, others = epilogue_vjp(
-            cotangents[0], outputs[0], epilogue_of(o), lambda: gather_gemm(inputs, matrix, over)
+            cotangents[0], outputs[0], epilogue, partial(gather_gemm, inputs, weight, over)
         )
-        pieces = [weight_gradient(part, cotangent, over, matrix.shape[1]) for part in inputs]
-        learned = pieces[0] if count == 1 else mx.concatenate(pieces, axis=2)
+        pieces = [weight_gradient(part, cotangent, over, weight.shape[1]) for part in inputs]
+        learned = pieces[0] if self.count == 1 else mx.concatenate(pieces, axis=2)
         of_stored: Operands = (learned, None, None)
-        if packing is not None:
-            line = [part.astype(learned.dtype) for part in o[count + 1 : count + 3]]
-            of_stored = (None, *vjp_of(unpacking(o), line, [learned]))
-        of_inputs = recompute.after(cotangent, learned) if learns_first else cotangent
-        return [*_input_gradients(of_inputs, matrix, over, widths), *of_stored, *others]
+        if isinstance(weight, PackedWeight):
+            line = [part.astype(learned.dtype) for part in (weight.scales, weight.biases)]
+            of_stored = (None, *vjp_of(partial(_unpacked, weight), line, [learned]))
+        of_inputs = recompute.after(cotangent, learned) if self.learns_first else cotangent
+        widths = [part.shape[1] for part in parts]
+        return [*_input_gradients(of_inputs, weight, over, widths), *of_stored, *others]
 
-    def jvp(over: KernelMap | None, o: Operands, tangents: Operands) -> Sequence[mx.array]:
-        inputs, matrix = o[:count], weight_of(o)
-        tangent = mx.zeros(shape, dtype)
+    def jvp(self, over: KernelMap | None, o: Operands, tangents: Operands) -> Sequence[mx.array]:
+        (inputs, weight, epilogue), count = self._split(o), self.count
+        tangent = mx.zeros(self.shape, self.dtype)
         if any(moved is not None for moved in tangents[:count]):
             pairs = zip(inputs, tangents, strict=False)
             moved = [mx.zeros_like(part) if step is None else step for part, step in pairs]
-            tangent = gather_gemm(moved, matrix, over)
-        of_weight = tangents[count] if packing is None else None
-        line = slice(count + 1, count + 3)
+            tangent = gather_gemm(moved, weight, over)
+        of_weight = tangents[count] if self.packing is None else None
+        line, tail = slice(count + 1, count + 3), slice(count + 3, None)
         if any(step is not None for step in tangents[line]):
-            (of_weight,) = jvp_of(unpacking(o), o[line], tangents[line])
+            (of_weight,) = jvp_of(partial(_unpacked, weight), o[line], tangents[line])
         if of_weight is not None:
             tangent = gather_gemm(inputs, of_weight, over, Epilogue(residual=tangent))
-        raw = gather_gemm(inputs, matrix, over)
-        return epilogue_jvp(steps, (raw, *o[tail]), (tangent, *tangents[tail]))
+        raw = gather_gemm(inputs, weight, over)
+        return epilogue_jvp(epilogue, (raw, *o[tail]), (tangent, *tangents[tail]))
 
-    operands = (*parts, *stored, *epilogue.arrays())
-    return differentiable(forward, operands, kernel_map, vjp=vjp, jvp=jvp)[0]
+
+def _unpacked(weight: Any, line: Operands) -> list[mx.array]:
+    """The float weight as a function of a packed one's scales and biases."""
+    return [replace(weight, scales=line[0], biases=line[1]).unpack()]
 
 
 def weight_gradient(
     feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None, volume: int
 ) -> mx.array:
     """Differentiable `Route.weight_gradient`."""
+    forward, jvp = _rules_of_weight_gradient(volume)
+    operands = (feats, cotangent)
+    return differentiable(forward, operands, kernel_map, vjp=_weight_gradient_vjp, jvp=jvp)[0]
 
+
+@lru_cache(maxsize=64)
+def _rules_of_weight_gradient(volume: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def forward(over: KernelMap | None, o: Operands) -> list[mx.array]:
         if not (o[0].size and o[1].size):
             return [mx.zeros((o[1].shape[1], volume, o[0].shape[1]), accumulator(o[0].dtype))]
         return [current_route(o[0].dtype).weight_gradient(o[0], o[1], over)]
 
-    def vjp(over: KernelMap | None, o: Operands, cotangents: Operands, _: Operands) -> Operands:
-        (of_feats,) = _input_gradients(o[1], cotangents[0], over, [o[0].shape[1]])
-        return [of_feats, gather_gemm([o[0]], cotangents[0], over)]
+    return forward, bilinear_jvp(lambda over, a, b: weight_gradient(a, b, over, volume))
 
-    jvp = bilinear_jvp(lambda over, left, right: weight_gradient(left, right, over, volume))
-    return differentiable(forward, (feats, cotangent), kernel_map, vjp=vjp, jvp=jvp)[0]
+
+def _weight_gradient_vjp(
+    over: KernelMap | None, o: Operands, cotangents: Operands, _: Operands
+) -> Operands:
+    (of_feats,) = _input_gradients(o[1], cotangents[0], over, [o[0].shape[1]])
+    return [of_feats, gather_gemm([o[0]], cotangents[0], over)]
 
 
 def depthwise(

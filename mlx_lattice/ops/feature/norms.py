@@ -45,18 +45,18 @@ def _wide_vectors(x: Any, **vectors: mx.array | None) -> list[Any]:
 def _epilogue_vectors(x: Any, **vectors: mx.array | None) -> list[Any]:
     """As `_wide_vectors`, but those of the features' dtype stay so: an epilogue widens them."""
     require_float(x)
-    dtype, channels = x.dtype, x.shape[1]
-    wide = backend.accumulator(dtype)
-    return [
-        channel_vector(v, channels, name, dtype if getattr(v, "dtype", wide) == dtype else wide)
-        for name, v in vectors.items()
-    ]
+    dtype, shape, checked = x.dtype, x.shape[1:], []
+    for name, vector in vectors.items():
+        if not (isinstance(vector, mx.array) and vector.shape == shape and vector.dtype == dtype):
+            vector = channel_vector(vector, shape[0], name, backend.accumulator(dtype))
+        checked.append(vector)
+    return checked
 
 
 def _scaling(source: Step, weight: Any, bias: Any, mean: Any, var: Any, eps: Any) -> Step:
     if isinstance(eps, mx.array):
         var, eps = var.astype(backend.accumulator(source.dtype)) + eps, 0
-    return Scaling(source, Epilogue(weight, bias, center=mean, variance=var, eps=float(eps)))
+    return Scaling(source, (weight, bias, mean, var), float(eps))
 
 
 def _local_statistics(values: mx.array, geometry: Geometry) -> Statistics:
@@ -148,8 +148,10 @@ def batch_norm(
         return normalize_batch(x, weight, bias, eps)[0]
     layout = layout_of(x)
     require_eps(eps)
-    weight, bias, mean, var = _epilogue_vectors(x, weight=weight, bias=bias, mean=mean, var=var)
     source = step_of(x)
+    weight, bias, mean, var = _epilogue_vectors(
+        source, weight=weight, bias=bias, mean=mean, var=var
+    )
     if mean is None or var is None:
         own = _local_statistics(source.value(), layout.geometry)
         mean, var = own.mean if mean is None else mean, own.variance if var is None else var

@@ -90,15 +90,12 @@ def test_any_number_of_splits(sample, monkeypatch, n_extra):
         agree("weight_gradient", sample.floats(150, 8), sample.floats(150, 4), kernel_map)
 
 
-def test_operands_of_four_gigabytes_take_wide_offsets(sample, monkeypatch):
+def test_operands_of_four_gigabytes_take_wide_offsets(sample, counts, monkeypatch):
     for module in (convolution, weight_gradient):
         monkeypatch.setattr(module, "NARROW_BYTES", 0)
     kernel_map = sample.kernel_map(3, 70)
     check_products(sample, kernel_map, 16, 8)
-    variant = convolution.variant_for(
-        [sample.floats(70, 16)], mx.ones((8, 3, 16)), kernel_map, NO_EPILOGUE
-    )
-    assert not variant.tile.packed
+    assert counts.by_kernel["slab_gemm"] == 1
 
 
 def test_few_taps_are_sorted_in_windows(sample, layout, monkeypatch):

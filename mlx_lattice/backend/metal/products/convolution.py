@@ -1,6 +1,7 @@
 """Convolution, by the shaders of ``gemm.metal``."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import mlx.core as mx
 
 from mlx_lattice.backend.metal import schedule
 from mlx_lattice.backend.metal.channels import epilogue_operands, vector_dtype
+from mlx_lattice.backend.metal.coordinates import is_flipped
 from mlx_lattice.backend.metal.launch import has_runner, submit_when_worthwhile
 from mlx_lattice.backend.metal.matrix_unit import MatrixUnit, matrix_unit, on_each_unit
 from mlx_lattice.backend.metal.products import weights
 from mlx_lattice.backend.metal.products.weight_gradient import prepare_gradient
 from mlx_lattice.backend.metal.schedule import SLAB, joined, launch_ranges, table_of
-from mlx_lattice.backend.metal.selfcheck import trusted
-from mlx_lattice.backend.metal.shader import NARROW_BYTES, SIMD_WIDTH, absent, ceil_div
+from mlx_lattice.backend.metal.selfcheck import Check, Kernel
+from mlx_lattice.backend.metal.shader import NARROW_BYTES, SIMD_WIDTH, Shader, absent, ceil_div
 from mlx_lattice.backend.metal.tiles import Tile, tile_for
 from mlx_lattice.backend.mlx_internals import can_see_graph, in_transform, is_differentiated
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
@@ -49,6 +51,39 @@ class Variant(NamedTuple):
     unit: MatrixUnit
     tile: Tile
 
+    @property
+    def shader(self) -> Shader:
+        return (_FEW if self.few else _PACKED if self.tile.packed else _SLABS)[self.unit]
+
+
+class _Layer:
+    """The launches of one variant for one shape of weight, with all worked out but the rows."""
+
+    def __init__(
+        self, variant: Variant, shape: tuple[int, ...], flipped: bool, *widths: int
+    ) -> None:
+        self.dtype, _, vectors, _, few, unit, self.tile = variant
+        (self.out_channels, volume, in_channels), tile = shape, self.tile
+        self.spare_parts = [absent(self.dtype)] * (_MAX_PARTS - len(widths))
+        widths += (0,) * len(self.spare_parts)
+        pitch = FEW_CHANNELS if few else sum(width + -width % weights.BLOCK for width in widths)
+        self.arrange = weights.arrangement(
+            shape, self.dtype, widths, pitch, tile.columns, flipped, unit == "tensor_ops"
+        )
+        self.work_per_row = math.prod(shape)
+        self.across = ceil_div(self.out_channels, tile.columns) * SIMD_WIDTH
+        self.shader = variant.shader
+        self.template: dict[str, Any] = {"T": self.dtype, "V": vectors, "COLUMNS": tile.columns}
+        if few:
+            self.sizes: tuple[int, ...] = (self.out_channels, volume, in_channels)
+        else:
+            self.sizes = (self.out_channels, volume, pitch, *widths)
+            self.template |= {"ROWS": tile.rows, "DEPTH": tile.depth}
+            self.template |= {"SIMDS": tile.simds} if tile.packed else {}
+
+
+_layer = functools.lru_cache(maxsize=1024)(_Layer)
+
 
 def _convolve(
     variant: Variant,
@@ -57,62 +92,42 @@ def _convolve(
     kernel_map: KernelMap | None,
     epilogue: Epilogue,
 ) -> mx.array:
-    dtype, _, vectors, _, few, unit, tile = variant
-    out_channels, volume, in_channels = weight.shape
-    spare = _MAX_PARTS - len(parts)
-    widths = (*[part.shape[1] for part in parts], *[0] * spare)
-    pitch = FEW_CHANNELS if few else sum([width + -width % weights.BLOCK for width in widths])
-    table, flipped = table_of(kernel_map)
-    arranged = weights.arranged(
-        weight, dtype, widths, pitch, tile.columns, flipped, unit == "tensor_ops"
-    )
-    tail, steps = epilogue_operands(epilogue, dtype, vectors)
-    operands = [*parts, *[absent(dtype)] * spare, arranged]
-    across = ceil_div(out_channels, tile.columns) * SIMD_WIDTH
-    template: dict[str, Any] = {"T": dtype, "V": vectors, "COLUMNS": tile.columns}
-
-    def multiply(rows: range) -> mx.array:
-        outputs = [((len(rows), out_channels), dtype)]
-        if few:
-            return _FEW[unit](
-                inputs=[parts[0], arranged, table, *tail],
-                sizes=(rows.start, len(rows), out_channels, volume, in_channels, *steps),
-                template=template,
-                threads=(across, ceil_div(len(rows), SLAB)),
-                outputs=outputs,
-            )[0]
-        sized = {**template, "ROWS": tile.rows, "DEPTH": tile.depth}
-        threads = (across, ceil_div(len(rows), tile.rows))
-        shape = (out_channels, volume, pitch, *steps, *widths)
-        if tile.packed and kernel_map is not None:
-            return _PACKED[unit](
-                inputs=[*operands, *schedule.packs_of(kernel_map, rows, tile.rows), *tail],
-                sizes=(rows.start, *shape),
-                template={**sized, "SIMDS": tile.simds},
-                threads=threads,
-                group=tile.simds * SIMD_WIDTH,
-                outputs=outputs,
-            )[0]
-        return _SLABS[unit](
-            inputs=[*operands, *schedule.slabs_of(kernel_map, rows), table, *tail],
-            sizes=(rows.start, len(rows), *shape, kernel_map is not None),
-            template=sized,
-            threads=threads,
-            outputs=outputs,
-        )[0]
-
+    flipped = kernel_map is not None and is_flipped(kernel_map)
+    layer = _layer(variant, weight.shape, flipped, *[part.shape[1] for part in parts])
+    arranged, tile = layer.arrange(weight), layer.tile
+    tail, steps = epilogue_operands(epilogue, layer.dtype, variant.vectors)
     n_out = parts[0].shape[0] if kernel_map is None else kernel_map.n_out
-    return joined(list(map(multiply, launch_ranges(n_out, out_channels * volume * in_channels))))
+    pieces = []
+    for rows in launch_ranges(n_out, layer.work_per_row):
+        operands = [*parts, *layer.spare_parts, arranged]
+        sizes, height, group = (rows.start, len(rows), *steps, *layer.sizes), tile.rows, None
+        if variant.few:
+            operands, height = [parts[0], arranged, table_of(kernel_map)[0]], SLAB
+        elif tile.packed and kernel_map is not None:
+            operands += schedule.packs_of(kernel_map, rows, height)
+            group = tile.simds * SIMD_WIDTH
+        else:
+            operands += (*schedule.slabs_of(kernel_map, rows), table_of(kernel_map)[0])
+            sizes += (kernel_map is not None,)
+        pieces += layer.shader(
+            inputs=operands + tail,
+            sizes=sizes,
+            template=layer.template,
+            threads=(layer.across, ceil_div(len(rows), height)),
+            group=group,
+            outputs=[((len(rows), layer.out_channels), layer.dtype)],
+        )
+    return joined(pieces)
 
 
-def _trusted(variant: Variant) -> Any:
-    dtype, stored, vectors, quantized, few, unit, tile = variant
-    main = _FEW if few else _PACKED if tile.packed else _SLABS
+@functools.cache
+def _check_of(*fields: Any) -> Check:
+    variant = dtype, stored, vectors, quantized, few, unit, tile = Variant(*fields)
     # These sizes cross the tile's edges, so the check takes both the whole and the partial loads.
     # Eight taps of falling density fill each number of a pack's groups.
-    return trusted(
+    return Check(
         "gather_gemm",
-        (main[unit], *weights.SHADERS, *schedule.SHADERS),
+        (variant.shader, *weights.SHADERS, *schedule.SHADERS),
         functools.partial(_convolve, variant),
         dtype,
         variant=(unit, tile),
@@ -126,19 +141,32 @@ def _trusted(variant: Variant) -> Any:
     )
 
 
-def variant_for(
+def _trusted(
     parts: Sequence[mx.array], weight: Weight, kernel_map: KernelMap | None, epilogue: Epilogue
-) -> Variant:
-    """The shaders that a convolution takes."""
+) -> Kernel:
     dtype, (out_channels, _, in_channels) = parts[0].dtype, weight.shape
-    quantized, unit = isinstance(weight, PackedWeight), matrix_unit(dtype)
     stored = weight.scales.dtype if isinstance(weight, PackedWeight) else weight.dtype
-    few = kernel_map is not None and len(parts) == 1 and in_channels <= FEW_CHANNELS
-    n_in = parts[0].shape[0]
-    is_narrow = n_in <= schedule.MAX_PACKED_ROWS and n_in * in_channels * dtype.size < NARROW_BYTES
-    may_pack = kernel_map is not None and not few and is_narrow
+    quantized, unit, few, may_pack = (
+        isinstance(weight, PackedWeight),
+        matrix_unit(dtype),
+        False,
+        False,
+    )
+    if kernel_map is not None:
+        few = in_channels <= FEW_CHANNELS and len(parts) == 1
+        may_pack = not few and _may_pack(kernel_map, in_channels * dtype.size)
     tile = tile_for("gather_gemm", out_channels, dtype, unit, may_pack)
-    return Variant(dtype, stored, vector_dtype(epilogue, dtype), quantized, few, unit, tile)
+    check = _check_of(dtype, stored, vector_dtype(epilogue, dtype), quantized, few, unit, tile)
+    run = check.trusted()
+    if run is not check.run and unit == "tensor_ops":
+        return _trusted(parts, weight, kernel_map, epilogue)
+    return run
+
+
+def _may_pack(kernel_map: KernelMap, row_bytes: int) -> bool:
+    return (
+        kernel_map.n_in <= schedule.MAX_PACKED_ROWS and kernel_map.n_in * row_bytes < NARROW_BYTES
+    )
 
 
 def _dense_product(feats: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array:
@@ -156,7 +184,7 @@ def gather_gemm(
         if weight.dtype == mx.float64:
             weight = weight.astype(parts[0].dtype, stream=mx.cpu)
         if kernel_map is None:
-            if len(parts) == 1 and epilogue._replace(bias=None).is_identity and not has_runner():
+            if len(parts) == 1 and not has_runner() and epilogue._replace(bias=None).is_identity:
                 return _dense_product(parts[0], weight, epilogue.bias)
         elif is_traced and can_see_graph() and is_differentiated(weight):
             # What the backward pass is the first to need, the host has to wait for.
@@ -165,24 +193,18 @@ def gather_gemm(
         # This is the gradient of a network's input, which is seldom read, and no other product
         # needs the first layer's rows sorted.
         kernel_map = kernel_map.on_demand()
-    variant = variant_for(parts, weight, kernel_map, epilogue)
-    run = _trusted(variant)
-    if variant.unit != matrix_unit(variant.dtype):
-        run = _trusted(variant_for(parts, weight, kernel_map, epilogue))
-    result = run(parts, weight, kernel_map, epilogue)
+    result = _trusted(parts, weight, kernel_map, epilogue)(parts, weight, kernel_map, epilogue)
     if not is_traced:
-        submit_when_worthwhile(result, result.size * weight.shape[1] * weight.shape[2])
+        submit_when_worthwhile(result, result.shape[0] * math.prod(weight.shape))
     return result
 
 
 def prepare(kernel_map: KernelMap) -> Any:
     # A schedule has no counterpart in the reference, so it is checked through a product.
-    wide, may_pack = mx.float32, kernel_map.n_in <= schedule.MAX_PACKED_ROWS
-    tile = tile_for("gather_gemm", 32, wide, "simdgroup", may_pack)
-    if (
-        _trusted(Variant(wide, wide, wide, False, False, "simdgroup", tile))
-        == REFERENCE.gather_gemm
-    ):
+    wide = mx.float32
+    tile = tile_for("gather_gemm", 32, wide, "simdgroup", _may_pack(kernel_map, 32 * wide.size))
+    check = _check_of(wide, wide, wide, False, False, "simdgroup", tile)
+    if check.trusted() is not check.run:
         return REFERENCE.prepare(kernel_map)
     table, rows = table_of(kernel_map)[0], range(kernel_map.n_out)
     if tile.packed:

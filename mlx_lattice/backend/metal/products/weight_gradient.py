@@ -1,14 +1,13 @@
 """The weight gradient of a convolution, by the shaders of ``weight_gradient.metal``."""
 
 import functools
-from typing import Any
 
 import mlx.core as mx
 
 from mlx_lattice.backend.metal import schedule
 from mlx_lattice.backend.metal.matrix_unit import MatrixUnit, matrix_unit, on_each_unit
 from mlx_lattice.backend.metal.schedule import launch_ranges
-from mlx_lattice.backend.metal.selfcheck import trusted
+from mlx_lattice.backend.metal.selfcheck import Check, Kernel
 from mlx_lattice.backend.metal.shader import NARROW_BYTES, SIMD_WIDTH, Shader, ceil_div
 from mlx_lattice.backend.metal.tiles import Tile, tile_for
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
@@ -78,11 +77,10 @@ def _weight_gradient(
     return sum(sums[1:], sums[0])
 
 
-def _trusted(dtype: mx.Dtype, in_channels: int, is_large: bool) -> Any:
-    unit = matrix_unit(dtype)
-    tile = tile_for("weight_gradient", in_channels, dtype, unit)
+@functools.cache
+def _check_of(dtype: mx.Dtype, unit: MatrixUnit, tile: Tile, is_large: bool) -> Check:
     # These sizes take whole and partial steps and tiles, and split a tap.
-    run = trusted(
+    return Check(
         "weight_gradient",
         (_GRADIENT[unit], _SUM, *schedule.SHADERS),
         functools.partial(_weight_gradient, unit, tile, is_large),
@@ -92,7 +90,14 @@ def _trusted(dtype: mx.Dtype, in_channels: int, is_large: bool) -> Any:
         c_in=tile.columns + 4,
         c_out=20,
     )
-    return run if unit == matrix_unit(dtype) else _trusted(dtype, in_channels, is_large)
+
+
+def _trusted(dtype: mx.Dtype, in_channels: int, is_large: bool) -> Kernel:
+    unit = matrix_unit(dtype)
+    check = _check_of(dtype, unit, tile_for("weight_gradient", in_channels, dtype, unit), is_large)
+    run = check.trusted()
+    is_final = run is check.run or unit == "simdgroup"
+    return run if is_final else _trusted(dtype, in_channels, is_large)
 
 
 def weight_gradient(feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None) -> mx.array:
@@ -102,5 +107,8 @@ def weight_gradient(feats: mx.array, cotangent: mx.array, kernel_map: KernelMap 
 
 def prepare_gradient(feats: mx.array, kernel_map: KernelMap) -> None:
     """Start building the lists that `weight_gradient` will read."""
-    if _trusted(feats.dtype, feats.shape[1], False) != REFERENCE.weight_gradient:
+    if (
+        not schedule.has_lists(kernel_map)
+        and _trusted(feats.dtype, feats.shape[1], False) != REFERENCE.weight_gradient
+    ):
         schedule.lists_of(kernel_map)

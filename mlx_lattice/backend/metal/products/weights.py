@@ -4,9 +4,11 @@ It is arranged afresh for each product. That takes one pass over the weight, and
 that could outlive its value.
 """
 
+from typing import NamedTuple
+
 import mlx.core as mx
 
-from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Shader, ceil_div
+from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Outputs, Shader, ceil_div
 from mlx_lattice.backend.structures import PackedWeight, Weight
 
 SHADERS = _FLOATS, _CODES = Shader("weights", "arrange_floats"), Shader("weights", "arrange_codes")
@@ -15,19 +17,40 @@ BLOCK = 16
 """Weights are arranged in blocks of this many input and output channels."""
 
 
-def arranged(
-    weight: Weight,
+class Arrangement(NamedTuple):
+    """The launch that arranges the weights of one shape. Get one from `arrangement`."""
+
+    sizes: tuple[int, ...]
+    threads: tuple[int, int]
+    outputs: Outputs
+
+    def __call__(self, weight: Weight) -> mx.array:
+        sizes, threads, outputs = self
+        if not isinstance(weight, PackedWeight):
+            return _FLOATS(inputs=[weight], sizes=sizes, threads=threads, outputs=outputs)[0]
+        scales, n_groups = weight.scales, weight.scales.shape[2 if weight.shape[1] == 1 else 1]
+        return _CODES(
+            inputs=[weight.words, scales, weight.biases.astype(scales.dtype)],
+            sizes=(*sizes, weight.bits, weight.group_size, n_groups, weight.transposed),
+            template={"W": scales.dtype},
+            threads=threads,
+            outputs=outputs,
+        )[0]
+
+
+def arrangement(
+    shape: tuple[int, ...],
     dtype: mx.Dtype,
     widths: tuple[int, ...],
     pitch: int,
     columns: int,
     flipped: bool,
     for_tensor_ops: bool,
-) -> mx.array:
-    """The weight rounded to ``dtype``, in tiles of ``columns`` output channels.
+) -> Arrangement:
+    """What rounds a weight to ``dtype``, and lays it out in tiles of ``columns`` output channels.
 
     Args:
-        weight: Float or packed.
+        shape: Of the weight.
         dtype: Of the features.
         widths: Of the four parts of the features.
         pitch: The input channels of a tap, with their padding.
@@ -35,19 +58,11 @@ def arranged(
         flipped: Whether the table's taps run backwards.
         for_tensor_ops: Whose lanes hold other lines than those of ``simdgroup_matrix``.
     """
-    out_channels, volume, _ = weight.shape
+    out_channels, volume, _ = shape
     n_steps, n_blocks = ceil_div(volume * pitch, BLOCK), columns // BLOCK
     all_blocks = ceil_div(out_channels, columns) * n_blocks
-    sizes = (out_channels, volume, flipped, pitch, n_steps * BLOCK, n_blocks, for_tensor_ops)
-    threads = (n_steps * SIMD_WIDTH, all_blocks)
-    outputs = [((all_blocks, n_steps, BLOCK * BLOCK), dtype)]
-    if not isinstance(weight, PackedWeight):
-        return _FLOATS(inputs=[weight], sizes=sizes + widths, threads=threads, outputs=outputs)[0]
-    scales, n_groups = weight.scales, weight.scales.shape[2 if volume == 1 else 1]
-    return _CODES(
-        inputs=[weight.words, scales, weight.biases.astype(scales.dtype)],
-        sizes=(*sizes, *widths, weight.bits, weight.group_size, n_groups, weight.transposed),
-        template={"W": scales.dtype},
-        threads=threads,
-        outputs=outputs,
-    )[0]
+    return Arrangement(
+        (out_channels, volume, flipped, pitch, n_steps * BLOCK, n_blocks, for_tensor_ops, *widths),
+        (n_steps * SIMD_WIDTH, all_blocks),
+        [((all_blocks, n_steps, BLOCK * BLOCK), dtype)],
+    )
