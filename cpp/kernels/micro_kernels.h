@@ -56,6 +56,22 @@ struct OuterProduct {
   int upcoming_bytes[2];
 };
 
+struct RowPair {
+  const char* left;
+  const char* right;
+};
+
+// The same sums, over rows that are read where they lie. The list goes on for kPairsAhead pairs
+// more, which are only fetched.
+constexpr int kPairsAhead = 8;
+struct NarrowProduct {
+  const RowPair* pairs;
+  int count;
+  float* sums;
+  int height;
+  int width;  // A multiple of kWidthStep.
+};
+
 struct TileRange {
   int tap;
   int first_in;
@@ -120,6 +136,7 @@ struct MicroKernels {
   void (*load_tile)(const Weight&, const TileRange&, Dtype precision, float* tile);
   void (*multiply)(const TapProduct&);
   void (*multiply_outer)(const OuterProduct&);
+  void (*multiply_narrow)(const NarrowProduct&);
   // totals += feats[source] * cotangent[rows[slot]].
   void (*correlate_depthwise)(const Matrix& feats, const Matrix& cotangent, const Links&,
                               const int32_t* rows, float* totals);
@@ -127,6 +144,8 @@ struct MicroKernels {
   void (*finish)(const Sums&, int count, const Destination&);
   // Widen the values at each address into a float32 row of `out`, padded with zeros.
   void (*gather)(const char* const* addresses, int columns, Dtype dtype, const Matrix& out);
+  // Likewise for the listed rows of a matrix, which it fetches as it goes.
+  void (*gather_listed)(const Matrix&, const int32_t* rows, const Matrix& out);
 
   void (*reduce)(const SegmentReduction&);
   void (*affine)(RowSet, const Matrix& values, const float* center, const Destination&);

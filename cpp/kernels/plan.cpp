@@ -80,6 +80,32 @@ std::vector<Span> Plan::spans(int rows) const {
   return spans;
 }
 
+const std::vector<Plan::Reads>& Plan::reads(const Machine& machine, int64_t n_in) const {
+  const auto list = [&](int64_t first, int64_t last) {
+    std::vector<int32_t> place_of(n_in, -1), rows;
+    for (int64_t block = first; block < last; ++block) {
+      const Buffer<int32_t>& sources = blocks[block].sources;
+      std::vector<int32_t> places(sources.capacity());
+      rows.resize(places.size());
+      int32_t count = 0;
+      for (size_t link = 0; link < places.size(); ++link) {
+        // Written without a branch, which would be unpredictable.
+        int32_t& place = place_of[rows[count] = sources[link]];
+        const bool is_new = place < 0;
+        places[link] = place += is_new * (count + 1);
+        count += is_new;
+      }
+      reads_[block] = {{rows.begin(), rows.begin() + count}, std::move(places)};
+      for (int32_t row : reads_[block].rows) place_of[row] = -1;
+    }
+  };
+  std::call_once(*listing_, [&] {
+    reads_.resize(blocks.size());
+    machine.for_ranges(blocks.size(), ceil_div(blocks.size(), machine.threads), list);
+  });
+  return reads_;
+}
+
 BlockWriter::BlockWriter(Plan::Block& block, int volume)
     : block_(block), sources_(collected_sources), slots_(collected_slots) {
   block.taps.resize(volume);

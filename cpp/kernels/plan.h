@@ -1,6 +1,8 @@
 // A kernel map laid out for convolution: blocks of output rows, each with a list of links per tap.
 #pragma once
 
+#include <mutex>
+
 #include "kernels/rows.h"
 
 namespace lattice {
@@ -29,6 +31,12 @@ struct Plan {
     }
   };
 
+  // The distinct input rows that a block reads, and the place among them of each link's source.
+  struct Reads {
+    std::vector<int32_t> rows;
+    std::vector<int32_t> places;
+  };
+
   int64_t n_out = 0;
   int volume = 0;
   // Slot s of block b is output row order[b * kBlockRows + s]. Where the rows have coordinates this
@@ -49,6 +57,12 @@ struct Plan {
   Links links(const Span&, int tap) const;
   // Each block, cut into equal spans of at most `rows` rows.
   std::vector<Span> spans(int rows) const;
+  // Those of each block, listed when they are first asked for.
+  const std::vector<Reads>& reads(const Machine&, int64_t n_in) const;
+
+ private:
+  std::unique_ptr<std::once_flag> listing_ = std::make_unique<std::once_flag>();
+  mutable std::vector<Reads> reads_;
 };
 
 // Tap k links source row i to target row o when source[i] == target[o] * stride + offsets[k], with

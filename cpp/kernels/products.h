@@ -25,6 +25,16 @@ void gather_gemm(const Machine&, std::span<const Matrix> parts, const Weight&, c
 void weight_gradient(const Machine&, const Matrix& feats, const Matrix& cotangent, const KernelMap&,
                      float* out);
 
+// The same by another method, which weight_gradient takes for few channels.
+void narrow_weight_gradient(const Machine&, const Matrix& feats, const Matrix& cotangent,
+                            const KernelMap&, float* out);
+
+// A gradient's vectors run along the input channels, unless those would leave more lanes idle.
+inline bool runs_along_inputs(int64_t in_channels, int64_t out_channels) {
+  return round_up(in_channels, kWidthStep) * out_channels <=
+         round_up(out_channels, kWidthStep) * in_channels;
+}
+
 // out[o] = shift + the sum over links (i, o, k) of weight[k] * feats[i]. The shift may be null.
 void depthwise(const Machine&, const Matrix& feats, const Matrix& weight, const KernelMap&,
                const float* shift, const Matrix& out);

@@ -6,6 +6,7 @@
 namespace lattice {
 namespace {
 
+constexpr int kNarrowChannels = 64;  // Of both sides together.
 constexpr int kBatchLinks = 128;
 constexpr int64_t kSumBytes = 1 << 20;
 constexpr int64_t kSpanBytes = 512 << 10;
@@ -99,6 +100,9 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
   const double work =
       static_cast<double>(plan.link_count()) * padded(in_channels) * padded(cotangent.columns);
   const Machine machine = all.for_work(work);
+  if (padded(in_channels) + padded(cotangent.columns) <= kNarrowChannels) {
+    return narrow_weight_gradient(machine, feats, cotangent, map, out);
+  }
 
   // A task takes as many output channels, and then taps, as keep its sums in the cache.
   const int64_t fitting = std::max<int64_t>(kTileWidth, kSumBytes / 8 / padded(in_channels));
@@ -130,9 +134,7 @@ void weight_gradient(const Machine& all, const Matrix& feats, const Matrix& cota
     const Matrix outputs =
         cotangent.column_range(first_out, std::min(band_size, cotangent.columns - first_out));
 
-    // Vectors run along the input channels, unless those would leave more lanes idle.
-    const bool swapped =
-        padded(outputs.columns) * in_channels < padded(in_channels) * outputs.columns;
+    const bool swapped = !runs_along_inputs(in_channels, outputs.columns);
     const Matrix &left = swapped ? feats : outputs, &right = swapped ? outputs : feats;
     const int64_t width = padded(right.columns), tap_floats = left.columns * width;
     thread_local Buffer<float> kept;

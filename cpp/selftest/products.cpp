@@ -52,7 +52,8 @@ struct Relation {
 // value(out, tap, in) is what the weight stands for.
 void check_convolution(const Machine& machine, const Relation& relation, const Weight& weight,
                        Dtype dtype, const std::function<double(int, int, int)>& value) {
-  const int c_in = weight.in_channels, c_out = weight.out_channels, split = c_in / 3;
+  const int c_in = weight.in_channels, c_out = weight.out_channels,
+            split = c_in > 32 || c_in % 16 ? c_in / 3 : 0;
   const int64_t rows = relation.plan.n_out;
   const Array feats(rows, c_in, dtype), residual(rows, c_out, dtype), scale(1, c_out),
       shift(1, c_out);
@@ -166,6 +167,12 @@ void check_products(const Machine& machine) {
   const Relation large(machine, 4200, 50);
   check_floats(machine, large, 33, 70, Dtype::float32);
   check_depthwise(machine, large, 131, Dtype::float16);
+  // The narrow kernels: whole vectors, read in place, and then rows so far apart that they are
+  // copied.
+  for (const auto& [c_in, c_out] : {std::pair{16, 32}, {32, 16}, {48, 16}, {24, 32}}) {
+    check_floats(machine, Relation(machine, 150, 2), c_in, c_out, Dtype::float32);
+  }
+  check_floats(machine, Relation(machine, 17000, 0), 2, 3, Dtype::float32);
 }
 
 }  // namespace lattice::selftest

@@ -5,6 +5,11 @@
 
 namespace lattice::LATTICE_ISA {
 
+LATTICE_INLINE Vec activated(Vec value, Activation activation) {
+  if (activation == Activation::relu) return select(value <= 0, Vec{}, value);
+  return activation == Activation::silu ? value / (1 + exponential(-value)) : value;
+}
+
 // Write output row `row`, whose values before the epilogue are value_at(column, lanes).
 template <typename T, typename Source>
 LATTICE_INLINE void write_row(const Destination& to, int64_t row, const Source& value_at) {
@@ -16,40 +21,51 @@ LATTICE_INLINE void write_row(const Destination& to, int64_t row, const Source& 
     if (epilogue.scale) value *= load(epilogue.scale, column, lanes);
     if (epilogue.shift) value += load(epilogue.shift, column, lanes);
     if (residual) value += load<T>(residual, column, lanes);
-    if (epilogue.activation == Activation::relu) value = select(value <= 0, Vec{}, value);
-    else if (epilogue.activation == Activation::silu) value /= 1 + exponential(-value);
-    store<T>(out, column, value, lanes);
+    store<T>(out, column, activated(value, epilogue.activation), lanes);
   });
 }
 
-LATTICE_INLINE void fetch_destination(const Destination& to, int64_t row) {
-  fetch_row(to.out.row(row), to.out.row_bytes());
-  if (to.epilogue.residual) fetch_row(to.epilogue.residual.row(row), to.out.row_bytes());
-}
-
-// Finish slots `first` to `last`, and fetch those up to `end` that come soon.
-inline void finish_slots(const Sums& sums, int first, int last, int end,
-                         const Destination& destination) {
-  constexpr int kAhead = 8;
+// Finish a few slots, `first` to `last`, and fetch those up to `end` that come soon. Going down
+// each vector of columns keeps its scale and shift in registers.
+template <typename T>
+void finish_slots(const Sums& sums, int first, int last, int end, const Destination& to) {
+  constexpr int kAhead = 16;
   // Copies, which the compiler knows that no store can change.
-  const Destination to = destination;
-  const Sums from = sums;
-  with_type(to.out.dtype, [&]<typename T>(T) LATTICE_LAMBDA {
+  const int32_t* const rows = sums.rows;
+  const int width = sums.width;
+  const Matrix out = to.out, residual = to.epilogue.residual;
+  const Activation activation = to.epilogue.activation;
+  for_vectors(out.columns, [&](int column, auto lanes) LATTICE_LAMBDA {
+    // Multiplying by 1 and adding -0 change no value.
+    const Vec scale = to.epilogue.scale ? load(to.epilogue.scale, column, lanes) : splat(1);
+    const Vec shift = to.epilogue.shift ? load(to.epilogue.shift, column, lanes) : -Vec{};
+    float* sum = sums.at(first) + column;
     for (int slot = first; slot < last; ++slot) {
-      if (slot + kAhead < end) fetch_destination(to, from.rows[slot + kAhead]);
-      float* row = from.at(slot);
-      write_row<T>(to, from.rows[slot],
-                   [&](int column, auto) LATTICE_LAMBDA { return load(row, column); });
-      for (int column = 0; column < from.width; column += kLanes) {
-        store(row, column, Vec{});
-        asm volatile("");  // Keeps this short loop from becoming a call to memset.
+      const int64_t row = rows[slot], soon = rows[lesser(slot + kAhead, end - 1)];
+      fetch(out.row(soon) + column * sizeof(T));
+      Vec value = load(sum, 0) * scale + shift;
+      store(sum, 0, Vec{});
+      sum += width;
+      if (residual) {
+        fetch(residual.row(soon) + column * sizeof(T));
+        value += load<T>(residual.row(row), column, lanes);
       }
+      store<T>(out.row(row), column, activated(value, activation), lanes);
     }
   });
+  for (int column = round_up(out.columns, kLanes); column < width; column += kLanes) {
+    for (int slot = first; slot < last; ++slot) store(sums.at(slot), column, Vec{});
+  }
 }
 
 inline void finish(const Sums& sums, int count, const Destination& to) {
-  finish_slots(sums, sums.first_slot, sums.first_slot + count, sums.first_slot + count, to);
+  constexpr int kRows = 8;
+  const int end = sums.first_slot + count;
+  with_type(to.out.dtype, [&]<typename T>(T) {
+    for (int slot = sums.first_slot; slot < end; slot += kRows) {
+      finish_slots<T>(sums, slot, lesser(slot + kRows, end), end, to);
+    }
+  });
 }
 
 }  // namespace lattice::LATTICE_ISA

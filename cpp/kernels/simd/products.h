@@ -1,272 +1,176 @@
-// The matrix products of a convolution and of its weight gradient, over one register tile.
+// The matrix product of one tap of a convolution, a register tile at a time.
 #pragma once
 
 #include "kernels/simd/epilogue.h"
+#include "kernels/simd/register_tile.h"
 
 namespace lattice::LATTICE_ISA {
 
-template <int Rows, int Vectors>
-struct RegisterTile {
-  Vec sums[Rows][Vectors];
+constexpr int kStepChannels = 16;
 
-  template <typename Body>
-  LATTICE_INLINE void for_each(const Body& body) {
-    LATTICE_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      LATTICE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector)
-        body(row, vector * kLanes, sums[row][vector]);
-    }
-  }
+// Rows of a matrix, by a list of their numbers.
+struct ListedRows {
+  const char* data;
+  int64_t stride;
+  const int32_t* numbers;
 
-  // Add the outer product of a column, left(row), and the row at `right`.
-  template <typename Left>
-  LATTICE_INLINE void add(const Left& left, const float* right) {
-    Vec across[Vectors];
-    LATTICE_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) across[vector] = load(right, vector * kLanes);
-    LATTICE_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const Vec down = splat(left(row));
-      LATTICE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
-        sums[row][vector] = multiply_add(down, across[vector], sums[row][vector]);
-      }
-    }
-  }
+  LATTICE_INLINE const char* operator[](int at) const { return data + numbers[at] * stride; }
 };
 
-// Call body(Constant<vectors>) with the width of the register tiles that cover `width` columns.
-template <typename Body>
-LATTICE_INLINE void with_tile_vectors(int width, const Body& body) {
-  if constexpr (kTileVectors * kLanes <= kWidthStep) body(Constant<kTileVectors>{});
-  else with_constant<kTileVectors>(width / kLanes, body);
-}
-
-// The rows that one register tile multiplies, and what it fetches for later tiles: a little at each
-// step, so that memory and arithmetic overlap.
-struct TileRows {
-  const char* inputs;
-  int64_t input_stride;
-  const int32_t* sources;
+// The links of one register tile, and what it fetches for later tiles: a little at each step of
+// channels, so that memory and arithmetic overlap.
+struct TileJob {
+  ListedRows inputs;
   int depth;
-  const float* tile;
-  Sums sums;
+  const float* weights;
+  const char* sums;  // Where those of slot 0 would lie.
   const uint16_t* slots;
 
-  const char* upcoming;
-  int64_t upcoming_stride;
-  const int32_t* upcoming_sources;
+  ListedRows upcoming;
   int upcoming_step;
-  const char* weights;
+  const char* upcoming_weights;
   int weight_lines;
 };
 
-constexpr int kStepChannels = 16;
+// Sums of `Width` columns, covered by register tiles side by side.
+template <int Width>
+struct Tiling {
+  static constexpr int kVectors = Width / kLanes < kTileVectors ? Width / kLanes : kTileVectors;
+  static constexpr int kRows = tile_rows(kVectors);
 
-template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_rows(const TileRows& job, int column) {
-  const int width = kTileVectors * kLanes == kTileWidth ? Vectors * kLanes : job.sums.width;
-  float* const sums = job.sums.data + column;
-  const auto sums_of = [&](int row) LATTICE_LAMBDA {
-    return sums + (job.slots[row] - int64_t{job.sums.first_slot}) * width;
-  };
-  RegisterTile<Rows, Vectors> registers;
-  registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
-    sum = Vec{};
-    if (at % kWidthStep == 0) fetch(sums_of(row) + at);
-  });
-  const float* rows[Rows];
-  LATTICE_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    rows[row] = reinterpret_cast<const float*>(job.inputs + job.sources[row] * job.input_stride);
-  }
-  const float* weights = job.tile + column;
-  const auto add_channel = [&](int64_t channel) LATTICE_LAMBDA {
-    registers.add([&](int row) LATTICE_LAMBDA { return rows[row][channel]; }, weights);
-    weights += width;
-  };
-
-  int64_t channel = 0;
-  for (int step = 0; channel + kStepChannels <= job.depth; ++step) {
-    asm volatile("" ::: "memory");  // Hoisting these addresses would spill the loop's registers.
-    if (column == 0) {
-      const char* line = beyond(job.upcoming, step * job.upcoming_step);
-      LATTICE_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        fetch(beyond(line, job.upcoming_sources[row] * job.upcoming_stride));
-      }
-      for (int at = step * job.weight_lines, end = at + job.weight_lines; at < end; ++at) {
-        fetch_to_l2(beyond(job.weights, at * kCacheLine));
-      }
-    }
-    // Unrolled, the steps overlap until the sums spill to memory, and gain nothing.
+  // A link that occurs twice is added once.
+  template <bool IsNarrow>
+  LATTICE_INLINE static void multiply(TileJob& job) {
     LATTICE_NO_UNROLL
-    for (const int64_t end = channel + kStepChannels; channel < end; ++channel)
-      add_channel(channel);
+    for (int column = 0; column < Width; column += kVectors * kLanes) {
+      const auto sums_of = [&](int row) LATTICE_LAMBDA {
+        return (float*)beyond(job.sums, (int64_t{job.slots[row]} * Width + column) * sizeof(float));
+      };
+      RegisterTile<kRows, kVectors> registers;
+      registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
+        sum = Vec{};
+        if (!IsNarrow && at % kWidthStep == 0) fetch(sums_of(row) + at);
+      });
+      const float* rows[kRows];
+      LATTICE_UNROLL
+      for (int row = 0; row < kRows; ++row) rows[row] = (const float*)job.inputs[row];
+      const float* weights = job.weights + column;
+      const auto add_channels = [&]<int Count>(Constant<Count>) LATTICE_LAMBDA {
+        LATTICE_UNROLL
+        for (int channel = 0; channel < Count; ++channel, weights += Width) {
+          registers.add([&](int row) LATTICE_LAMBDA { return rows[row][channel]; }, weights);
+          asm volatile("" ::: "memory");  // Overlapping the channels would spill the sums.
+        }
+        LATTICE_UNROLL
+        for (int row = 0; row < kRows; ++row) rows[row] = in_register(rows[row] + Count);
+      };
+
+      int left = job.depth;
+      for (; left >= kStepChannels; left -= kStepChannels) {
+        if (column == 0) fetch_ahead(job);
+        add_channels(Constant<kStepChannels>{});
+      }
+      LATTICE_NO_UNROLL
+      for (; left > 0; --left) add_channels(Constant<1>{});
+
+      float* outputs[kRows];
+      LATTICE_UNROLL
+      for (int row = 0; row < kRows; ++row) outputs[row] = sums_of(row);
+      registers.for_each([&](int row, int at, Vec& sum)
+                             LATTICE_LAMBDA { sum += load(outputs[row], at); });
+      registers.for_each([&](int row, int at, Vec& sum)
+                             LATTICE_LAMBDA { store(outputs[row], at, sum); });
+    }
   }
-  LATTICE_NO_UNROLL
-  for (; channel < job.depth; ++channel) add_channel(channel);
 
-  asm volatile("" ::: "memory");
-  float* outputs[Rows];
-  LATTICE_UNROLL
-  for (int row = 0; row < Rows; ++row) outputs[row] = sums_of(row);
-  registers.for_each([&](int row, int at, Vec& sum)
-                         LATTICE_LAMBDA { store(outputs[row], at, load(outputs[row], at) + sum); });
-}
+  // On its own, it has all the registers to itself.
+  __attribute__((noinline)) static void multiply_apart(TileJob& job) { multiply<false>(job); }
 
-template <typename T>
-LATTICE_INLINE void widen_row(const char* from, int columns, float* to) {
-  for_vectors(columns, [&](int column, auto lanes) LATTICE_LAMBDA {
-    store(to, column, load<T>(from, column, lanes));
-    asm volatile("");  // Keeps this short loop from becoming a call to memcpy.
-  });
-}
+  LATTICE_INLINE static void fetch_ahead(TileJob& job) {
+    LATTICE_UNROLL
+    for (int row = 0; row < kRows; ++row) fetch(job.upcoming[row]);
+    job.upcoming.data = beyond(job.upcoming.data, job.upcoming_step);
+    for (int line = 0; line < job.weight_lines; ++line) {
+      fetch_to_l2(beyond(job.upcoming_weights, line * kCacheLine));
+    }
+    job.upcoming_weights = beyond(job.upcoming_weights, job.weight_lines * kCacheLine);
+  }
+};
 
-template <typename T, int Vectors>
+// A narrow product has a constant `Depth`, and rows without gaps. Its tiles are over so soon that
+// working out their addresses would otherwise take as long as their arithmetic.
+template <typename T, int Width, int Depth = 0>
 void multiply_links(const TapProduct& product) {
-  constexpr int kRows = tile_rows(Vectors);
+  constexpr int kRows = Tiling<Width>::kRows;
   static constexpr int32_t kInOrder[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  const Matrix feats = product.feats;
-  const Links links = product.links;
-  const int depth = feats.columns;
+  const Links links = product.links, next = product.next_links;
+  const char* const feats = product.feats.data;
+  const int depth = Depth ? Depth : product.feats.columns;
+  const int64_t stride = Depth ? Depth * sizeof(T) : product.feats.stride;
   alignas(kCacheLine) float widened[kRows][kTileDepth];
 
-  TileRows job{feats.data,
-               feats.stride,
-               kInOrder,
-               depth,
-               product.tile,
-               product.sums,
-               nullptr,
-               feats.data,
-               feats.stride,
-               kInOrder,
-               kStepChannels * sizeof(T),
-               reinterpret_cast<const char*>(product.next_tile),
-               0};
-  if (sizeof(T) != 4)
-    job.inputs = reinterpret_cast<char*>(widened), job.input_stride = sizeof widened[0];
-  if (job.weights)
-    job.weight_lines = lesser<int>(16, ceil_div(job.sums.width, ceil_div(links.count, kRows)));
+  // The last tile fills up by repeating its last link.
+  const int whole = links.count / kRows * kRows;
+  int32_t last_sources[kRows];
+  uint16_t last_slots[kRows];
+  LATTICE_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const int link = lesser(whole + row, links.count - 1);
+    last_sources[row] = links.sources[link], last_slots[row] = links.slots[link];
+  }
+  const auto own_rows = [&](int first) LATTICE_LAMBDA {
+    return ListedRows{feats, stride, first < whole ? links.sources + first : last_sources};
+  };
+  const auto upcoming_rows = [&](int first) LATTICE_LAMBDA {
+    if (first < links.count || next.count < kRows) return own_rows(first);
+    const int at = lesser((first - links.count) / kRows * kRows, next.count - kRows);
+    return ListedRows{product.next_feats.data, product.next_feats.stride, next.sources + at};
+  };
   // A shallow tile is over sooner than memory answers, so it looks further ahead.
-  const int distance = kRows * (depth <= 64 ? 2 : 1);
+  const int distance = kRows * (depth <= 16 ? 3 : depth <= 64 ? 2 : 1);
   // The steps miss the last line of a row that starts or ends inside one.
-  const bool is_ragged = depth % kStepChannels ||
-                         (reinterpret_cast<uintptr_t>(feats.data) | feats.stride) % kCacheLine;
+  const bool is_ragged =
+      depth % kStepChannels || (reinterpret_cast<uintptr_t>(feats) | stride) % kCacheLine;
 
+  TileJob job{};
+  job.depth = depth;
+  job.weights = product.tile;
+  job.sums = beyond(product.sums.data, -int64_t{product.sums.first_slot} * Width * 4);
+  job.upcoming_step = kStepChannels * sizeof(T);
+  if (!Depth && product.next_tile) {
+    job.upcoming_weights = reinterpret_cast<const char*>(product.next_tile);
+    job.weight_lines = lesser<int>(16, ceil_div(Width, ceil_div(links.count, kRows)));
+  }
   for (int first = 0; first < links.count; first += kRows) {
-    const int count = lesser(kRows, links.count - first);
-    job.slots = links.slots + first;
-    job.upcoming_sources = links.sources + first;
-    if (const int over = first + distance + count - links.count; over <= 0) {
-      job.upcoming_sources += distance;
-    } else if (product.next_links.count >= count) {
-      const int at = lesser(over > count ? over - count : 0, product.next_links.count - count);
-      job.upcoming = product.next_feats.data;
-      job.upcoming_stride = product.next_feats.stride;
-      job.upcoming_sources = product.next_links.sources + at;
-    } else {
-      job.upcoming = feats.data, job.upcoming_stride = feats.stride;
+    job.inputs = own_rows(first);
+    job.slots = first < whole ? links.slots + first : last_slots;
+    job.upcoming = upcoming_rows(first + distance);
+    for (int row = 0; is_ragged && row < kRows; ++row) {
+      fetch(beyond(job.upcoming[row], depth * sizeof(T) - 1));
     }
-    for (int row = 0; is_ragged && row < count; ++row) {
-      fetch(beyond(job.upcoming,
-                   job.upcoming_sources[row] * job.upcoming_stride + depth * sizeof(T) - 1));
+    if constexpr (sizeof(T) != 4) {
+      for (int row = 0; row < kRows; ++row) widen_row<T>(job.inputs[row], depth, widened[row]);
+      job.inputs = {reinterpret_cast<char*>(widened), sizeof widened[0], kInOrder};
     }
-    if constexpr (sizeof(T) == 4) {
-      job.sources = links.sources + first;
-    } else {
-      for (int row = 0; row < count; ++row) {
-        widen_row<T>(feats.row(links.sources[first + row]), depth, widened[row]);
-      }
-    }
-    with_constant<kRows>(count, [&](auto rows) LATTICE_LAMBDA {
-      for (int column = 0; column < job.sums.width; column += Vectors * kLanes) {
-        multiply_rows<rows.value, Vectors>(job, column);
-      }
-    });
-    job.weights = beyond(job.weights, job.weight_lines * (depth / kStepChannels) * kCacheLine);
+    if constexpr (Depth != 0) Tiling<Width>::template multiply<true>(job);
+    else Tiling<Width>::multiply_apart(job);
     if (product.finish) {
-      const int slot = links.slots[first];
-      finish_slots(job.sums, slot, slot + count, links.slots[0] + links.count, *product.finish);
+      const int slot = links.slots[0] + first, end = links.slots[0] + links.count;
+      finish_slots<T>(product.sums, slot, lesser(slot + kRows, end), end, *product.finish);
     }
   }
 }
 
 inline void multiply(const TapProduct& product) {
-  with_type(product.feats.dtype, [&]<typename T>(T) {
-    with_tile_vectors(product.sums.width,
-                      [&](auto vectors) { multiply_links<T, vectors.value>(product); });
-  });
-}
-
-// Each step also fetches the bytes at `offset` and `last` in one of the upcoming rows.
-template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_columns(const OuterProduct& product, int first_row,
-                                                int column, const char* const* upcoming,
-                                                int64_t offset, int64_t last) {
-  RegisterTile<Rows, Vectors> registers;
-  float* sums = product.sums + int64_t{first_row} * product.right.columns + column;
-  const int64_t width = product.right.columns;
-  registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
-    sum = Vec{};
-    fetch(sums + row * width + at);
-  });
-  const float* left = reinterpret_cast<const float*>(product.left.data) + first_row;
-  const float* right = reinterpret_cast<const float*>(product.right.data) + column;
-  const int64_t left_step = product.left.stride / 4, right_step = product.right.stride / 4;
-  LATTICE_UNROLL_TWICE
-  for (int64_t pair = 0, count = product.left.rows; pair < count; ++pair) {
-    if (upcoming) {
-      fetch_to_l2(beyond(upcoming[pair], offset));
-      if (last != offset) fetch_to_l2(beyond(upcoming[pair], last));
+  const Matrix& feats = product.feats;
+  const bool is_dense = feats.dtype == Dtype::float32 && feats.stride == feats.row_bytes();
+  with_constant<kTileWidth / kWidthStep>(product.sums.width / kWidthStep, [&](auto steps) {
+    constexpr int kWidth = steps.value * kWidthStep;
+    if constexpr (kWidth <= 32) {
+      if (is_dense && feats.columns == 16) return multiply_links<float, kWidth, 16>(product);
+      if (is_dense && feats.columns == 32) return multiply_links<float, kWidth, 32>(product);
     }
-    registers.add([&](int row) LATTICE_LAMBDA { return left[row]; }, right);
-    left += left_step;
-    right += right_step;
-  }
-  registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
-    store(sums + row * width, at, load(sums + row * width, at) + sum);
-  });
-}
-
-inline void multiply_outer(const OuterProduct& product) {
-  int side = 0, offset = 0;
-  const int width = product.right.columns;
-  for (int column = 0; column < width;) {
-    // Panels of nearly equal width: 96 columns are two of 48.
-    const int panels = ceil_div(width - column, kTileVectors * kLanes);
-    const int panel = ceil_div((width - column) / kLanes, panels) * kLanes;
-    with_tile_vectors(panel, [&](auto vectors) {
-      constexpr int kVectors = vectors.value, kRows = tile_rows(kVectors);
-      for (int row = 0; row < product.left.columns; row += kRows) {
-        const char* const* upcoming = side < 2 ? product.upcoming[side] : nullptr;
-        // A row that starts inside a cache line ends in one more.
-        const bool ends_row = upcoming && offset + kCacheLine >= product.upcoming_bytes[side];
-        const int last = ends_row ? product.upcoming_bytes[side] - 1 : offset;
-        with_constant<kRows>(product.left.columns - row, [&](auto rows) {
-          multiply_columns<rows.value, kVectors>(product, row, column, upcoming, offset, last);
-        });
-        side += ends_row;
-        offset = ends_row ? 0 : offset + kCacheLine;
-      }
-      column += kVectors * kLanes;
-    });
-  }
-}
-
-inline void gather(const char* const* addresses, int columns, Dtype dtype, const Matrix& result) {
-  const Matrix out = result;
-  with_type(dtype, [&]<typename T>(T) LATTICE_LAMBDA {
-    for (int64_t row = 0; row < out.rows; ++row) {
-      float* to = reinterpret_cast<float*>(out.row(row));
-      if (kLanes < kWidthStep && columns % kWidthStep) {
-        const int last = columns / kWidthStep * kWidthStep;
-        for (int lane = 0; lane < kWidthStep; lane += kLanes) store(to, last + lane, Vec{});
-      }
-      widen_row<T>(addresses[row], columns, to);
-    }
+    with_type(feats.dtype, [&]<typename T>(T) { multiply_links<T, kWidth>(product); });
   });
 }
 

@@ -2,6 +2,7 @@
 #include "kernels/simd/attention.h"
 #include "kernels/simd/curves.h"
 #include "kernels/simd/norms.h"
+#include "kernels/simd/outer_products.h"
 #include "kernels/simd/products.h"
 #include "kernels/simd/reductions.h"
 #include "kernels/simd/tiles.h"
@@ -16,9 +17,11 @@ extern const MicroKernels kernels = {
     .load_tile = load_tile,
     .multiply = multiply,
     .multiply_outer = multiply_outer,
+    .multiply_narrow = multiply_narrow,
     .correlate_depthwise = correlate_depthwise,
     .finish = finish,
     .gather = gather,
+    .gather_listed = gather_listed,
     .reduce = reduce,
     .affine = affine,
     .combine = combine,
