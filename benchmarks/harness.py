@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -21,7 +22,8 @@ import rich.console
 import rich.table
 
 import mlx_lattice
-from benchmarks.process import in_fresh_process, run_python
+from benchmarks.matmul import matmul_meter
+from benchmarks.process import in_fresh_process
 from benchmarks.scans import SCANS, add_scans_option
 from mlx_lattice import SparseTensor, backend
 from mlx_lattice.core.tensor import layout_of
@@ -29,7 +31,6 @@ from mlx_lattice.engine.kernel import KernelSpec
 from mlx_lattice.engine.output_rows import link
 
 THREADS_VARIABLE = "MLX_LATTICE_NUM_THREADS"
-MATMUL_SIZE = 2048
 SHARE_OF_LIMIT = "of the matmul limit"
 
 Work = Callable[[], Any]
@@ -72,14 +73,43 @@ class Result:
 
 
 class Timing(NamedTuple):
-    """Seconds. Ratios use the best time, but against spconv both sides use the median."""
+    """Seconds."""
 
     best: float
     median: float
 
 
+class Rounds(NamedTuple):
+    """A work's seconds in each round, and the matmul's FLOP/s before and after each."""
+
+    seconds: list[float]
+    rates: list[float]
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(min(self.seconds), statistics.median(self.seconds))
+
+
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds * 1e3:.0f} ms"
+
+
+def seconds_of(work: Work) -> float:
+    start = time.perf_counter()
+    mx.eval(work())
+    return time.perf_counter() - start
+
+
+def time_beside_matmul(work: Work, rounds: int, calls: int = 1) -> Rounds:
+    """Alternate the work, after a warm-up, with the matmul. A round is its calls' median."""
+    facts = mlx_lattice.backend_info()
+    with matmul_meter(facts["threads"], facts["isa"]) as rate:
+        mx.eval(work())
+        timed = Rounds([], [rate()])
+        for _ in range(rounds):
+            timed.seconds.append(statistics.median(seconds_of(work) for _ in range(calls)))
+            timed.rates.append(rate())
+    return timed
 
 
 def time_together(works: Sequence[Work], repeats: int) -> list[Timing]:
@@ -87,9 +117,7 @@ def time_together(works: Sequence[Work], repeats: int) -> list[Timing]:
     times: list[list[float]] = [[] for _ in works]
     for _ in range(repeats + 1):
         for work, own in zip(works, times, strict=True):
-            start = time.perf_counter()
-            mx.eval(work())
-            own.append(time.perf_counter() - start)
+            own.append(seconds_of(work))
     return [Timing(min(own[1:]), statistics.median(own[1:])) for own in times]
 
 
@@ -115,14 +143,6 @@ def count_edges(coords: np.ndarray, size: int = 3) -> int:
     return int(np.count_nonzero(np.asarray(table) >= 0))
 
 
-_TIME_MATMUL = f"""
-import timeit, numpy
-a = numpy.random.default_rng(0).random(({MATMUL_SIZE}, {MATMUL_SIZE}), numpy.float32)
-out = a @ a
-print(timeit.repeat(lambda: numpy.matmul(a, a, out=out), number=1, repeat=40))
-"""
-
-
 class Bench:
     """One run's settings and inputs."""
 
@@ -130,30 +150,24 @@ class Bench:
         self.options, self.folder = options, folder
         self.threads: int = options.threads
         self.repeats: int = options.repeats
+        self.matmul_rates: list[float] = []
 
     @functools.cached_property
     def scans(self) -> dict[str, np.ndarray]:
         """Each scan's voxels."""
         return {name: SCANS[name].voxels(self.options.scans) for name in self.options.only}
 
-    @functools.cached_property
-    def matmul_rates(self) -> list[float]:
-        """FLOP/s of NumPy's float32 matmul in many runs, with the same threads."""
-        # OPENBLAS_CORETYPE and its like can hold the library far below its speed.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-        for name in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"):
-            environment[name] = str(self.threads)
-        times = run_python(_TIME_MATMUL, environment)
-        return [2 * MATMUL_SIZE**3 / seconds for seconds in times]
-
     def time(self, work: Work, scale: int = 1) -> Timing:
         return time_together([work], scale * self.repeats)[0]
 
     def of_limit(
-        self, work: str, case: Case, flops: float, seconds: float, target: float | None
+        self, work: str, case: Case, flops: float, rounds: Rounds, target: float | None
     ) -> Result:
-        share = flops / seconds / max(self.matmul_rates)
-        return Result(work, case, milliseconds(seconds), share, SHARE_OF_LIMIT, target)
+        """The median, over the rounds, of the work's speed over that of the matmul beside it."""
+        self.matmul_rates += rounds.rates
+        pairs = zip(rounds.seconds, itertools.pairwise(rounds.rates), strict=True)
+        share = statistics.median(flops / seconds / statistics.mean(rates) for seconds, rates in pairs)
+        return Result(work, case, milliseconds(rounds.timing.median), share, SHARE_OF_LIMIT, target)
 
     def saved(self, coords: np.ndarray) -> str:
         path = self.folder / "coords.npy"
@@ -196,8 +210,8 @@ def _print_report(results: Sequence[Result], facts: Mapping[str, Any]) -> None:
     rich.console.Console(width=240, markup=False).print(table)
     print(f"Scans: {facts['scans']}.")
     if "matmul_gflops" in facts:
-        best, median = facts["matmul_gflops"], facts["matmul_median_gflops"]
-        print(f"The matmul limit is {best:.0f} GFLOP/s; its median run reached {median:.0f}.")
+        low, median, high = facts["matmul_gflops"]
+        print(f"The matmul ran at {low:.0f} to {high:.0f} GFLOP/s, with a median of {median:.0f}.")
 
 
 def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Result]]]) -> int:
@@ -221,9 +235,8 @@ def main(description: str | None, suites: Iterable[Callable[[Bench], Iterable[Re
             print(f"Timing {name}...", file=sys.stderr)
             results += by_name[name](bench)
     facts = mlx_lattice.backend_info() | {"scans": str(options.scans or "generated")}
-    if "matmul_rates" in vars(bench):
-        facts["matmul_gflops"] = max(bench.matmul_rates) / 1e9
-        facts["matmul_median_gflops"] = statistics.median(bench.matmul_rates) / 1e9
+    if bench.matmul_rates:
+        facts["matmul_gflops"] = (np.percentile(bench.matmul_rates, (0, 50, 100)) / 1e9).tolist()
     _print_report(results, facts)
     if options.json:
         rows = list(map(dataclasses.asdict, results))

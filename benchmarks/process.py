@@ -14,19 +14,14 @@ def peak_rss() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * scale
 
 
-def run_python(program: str, environment: Mapping[str, str] | None = None) -> Any:
-    """The JSON that a fresh interpreter prints."""
-    # The shell forks again, or the child would inherit our peak RSS as its own.
-    command = ["sh", "-c", '"$@" || exit', "sh", sys.executable, "-c", program]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"This program failed:\n{program}\n{done.stderr}")
-    return json.loads(done.stdout)
-
-
 def in_fresh_process(
     module: str, function: str, *arguments: Any, environment: Mapping[str, str] | None = None
 ) -> Any:
     """Call a function of a benchmark in a process of its own, where peak RSS means something."""
     call = f"import json, {module} as m; print(json.dumps(m.{function}(*{arguments!r})))"
-    return run_python(call, environment)
+    # The shell forks again, or the child would inherit our peak RSS as its own.
+    command = ["sh", "-c", '"$@" || exit', "sh", sys.executable, "-c", call]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"This program failed:\n{call}\n{done.stderr}")
+    return json.loads(done.stdout)

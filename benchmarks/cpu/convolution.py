@@ -26,9 +26,9 @@ def dense(bench: Bench) -> Iterator[Result]:
         for channels, target in SHARE_BY_CHANNELS.items():
             work = functools.partial(_layer(channels), harness.random_tensor(coords, channels))
             case = Case(scan, len(coords), edges, 27, channels, "arithmetic")
-            seconds = bench.time(work, 512 // channels).best
+            rounds = harness.time_beside_matmul(work, 2 * bench.repeats, 256 // channels)
             name = f"3³ convolution, {channels} channels"
-            yield bench.of_limit(name, case, 2 * edges * channels**2, seconds, target)
+            yield bench.of_limit(name, case, 2 * edges * channels**2, rounds, target)
 
 
 def _gradient_works(coords: np.ndarray, channels: int) -> dict[str, harness.Work]:
@@ -55,9 +55,9 @@ def gradients(bench: Bench) -> Iterator[Result]:
         edges = harness.count_edges(coords)
         case = Case(scan, len(coords), edges, 27, 32, "arithmetic")
         for name, work in _gradient_works(coords, 32).items():
-            seconds = bench.time(work, 16).best
+            rounds = harness.time_beside_matmul(work, 2 * bench.repeats, 8)
             yield bench.of_limit(
-                f"3³ {name} gradient, 32 channels", case, 2 * edges * 32**2, seconds, 0.5
+                f"3³ {name} gradient, 32 channels", case, 2 * edges * 32**2, rounds, 0.5
             )
 
 

@@ -80,9 +80,10 @@ def measure(path: str, repeats: int) -> dict[str, Any]:
     for _, parameter in tree_flatten(net.parameters()):
         mx.eval(parameter)
     before = peak_rss()
-    work = [lambda: net(SparseTensor(coords, latent, stride=8), masks)]
-    timing = harness.time_together(work, repeats)[0]
-    return {"seconds": timing.best, "growth": peak_rss() - before}
+    rounds = harness.time_beside_matmul(
+        lambda: net(SparseTensor(coords, latent, stride=8), masks), repeats
+    )
+    return {"rounds": rounds, "growth": peak_rss() - before}
 
 
 def decoder(bench: Bench) -> Iterator[Result]:
@@ -93,7 +94,7 @@ def decoder(bench: Bench) -> Iterator[Result]:
     rows, edges = np.array([(len(cells), harness.count_edges(cells)) for cells in levels]).T
     case = Case("sphere", int(rows[-1]), int(edges.sum()), 27, "64-256", "arithmetic", "float16")
     name, flops = "Generative decoder", 4 * BLOCKS * float(edges @ np.square(CHANNELS))
-    yield bench.of_limit(name, case, flops, run["seconds"], None)
+    yield bench.of_limit(name, case, flops, harness.Rounds(*run["rounds"]), None)
     largest = 2 * (rows * CHANNELS).max()
     relations = EDGE_BYTES * edges.sum() + ROW_BYTES * rows.sum()
     against = f"× its largest activation ({largest / MEBIBYTE:.0f} MiB), less relations"

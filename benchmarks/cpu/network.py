@@ -13,11 +13,12 @@ from mlx.utils import tree_flatten
 from benchmarks import harness
 from benchmarks.harness import Bench, Case, Result, milliseconds
 from benchmarks.process import in_fresh_process, peak_rss
-from mlx_lattice import SparseTensor
+from mlx_lattice import SparseTensor, backend_info
 from mlx_lattice.models import MinkUNet, MinkUNet18
 
 INPUTS, CLASSES = 4, 20
 SMALL_PLANES = (16, 32, 32, 16)
+NARROW_SHARE_BY_ISA = {"avx512": 0.35, "avx2": 0.5}
 WEIGHT_SHARE_BY_BITS = {4: 0.19, 8: 0.32}
 MEBIBYTE = 1 << 20
 
@@ -82,23 +83,22 @@ def measure(path: str, stage: str, repeats: int) -> dict[str, Any]:
     mx.set_default_device(mx.Device(mx.cpu))
     coords, net = np.load(path), _network()
     work = _training(net, coords) if stage == "train" else _forward(net, coords)
-    timing = harness.time_together([work], repeats)[0]
-    return {"timing": timing, "rss": peak_rss()}
+    return {"rounds": harness.time_beside_matmul(work, repeats), "rss": peak_rss()}
 
 
 def _against_spconv(bench: Bench, stage: str) -> Iterator[Result]:
     name, passes, share, speed = {
-        "forward": ("MinkUNet18 forward", 1, 0.75, 2),
-        "train": ("MinkUNet18 forward and backward", 3, 0.65, 1.8),
+        "forward": ("MinkUNet18 forward", 1, 0.8, 2),
+        "train": ("MinkUNet18 forward and backward", 3, 0.7, 2),
     }[stage]
     for scan, coords in bench.scans.items():
         case = network_case(scan, coords)
         ours = in_fresh_process(__name__, "measure", bench.saved(coords), stage, bench.repeats)
         flops = passes * count_work(MinkUNet18(INPUTS, CLASSES), coords)[1]
-        timing = harness.Timing(*ours["timing"])
-        yield bench.of_limit(name, case, flops, timing.best, share)
+        rounds = harness.Rounds(*ours["rounds"])
+        yield bench.of_limit(name, case, flops, rounds, share)
         if peer := bench.spconv(coords, stage, max(1, bench.repeats // 2)):
-            yield harness.faster_than_spconv(name, case, timing, peer["seconds"], speed)
+            yield harness.faster_than_spconv(name, case, rounds.timing, peer["seconds"], speed)
             own, other = ours["rss"] / MEBIBYTE, peer["rss"] / MEBIBYTE
             measured = f"{own:.0f} against {other:.0f} MiB"
             yield Result(name, case, measured, own / other, "of spconv's peak RSS", 0.5, True)
@@ -117,8 +117,9 @@ def small_channels(bench: Bench) -> Iterator[Result]:
     for scan, coords in bench.scans.items():
         edges, flops = count_work(net, coords)
         case = Case(scan, len(coords), edges, "1-27", "16-32", "memory")
-        seconds = bench.time(_training(net, coords)).best
-        yield bench.of_limit("Narrow U-Net forward and backward", case, 3 * flops, seconds, None)
+        rounds = harness.time_beside_matmul(_training(net, coords), 3 * bench.repeats)
+        target = NARROW_SHARE_BY_ISA.get(backend_info()["isa"])
+        yield bench.of_limit("Narrow U-Net forward and backward", case, 3 * flops, rounds, target)
 
 
 def _array_bytes(work: harness.Work) -> int:
@@ -207,7 +208,7 @@ def scaling(bench: Bench) -> Iterator[Result]:
         works = [_forward(net, many) for many in scenes.values()]
         # Timing ten small calls as one gives both sides the same share of any disturbance.
         timed = [functools.partial(_ten_times, small), *works]
-        base, *times = (t.best for t in harness.time_together(timed, max(1, bench.repeats // 2)))
+        base, *times = (t.median for t in harness.time_together(timed, bench.repeats // 2 + 1))
         for (layout, many), work, seconds in zip(scenes.items(), works, times, strict=True):
             name, case = f"Ten times the voxels, as {layout}", network_case(scan, many)
             ratio = 10 * seconds / base

@@ -1,5 +1,6 @@
 """The benchmarks run on scans of the stated density, and give spconv the same work."""
 
+import argparse
 import importlib
 import subprocess
 import sys
@@ -38,6 +39,13 @@ def test_every_benchmark_imports():
     for path in ROOT.glob("benchmarks/**/*.py"):
         if path.stem != "spconv_peer":
             importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+
+
+def test_a_share_is_the_median_ratio_to_the_matmul_on_either_side(tmp_path):
+    bench = harness.Bench(argparse.Namespace(threads=2, repeats=1), tmp_path)
+    rounds = harness.Rounds(seconds=[1, 2, 10], rates=[10, 30, 2, 2])
+    result = bench.of_limit("work", None, 8, rounds, None)
+    assert result.ratio == pytest.approx(np.median([8 / 1 / 20, 8 / 2 / 16, 8 / 10 / 2]))
 
 
 def test_a_folder_without_the_scans_is_refused(tmp_path):
