@@ -166,7 +166,9 @@ class Bench:
         """The median, over the rounds, of the work's speed over that of the matmul beside it."""
         self.matmul_rates += rounds.rates
         pairs = zip(rounds.seconds, itertools.pairwise(rounds.rates), strict=True)
-        share = statistics.median(flops / seconds / statistics.mean(rates) for seconds, rates in pairs)
+        share = statistics.median(
+            flops / seconds / statistics.mean(rates) for seconds, rates in pairs
+        )
         return Result(work, case, milliseconds(rounds.timing.median), share, SHARE_OF_LIMIT, target)
 
     def saved(self, coords: np.ndarray) -> str:

@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten
 from benchmarks import harness
 from benchmarks.harness import Bench, Case, Result, milliseconds
 from benchmarks.process import in_fresh_process, peak_rss
-from mlx_lattice import SparseTensor, backend_info
+from mlx_lattice import SparseTensor, backend_info, ops
 from mlx_lattice.models import MinkUNet, MinkUNet18
 
 INPUTS, CLASSES = 4, 20
@@ -42,8 +42,7 @@ def _training(net: MinkUNet, coords: np.ndarray) -> harness.Work:
     labels = mx.array(np.random.default_rng(2).integers(CLASSES, size=len(coords)))
 
     def loss() -> mx.array:
-        scores = net.train()(SparseTensor(rows, feats)).feats
-        return mlx.nn.losses.cross_entropy(scores, labels, reduction="mean")
+        return ops.cross_entropy(net.train()(SparseTensor(rows, feats)), labels)
 
     return mlx.nn.value_and_grad(net, loss)
 

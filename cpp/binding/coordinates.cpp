@@ -4,6 +4,7 @@
 
 #include "binding/rows.h"
 #include "kernels/plan.h"
+#include "kernels/reductions.h"
 
 namespace lattice::binding {
 namespace {
@@ -42,6 +43,21 @@ auto sort_rows(const mx::array& rows, const Operand& count) {
     SortedRows sorted(call.machine, counted_rows(call, 0));
     *call.output<int32_t>(1) = static_cast<int32_t>(sorted.distinct);
     call.set_object(0, std::move(sorted));
+  });
+}
+
+// The sorted rows, the row that each of them was, and the place among them of each row.
+auto list_order(const mx::array& rows, const mx::array& sorted) {
+  const Output each = integers(rows.shape(0));
+  return launch("ListOrder", {rows, sorted}, {{rows.shape(), mx::int32}, each, each},
+                [](Call& call) {
+    const Rows from = all_rows(call, 0);
+    const int32_t* order = call.object<SortedRows>(1).order->data();
+    take_rows(call.machine, dense_matrix(from.data, from.count, from.width), order,
+              dense_matrix(call.output<int32_t>(0), from.count, from.width));
+    std::copy_n(order, from.count, call.output<int32_t>(1));
+    int32_t* places = call.output<int32_t>(2);
+    for (int32_t place = 0; place < from.count; ++place) places[order[place]] = place;
   });
 }
 
@@ -108,6 +124,7 @@ const Registration registration([](nb::module_& module) {
   module.def("hash_rows", hash_rows);
   module.def("lookup_rows", lookup_rows);
   module.def("sort_rows", sort_rows);
+  module.def("list_order", list_order);
   module.def("coarsen", bound_coarsen);
   module.def("group_by", bound_group_by);
   module.def("search_plan", search_plan);

@@ -60,10 +60,11 @@ class FoldedEpilogue {
   }
 
   const float* center() const { return data_of(center_); }
+  const float* scale() const { return data_of(scale_); }
+  const float* shift() const { return data_of(shift_); }
 
   Destination destination() const {
-    return {call_.output_matrix(0),
-            {data_of(scale_), data_of(shift_), call_.matrix(kResidual), activation_}};
+    return {call_.output_matrix(0), {scale(), shift(), call_.matrix(kResidual), activation_}};
   }
 
  private:

@@ -154,11 +154,11 @@ auto bound_channel_moments(const mx::array& values) {
   });
 }
 
-// The inputs are the members of ChannelTerms, in order.
-using TermOperands = std::array<Operand, 7>;
+// The inputs are the first members of ChannelTerms, in order.
+using TermOperands = std::array<Operand, 8>;
 ChannelTerms terms_of(Call& call) {
-  return {call.matrix(0),       call.matrix(1),       call.matrix(2),      call.input<float>(3),
-          call.input<float>(4), call.input<float>(5), call.input<float>(6)};
+  return {call.matrix(0),       call.matrix(1),       call.matrix(2),       call.input<float>(3),
+          call.input<float>(4), call.input<float>(5), call.input<float>(6), call.matrix(7)};
 }
 
 auto bound_channel_sums(const TermOperands& terms) {
@@ -171,9 +171,28 @@ auto bound_channel_sums(const TermOperands& terms) {
 
 auto bound_channel_combine(const TermOperands& terms) {
   return launch("ChannelCombine", {terms.begin(), terms.end()},
-                {{terms[0]->shape(), terms[0]->dtype(), {0, 2, 1}}}, [](Call& call) {
+                {{terms[0]->shape(), terms[0]->dtype()}}, [](Call& call) {
     channel_combine(call.machine, every_row(call, 0), terms_of(call), call.output_matrix(0));
   })[0];
+}
+
+// The epilogue is the norm's own. If it ends in a ReLU, the kernel works out the gate.
+auto bound_batch_norm_gradient(const mx::array& cotangent, const mx::array& values,
+                               const EpilogueOperands& epilogue) {
+  enum { kCotangent = kEpilogueInputs, kValues };
+  const Output rows{values.shape(), values.dtype()}, each{{values.shape(1)}, mx::float32};
+  return launch("BatchNormGradient", epilogue_inputs(epilogue, {cotangent, values}),
+                {rows, each, each}, [steps = EpilogueSteps(epilogue)](Call& call) {
+    const FoldedEpilogue folded(call, steps);
+    ChannelTerms terms{
+        call.matrix(kCotangent), {}, call.matrix(kValues), folded.center(), folded.scale()};
+    const std::vector<float> zeros(terms.values.columns);
+    if (steps.activation == Activation::relu) {
+      terms.gate_shift = folded.shift() ? folded.shift() : zeros.data();
+    }
+    batch_norm_gradient(call.machine, terms, call.input<float>(kVariance), steps.eps,
+                        {call.output_matrix(0), call.output<float>(1), call.output<float>(2)});
+  });
 }
 
 const Registration registration([](nb::module_& module) {
@@ -187,6 +206,7 @@ const Registration registration([](nb::module_& module) {
   module.def("channel_moments", bound_channel_moments);
   module.def("channel_sums", bound_channel_sums);
   module.def("channel_combine", bound_channel_combine);
+  module.def("batch_norm_gradient", bound_batch_norm_gradient);
 });
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "binding/primitive.h"
+#include "binding/spares.h"
 #include "mlx/primitives.h"
 
 using namespace lattice;
@@ -59,6 +60,7 @@ NB_MODULE(_native, module) {
   module.attr("mlx_version") = LATTICE_MLX_VERSION;
   module.def("isa", [] { return Machine::from_environment().simd->name; });
   module.def("threads", [] { return Machine::from_environment().threads; });
+  module.def("spare_bytes", spare_bytes);
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const MicroKernels* kernels : supported_micro_kernels()) names.push_back(kernels->name);
@@ -75,6 +77,11 @@ NB_MODULE(_native, module) {
   });
   module.def("identity_of", [](const mx::array& array) { return array.id(); });
   module.def("is_tracer", [](const mx::array& array) { return array.is_tracer(); });
+  module.def("terms_of_sum", [](const mx::array& array) {
+    const bool is_sum = array.status() == mx::array::Status::unscheduled && array.has_primitive() &&
+                        std::string_view(array.primitive().name()) == "Add";
+    return is_sum ? array.inputs() : std::vector<mx::array>{};
+  });
   module.def("is_differentiated", is_differentiated);
   module.def("has_captured_argument",
              [](const std::vector<mx::array>& outputs, const std::vector<mx::array>& inputs) {

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <list>
+#include <mutex>
 #include <stdexcept>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
+#include "binding/spares.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -15,8 +14,12 @@
 namespace lattice::binding {
 namespace {
 
-constexpr size_t kLargeBytes = 1 << 20;
-[[maybe_unused]] constexpr size_t kHugeBytes = 64 << 20;
+// Whether a result of this size waits for a buffer that earlier kernels free. Beside a GPU none
+// does: uncommitted work could block the wait, and MLX's own cache of buffers is ample.
+bool is_large(size_t bytes) {
+  static const bool has_gpu = mx::is_available(mx::Device::gpu);
+  return !has_gpu && bytes >= 1 << 20;
+}
 
 // A handle's bytes. A copy of them owns nothing, and is told apart by its address.
 struct Handle {
@@ -41,11 +44,9 @@ void allocate_handle(mx::array& out) {
 
 // MLX's CPU buffers start 8 bytes into a cache line, where every vector would straddle two.
 void allocate_aligned(mx::array& out) {
-#ifdef __GLIBC__
-  // A buffer this large gets pages of its own, on top of those that smaller, freed ones still hold.
-  if (out.nbytes() >= kHugeBytes) malloc_trim(0);
-#endif
-  mx::allocator::Data data = mx::allocator::malloc(out.nbytes() + kCacheLine);
+  const size_t bytes = out.nbytes() + kCacheLine;
+  const bool is_spared = is_large(out.nbytes());
+  mx::allocator::Data data = is_spared ? take_buffer(bytes) : mx::allocator::malloc(bytes);
   void* start = mx::allocator::Buffer(data.buffer()).raw_ptr();
   if (!start) throw std::bad_alloc();
   prefer_huge_pages(start, out.nbytes());
@@ -55,6 +56,7 @@ void allocate_aligned(mx::array& out) {
       std::count_if(out.shape().begin(), out.shape().end(), [](int n) { return n > 1; });
   const mx::array::Flags flags{/*contiguous=*/true, /*row_contiguous=*/true, long_axes <= 1};
   out.set_data(std::move(data), out.size(), out.strides(), flags, offset);
+  if (is_spared) keep_when_freed(out, bytes);
 }
 
 struct Definition {
@@ -80,15 +82,18 @@ class Kernel : public mx::Primitive {
       shapes.push_back(output.shape);
       dtypes.push_back(output.dtype);
     }
-    return mx::array::make_arrays(std::move(shapes), dtypes,
-                                  std::make_shared<Kernel>(stream(), definition_), inputs);
+    const auto kernel = std::make_shared<Kernel>(stream(), definition_);
+    std::vector<mx::array> outputs = mx::array::make_arrays(shapes, dtypes, kernel, inputs);
+    for (const mx::array& out : outputs) {
+      if (is_large(out.nbytes())) kernel->demands_.emplace_back(out.nbytes() + kCacheLine);
+    }
+    return outputs;
   }
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     // MLX allocates dozens of results ahead of the kernel that is running. Waiting for that kernel
-    // lets a large result reuse what it frees. A GPU's uncommitted work could block the wait.
-    static const bool may_wait = !mx::is_available(mx::Device::gpu);
-    if (may_wait && outputs[0].nbytes() >= kLargeBytes) mx::synchronize(stream());
+    // lets a large result reuse what it frees.
+    if (is_large(outputs[0].nbytes())) mx::synchronize(stream());
 
     auto call = std::make_shared<Call>();
     call->machine = definition_->machine;
@@ -99,6 +104,7 @@ class Kernel : public mx::Primitive {
       allocate(definition_->outputs[index], inputs, outputs[index]);
       call->outputs.push_back(view_of(outputs[index]));
     }
+    std::call_once(has_run_, [&] { demands_.clear(); });
     // The stream keeps an exception, and mx.eval raises it.
     mx::cpu::get_command_encoder(stream()).dispatch(
         [definition = definition_, call, result = outputs[0].data_shared_ptr()] {
@@ -166,6 +172,9 @@ class Kernel : public mx::Primitive {
   }
 
   std::shared_ptr<const Definition> definition_;
+  // Dropped at the first run, as a compiled function keeps its kernels, for any thread to run.
+  std::list<Demand> demands_;
+  std::once_flag has_run_;
 };
 
 template <typename T>

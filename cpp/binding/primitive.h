@@ -70,7 +70,8 @@ struct Output {
   mx::Shape shape;
   mx::Dtype dtype;
   // Inputs whose memory it may take if nothing else needs them. The kernel must read each of their
-  // elements only before it writes that element.
+  // elements only before it writes that element. A gradient's kernel has none: MLX holds the
+  // operands of a custom function until it has been evaluated.
   std::vector<int> may_overwrite = {};
   bool is_handle = false;
 };

@@ -13,9 +13,9 @@ namespace {
 enum { kValues, kCotangent, kScale, kShift, kOffsets, kSources };
 
 std::vector<Output> norm_outputs(const mx::array& values, const Operand& cotangent) {
-  const Output rows{values.shape(), values.dtype(), {kCotangent, kValues}};
+  if (!cotangent) return {{values.shape(), values.dtype(), {kValues}}};
   const Output each{{values.shape(1)}, mx::float32};
-  return cotangent ? std::vector{rows, each, each} : std::vector{rows};
+  return {{values.shape(), values.dtype()}, each, each};
 }
 
 NormGradients gradients_of(const Call& call) {
@@ -60,10 +60,38 @@ auto curve(const Operand& cotangent, const mx::array& values, std::string_view n
                      : name == "gelu"      ? Curve::gelu
                      : name == "gelu_tanh" ? Curve::gelu_tanh
                                            : Curve::leaky_relu;
-  return launch("Curve", {values, cotangent},
-                {{values.shape(), values.dtype(), {kCotangent, kValues}}}, [=](Call& call) {
+  return launch("Curve", {values, cotangent}, {{values.shape(), values.dtype(), {kValues}}},
+                [=](Call& call) {
     apply_curve(call.machine, {kind, parameter, call.matrix(kValues), call.matrix(kCotangent),
                                call.output_matrix(0)});
+  });
+}
+
+// The targets are (N, C) shares, or (N, 1) labels, which have no gradient.
+auto bound_cross_entropy(const Operand& cotangent, const mx::array& logits,
+                         const mx::array& targets) {
+  constexpr int kTargets = 2;
+  const bool has_labels = targets.dtype() == mx::int32;
+  std::vector<Output> outputs{{{logits.shape(0), 1}, mx::float32}};
+  if (cotangent) outputs = {{logits.shape(), logits.dtype()}};
+  if (cotangent && !has_labels) outputs.push_back({logits.shape(), mx::float32});
+  return launch("CrossEntropy", {logits, cotangent, targets}, outputs, [=](Call& call) {
+    LossTerms terms{};
+    terms.logits = call.matrix(kValues);
+    if (has_labels) terms.labels = call.input<int32_t>(kTargets);
+    else terms.shares = call.matrix(kTargets);
+    terms.cotangent = call.input<float>(kCotangent);
+    if (terms.cotangent) terms.of_logits = call.output_matrix(0);
+    else terms.losses = call.output<float>(0);
+    if (call.outputs.size() > 1) terms.of_shares = call.output_matrix(1);
+    cross_entropy(call.machine, terms);
+  });
+}
+
+auto bound_take_rows(const mx::array& values, const mx::array& rows) {
+  return launch("TakeRows", {values, rows}, {{{rows.shape(0), values.shape(1)}, values.dtype()}},
+                [](Call& call) {
+    take_rows(call.machine, call.matrix(0), call.input<int32_t>(1), call.output_matrix(0));
   });
 }
 
@@ -82,6 +110,8 @@ const Registration registration([](nb::module_& module) {
   module.def("row_norm", row_norm);
   module.def("group_norm", group_norm);
   module.def("curve", curve);
+  module.def("cross_entropy", bound_cross_entropy);
+  module.def("take_rows", bound_take_rows);
   module.def("concatenate", bound_concatenate);
 });
 

@@ -1,4 +1,5 @@
 // Passes over whole rows, and their sums by channel.
+#include <cmath>
 #include <cstring>
 
 #include "kernels/memory.h"
@@ -109,6 +110,29 @@ void channel_moments(const Machine& machine, RowSet rows, const Matrix& values, 
   }
 }
 
+void batch_norm_gradient(const Machine& machine, ChannelTerms terms, const float* variance,
+                         float eps, const NormGradients& out) {
+  const RowSet rows{out.values.rows};
+  const int columns = out.values.columns;
+  const std::vector<double> sums = sum_terms(machine, rows, terms);
+  std::vector<float> slope(columns), shift(columns);
+  for (int column = 0; column < columns; ++column) {
+    const double inverse = 1 / std::sqrt(double{variance[column]} + eps);
+    const double total = sums[column], along = sums[columns + column] * inverse;
+    out.shift[column] = static_cast<float>(total);
+    out.scale[column] = static_cast<float>(along);
+    slope[column] = static_cast<float>(-terms.scale[column] * along * inverse / rows.count);
+    shift[column] = static_cast<float>(-terms.scale[column] * total / rows.count);
+  }
+  terms.slope = slope.data(), terms.shift = shift.data();
+  channel_combine(machine, rows, terms, out.values);
+}
+
+void cross_entropy(const Machine& machine, const LossTerms& terms) {
+  share_rows(machine, {terms.logits.rows}, terms.logits,
+             [&](RowSet part) { machine.simd->cross_entropy(part, terms); });
+}
+
 void apply_curve(const Machine& machine, const CurveTerms& terms) {
   share_rows(machine, {terms.out.rows}, terms.out,
              [&](RowSet part) { machine.simd->apply_curve(part, terms); });
@@ -122,6 +146,20 @@ void concatenate(const Machine& machine, std::span<const Matrix> parts, const Ma
         std::memcpy(to, part.row(rows[at]), part.row_bytes());
         to += part.row_bytes();
       }
+    }
+  });
+}
+
+void take_rows(const Machine& machine, const Matrix& values, const int32_t* rows,
+               const Matrix& out) {
+  constexpr int64_t kAhead = 32;
+  const int64_t bytes = out.row_bytes();
+  share_rows(machine, {out.rows, 0, rows}, out, [&](RowSet part) {
+    for (int64_t at = 0; at < part.count; ++at) {
+      const char* soon = values.row(part[std::min(at + kAhead, part.count - 1)]);
+      for (int64_t line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(soon + line);
+      __builtin_prefetch(soon + bytes - 1);
+      std::memcpy(out.row(part.first + at), values.row(part[at]), bytes);
     }
   });
 }

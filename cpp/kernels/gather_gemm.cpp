@@ -32,6 +32,11 @@ struct Slice {
   int first_in;
 };
 
+bool is_narrow(const Matrix& feats, const Panel& panel) {
+  return feats.dtype == Dtype::float32 && feats.stride == feats.row_bytes() &&
+         (feats.columns == 16 || feats.columns == 32) && panel.width() <= 32;
+}
+
 // The calling thread's sums, all zero: finishing a row clears it for the next user.
 float* cleared_sums() {
   thread_local const Buffer<float> sums = [] {
@@ -158,7 +163,8 @@ class Convolution {
         } else {
           load_tile(panel, turn, slice, loaded);
         }
-        machine_.simd->multiply(product);
+        if (is_narrow(slice.feats, panel)) machine_.simd->multiply_narrow(product);
+        else machine_.simd->multiply(product);
       }
       if (finishes) return;
     }

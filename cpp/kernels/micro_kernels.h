@@ -64,7 +64,7 @@ struct RowPair {
 // The same sums, over rows that are read where they lie. The list goes on for kPairsAhead pairs
 // more, which are only fetched.
 constexpr int kPairsAhead = 8;
-struct NarrowProduct {
+struct NarrowOuterProduct {
   const RowPair* pairs;
   int count;
   float* sums;
@@ -135,8 +135,10 @@ struct MicroKernels {
   // tile[in][out], rounded to `precision`. Columns past the range hold harmless filler.
   void (*load_tile)(const Weight&, const TileRange&, Dtype precision, float* tile);
   void (*multiply)(const TapProduct&);
+  // The same for float32 rows without gaps, where the depth and the width are each 16 or 32.
+  void (*multiply_narrow)(const TapProduct&);
   void (*multiply_outer)(const OuterProduct&);
-  void (*multiply_narrow)(const NarrowProduct&);
+  void (*multiply_narrow_outer)(const NarrowOuterProduct&);
   // totals += feats[source] * cotangent[rows[slot]].
   void (*correlate_depthwise)(const Matrix& feats, const Matrix& cotangent, const Links&,
                               const int32_t* rows, float* totals);
@@ -157,6 +159,7 @@ struct MicroKernels {
   void (*normalize_rows_gradient)(RowSet, const RowNorm&, const Matrix& cotangent,
                                   const Matrix& out, float* of_shift, float* of_scale);
   void (*apply_curve)(RowSet, const CurveTerms&);
+  void (*cross_entropy)(RowSet, const LossTerms&);
 
   // `log_totals` points at the head's column.
   void (*attend)(const Scoring&, const HeadTask&, const Matrix& out, float* log_totals);

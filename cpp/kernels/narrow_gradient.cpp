@@ -121,7 +121,7 @@ class NarrowGradient {
           pairs[at].*output_side = cotangent.row(outputs ? slot : out_rows[slot]);
         }
         std::fill(pairs + listed, pairs + count + kPairsAhead, pairs[0]);
-        machine_.simd->multiply_narrow(
+        machine_.simd->multiply_narrow_outer(
             {pairs, count, sums + int64_t{tap} * height_ * width_, height_, width_});
       }
     }

@@ -40,13 +40,21 @@ void channel_sums(const Machine&, RowSet, const ChannelTerms&, float* total, flo
 void channel_moments(const Machine&, RowSet, const Matrix& values, float* mean, float* variance);
 
 void apply_curve(const Machine&, const CurveTerms&);
+void cross_entropy(const Machine&, const LossTerms&);
 void concatenate(const Machine&, std::span<const Matrix> parts, const Matrix& out);
+// out[i] = values[rows[i]], bit for bit.
+void take_rows(const Machine&, const Matrix& values, const int32_t* rows, const Matrix& out);
 
 struct NormGradients {
   Matrix values;
   float* scale;
   float* shift;
 };
+
+// Of (values - center) / sqrt(variance + eps) * scale + shift, where the center and the variance
+// are the values' own. The terms' scale includes that divisor, and they have no slope or shift.
+void batch_norm_gradient(const Machine&, ChannelTerms, const float* variance, float eps,
+                         const NormGradients&);
 
 void normalize_rows(const Machine&, const RowNorm&, const Matrix& out);
 void normalize_rows_gradient(const Machine&, const RowNorm&, const Matrix& cotangent,

@@ -93,9 +93,9 @@ struct Segments {
   int64_t count = 0;
 };
 
-// Operands of the gradient of a normalisation. With g the cotangent where gate > 0 and otherwise
-// zero, the sums are those of g and g * (values - center), and the combination is
-// g * scale + (values - center) * slope + shift.
+// Operands of the gradient of a normalisation. With g the cotangent, plus any addend, where
+// gate > 0 and otherwise zero, the sums are those of g and g * (values - center), and the
+// combination is g * scale + (values - center) * slope + shift.
 struct ChannelTerms {
   Matrix cotangent;
   Matrix gate;
@@ -104,6 +104,9 @@ struct ChannelTerms {
   const float* scale = nullptr;
   const float* slope = nullptr;
   const float* shift = nullptr;
+  Matrix addend = {};
+  // If given, the gate is not read but worked out, as (values - center) * scale + gate_shift.
+  const float* gate_shift = nullptr;
 };
 
 // `count` rows from `first` on, or those that `numbers` lists from there on.
@@ -128,6 +131,19 @@ struct RowNorm {
   const float* shift;
   float eps;
   bool centered;
+};
+
+// Each row's loss is the sum over classes of -target * log(softmax(logits)). The targets are
+// float32 shares of each class, or else labels, of which a negative one adds nothing.
+struct LossTerms {
+  Matrix logits;
+  Matrix shares;
+  const int32_t* labels;
+  // Without a cotangent, which has a value for each row, the kernel writes the losses.
+  float* losses;
+  const float* cotangent;
+  Matrix of_logits;
+  Matrix of_shares;
 };
 
 // Functions of one value. `gated` is value * sigmoid(parameter * value), and `leaky_relu` has the

@@ -148,6 +148,30 @@ void check_packed(const Machine& machine, const Relation& relation, int bits, Dt
                     [&](int out, int tap, int in) { return value(in, tap, out); });
 }
 
+// Narrow layers take their own kernels, and copy the rows of a gradient only if those lie far
+// apart.
+void check_choices(const Machine& machine) {
+  static int products, outer_products, copies;
+  MicroKernels spy = *machine.simd;
+  spy.multiply_narrow = [](const TapProduct&) { ++products; };
+  spy.multiply_narrow_outer = [](const NarrowOuterProduct&) { ++outer_products; };
+  spy.gather_listed = [](const Matrix&, const int32_t*, const Matrix&) { ++copies; };
+  for (int rows : {100, 17000}) {
+    products = outer_products = copies = 0;
+    const Relation relation(machine, rows, 0);
+    const Buffer<float> memory(rows * 16), weight(16 * kVolume * 16);
+    std::fill_n(memory.data(), memory.capacity(), 0.0f);
+    const Matrix feats = dense_matrix(memory.data(), rows, 16);
+    weight_gradient({&spy, 1}, feats, feats, relation.map(), weight.data());
+    gather_gemm({&spy, 1}, {&feats, 1},
+                {16, kVolume, 16, Dtype::float32, {weight.data(), 80, 16, 1}}, relation.map(),
+                {feats, {}});
+    expect(products && outer_products, "the narrow kernels are chosen");
+    expect(copies == (rows > 100) * 2 * std::ssize(relation.plan.blocks),
+           "only far rows are copied");
+  }
+}
+
 }  // namespace
 
 void check_products(const Machine& machine) {
@@ -173,6 +197,7 @@ void check_products(const Machine& machine) {
     check_floats(machine, Relation(machine, 150, 2), c_in, c_out, Dtype::float32);
   }
   check_floats(machine, Relation(machine, 17000, 0), 2, 3, Dtype::float32);
+  check_choices(machine);
 }
 
 }  // namespace lattice::selftest

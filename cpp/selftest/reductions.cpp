@@ -85,10 +85,80 @@ void check_channels(const Machine& machine, int rows, int channels, Dtype dtype)
       mean += values(row, c) / rows, square += values(row, c) * values(row, c) / rows;
     return which ? square - mean * mean : mean;
   });
+  ChannelTerms pair{cotangent, gate};
+  pair.addend = values;
+  out.check("a gated sum", machine, [&](const Machine& on) {
+    channel_combine(on, {rows}, pair, out);
+  }, [&](int64_t row, int c) { return gate(row, c) > 0 ? cotangent(row, c) + values(row, c) : 0; });
+  Ints picks(rows);
+  for (int32_t& pick : picks) pick = random_below(rows);
+  out.check("take_rows", machine, [&](const Machine& on) {
+    take_rows(on, values, picks.data(), out);
+  }, [&](int64_t row, int c) { return values(picks[row], c); });
   const Matrix parts[] = {values, gate};
   wide.check("concatenate", machine, [&](const Machine& on) {
     concatenate(on, parts, wide);
   }, [&](int64_t row, int c) { return c < channels ? values(row, c) : gate(row, c - channels); });
+}
+
+// With unit variance and a zero center, whatever the values' own are, and then a ReLU.
+void check_batch_norm(const Machine& machine, int channels, Dtype dtype) {
+  constexpr int kRows = 9;
+  const Array cotangent(kRows, channels, dtype), values(kRows, channels, dtype), line(2, channels);
+  const std::vector<float> variance(channels, 1 - kEps);
+  ChannelTerms terms{cotangent, {}, values, nullptr, line.floats()};
+  terms.gate_shift = line.floats() + channels;
+  const auto gated = [&](int64_t row, int c) {
+    return values(row, c) * line(0, c) + line(1, c) > 0 ? cotangent(row, c) : 0;
+  };
+  const auto total = [&](int64_t of_shift, int c) {
+    double sum = 0;
+    for (int row = 0; row < kRows; ++row) sum += gated(row, c) * (of_shift ? 1 : values(row, c));
+    return sum;
+  };
+  Array out(kRows, channels, dtype), sums(2, channels);
+  const auto kernel = [&](const Machine& on) {
+    batch_norm_gradient(on, terms, variance.data(), kEps,
+                        {out, sums.floats(), sums.floats() + channels});
+  };
+  sums.check("batch norm's parameter gradients", machine, kernel, total);
+  out.check("batch norm's gradient", machine, kernel, [&](int64_t row, int c) {
+    return line(0, c) * (gated(row, c) - (values(row, c) * total(0, c) + total(1, c)) / kRows);
+  });
+}
+
+void check_cross_entropy(const Machine& machine, int classes, Dtype dtype, bool has_labels) {
+  constexpr int kRows = 4;
+  const Array logits(kRows, classes, dtype), shares(kRows, classes), cotangent(kRows, 1);
+  const int32_t labels[kRows] = {0, classes - 1, -1, classes / 2};
+  const auto share = [&](int64_t row, int c) {
+    return has_labels ? c == labels[row] : shares(row, c);
+  };
+  const auto over_classes = [&](const auto& term) {
+    double total = 0;
+    for (int c = 0; c < classes; ++c) total += term(c);
+    return total;
+  };
+  const auto surprise = [&](int64_t row, int own) {
+    return std::log(over_classes([&](int c) { return std::exp(logits(row, c)); })) -
+           logits(row, own);
+  };
+  Array losses(kRows, 1), of_logits(kRows, classes, dtype), of_shares(kRows, classes);
+  LossTerms terms{
+      logits,   has_labels ? Matrix{} : shares, labels, losses.floats(), nullptr, of_logits,
+      of_shares};
+  const auto kernel = [&](const Machine& on) { cross_entropy(on, terms); };
+  losses.check("cross_entropy", machine, kernel, [&](int64_t row, int) {
+    return over_classes([&](int c) { return share(row, c) * surprise(row, c); });
+  });
+  terms.cotangent = cotangent.floats();
+  of_logits.check("its gradient", machine, kernel, [&](int64_t row, int own) {
+    const double mass = over_classes([&](int c) { return share(row, c); });
+    return cotangent(row, 0) * (mass * std::exp(-surprise(row, own)) - share(row, own));
+  });
+  if (has_labels) return;
+  of_shares.check("its gradient by the shares", machine, kernel,
+                  [&](int64_t row, int c) { return cotangent(row, 0) * surprise(row, c); });
 }
 
 void check_curves(const Machine& machine, int channels, Dtype dtype) {
@@ -176,6 +246,9 @@ void check_reductions(const Machine& machine) {
       check_segments(machine, channels, dtype, channels > 3);
       check_channels(machine, 70, channels, dtype);
       check_curves(machine, channels, dtype);
+      check_batch_norm(machine, channels, dtype);
+      for (bool has_labels : {false, true})
+        check_cross_entropy(machine, channels, dtype, has_labels);
     }
     for (bool centered : {false, true}) check_norm(machine, 13, 1, 21, centered, dtype);
     for (int items : {2, 12}) check_norm(machine, items, 3, 21, true, dtype);

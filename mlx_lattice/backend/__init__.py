@@ -23,6 +23,7 @@ from mlx_lattice.backend.primitives.coordinates import (
     group_by as group_by,
     lookup_rows as lookup_rows,
     neighbor_table as neighbor_table,
+    preferred_order as preferred_order,
     prepare as prepare,
     unique_rows as unique_rows,
 )
@@ -43,6 +44,7 @@ from mlx_lattice.backend.primitives.segments import (
 from mlx_lattice.backend.primitives.shortcuts import (
     by_shortcut as by_shortcut,
     concatenate as concatenate,
+    permute as permute,
     split as split,
 )
 from mlx_lattice.backend.route import (

@@ -74,6 +74,14 @@ def is_differentiated(array: mx.array) -> bool:
     return _graph_probe().is_differentiated(array)
 
 
+def terms_of_sum(array: mx.array) -> list[mx.array]:
+    """The two operands, broadcast and cast, if ``array`` is an unevaluated sum; otherwise none.
+
+    MLX hands a gradient rule such a sum when the rule's output had several readers.
+    """
+    return _graph_probe().terms_of_sum(array) if can_see_graph() else []
+
+
 def follows_argument(array: Any) -> bool:
     """Whether this may be an array computed from an argument of a transform that is tracing."""
     return isinstance(array, mx.array) and (not can_see_graph() or _graph_probe().is_tracer(array))

@@ -76,6 +76,20 @@ class Coarsened(NamedTuple):
     count: mx.array  # type: ignore[assignment]
 
 
+class Reordered(NamedTuple):
+    """The same rows in another order.
+
+    Attributes:
+        rows: ``(N, 1 + D)``.
+        order: ``(N,)``, the original row that each of them is.
+        places: ``(N,)``, the place among them of each original row.
+    """
+
+    rows: mx.array
+    order: mx.array
+    places: mx.array
+
+
 def place_in_cell(remainders: mx.array, stride: Sequence[int]) -> mx.array:
     """Number ``(N, D)`` positions inside a cell of shape ``stride``, last axis fastest."""
     steps = [prod(stride[axis + 1 :]) for axis in range(len(stride))]
@@ -112,6 +126,13 @@ class Route(ABC):
         taps = place_in_cell((index.rows % divisor)[:, 1:], stride)
         first_rows, parents, count = self.unique_rows(cells, index.mask)
         return Coarsened(cells[first_rows], ParentLinks(parents, taps), count)
+
+    def preferred_order(self, index: RowIndex) -> Reordered | None:
+        """The rows in an order in which a network runs faster, or None if theirs is as good.
+
+        This may read a value back, so the rows must not be traced.
+        """
+        return None
 
     @abstractmethod
     def search_table(self, kernel_map: KernelMap) -> mx.array:
@@ -290,6 +311,25 @@ class Route(ABC):
 
         The last four are given together or not at all. The result has the cotangent's dtype.
         """
+
+    def batch_norm_gradient(
+        self, cotangent: mx.array, gate: mx.array | None, values: mx.array, norm: Epilogue
+    ) -> Sequence[mx.array]:
+        """The gradients of a batch norm's values, scale and shift.
+
+        Args:
+            cotangent: Of the norm's output.
+            gate: That output if a ReLU follows the norm directly, and otherwise None.
+            values: The norm's input.
+            norm: The values' own center and variance, with eps, scale and shift, all float32.
+        """
+        assert norm.variance is not None and norm.eps is not None
+        rows, inverse = values.shape[0], mx.rsqrt(norm.variance + norm.eps)
+        total, spread = self.channel_sums(cotangent, gate, values, norm.center)
+        gain = inverse if norm.scale is None else norm.scale * inverse
+        slope, shift = -gain * (spread * inverse) * (inverse / rows), -gain * total / rows
+        moved = self.channel_combine(cotangent, gate, gain, values, norm.center, slope, shift)
+        return [moved, spread * inverse, total]
 
 
 def _scatter_table(out_rows: mx.array, taps: mx.array, kernel_map: KernelMap) -> mx.array:

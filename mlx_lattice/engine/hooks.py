@@ -25,6 +25,11 @@ def intercepting(hook: Hook | None) -> Iterator[None]:
         _hook.reset(token)
 
 
+def is_intercepted() -> bool:
+    """Whether a tracer is recording the caller's operations."""
+    return _hook.get() is not None
+
+
 def interceptable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Mark an operation, so that it passes through the hook while one is set."""
 

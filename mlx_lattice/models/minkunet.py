@@ -7,6 +7,7 @@ from mlx_lattice import nn
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.engine.checks import require_choice
 from mlx_lattice.models.blocks import BasicBlock, Bottleneck, Unit
+from mlx_lattice.models.ordering import in_preferred_order
 from mlx_lattice.nn.module import Module
 
 __all__ = [
@@ -125,6 +126,7 @@ class MinkUNet(Module):
         per_block = 2 if self.block == "basic" else 1
         return self.stem_kernel_size // 2 + per_block * reach + self.stride - 1
 
+    @in_preferred_order
     def __call__(self, x: SparseTensor) -> SparseTensor:
         x, skips = self.stem(x), []
         for down, blocks in zip(self.down, self.encoder, strict=True):

@@ -30,6 +30,7 @@ from mlx_lattice.ops.coords import *
 from mlx_lattice.ops.entropy import *
 from mlx_lattice.ops.feature.activations import *
 from mlx_lattice.ops.feature.dense import *
+from mlx_lattice.ops.feature.losses import *
 from mlx_lattice.ops.feature.norms import *
 from mlx_lattice.ops.fusion import *
 from mlx_lattice.ops.grid import *

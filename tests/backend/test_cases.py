@@ -10,7 +10,8 @@ from tests.backend.agreement import agree_on_case
 def test_every_kernel_has_a_case():
     kernels = {name for name, member in vars(Route).items() if callable(member)}
     # What `prepare` builds differs between routes, and is checked through `gather_gemm`.
-    assert kernels - {"describe", "prepare"} == set(CASES)
+    # So does the order that they prefer, which changes no result.
+    assert kernels - {"describe", "prepare", "preferred_order"} == set(CASES)
     assert all(case.dtypes and case.sizes for case in CASES.values())
 
 

@@ -306,3 +306,27 @@ def test_attention_is_fused_at_these_head_widths(width):
     ones = mx.ones((1, 1, 32, width))
     options = {"scale": 1.0, "force_fused": True, "stream": mx.gpu}
     assert mx.allclose(mx.fast.scaled_dot_product_attention(ones, ones, ones, **options), ones)
+
+
+def test_a_rule_is_handed_the_lazy_sum_of_its_readers_gradients():
+    seen = []
+
+    @mx.custom_function
+    def identity(x):
+        return x + 0
+
+    @identity.vjp
+    def _(primal, cotangent, output):
+        seen.extend(internals.terms_of_sum(cotangent))
+        return cotangent
+
+    def two_readers(x):
+        y = identity(x)
+        return 2 * y + 3 * y
+
+    mx.grad(two_readers)(mx.array(1.0))
+    assert sorted(term.item() for term in seen) == [2, 3]
+    total = mx.ones((2, 3)) + mx.array(1, mx.float16)
+    assert {(t.shape, t.dtype) for t in internals.terms_of_sum(total)} == {((2, 3), mx.float32)}
+    mx.eval(total)
+    assert not internals.terms_of_sum(total) and not internals.terms_of_sum(total * 2)

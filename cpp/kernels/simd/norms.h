@@ -23,15 +23,22 @@ inline void affine(RowSet rows, const Matrix& matrix, const float* center,
 }
 
 template <typename T>
-LATTICE_INLINE Vec gated(const ChannelTerms& terms, int64_t row, int column, int lanes) {
-  const Vec value = load<T>(terms.cotangent.row(row), column, lanes);
-  return terms.gate ? select(load<T>(terms.gate.row(row), column, lanes) > 0, value, Vec{}) : value;
-}
-
-template <typename T>
 LATTICE_INLINE Vec centered(const ChannelTerms& terms, int64_t row, int column, int lanes) {
+  if (!terms.values) return Vec{};
   const Vec value = load<T>(terms.values.row(row), column, lanes);
   return terms.center ? value - load(terms.center, column, lanes) : value;
+}
+
+// `value` is what `centered` gives.
+template <typename T>
+LATTICE_INLINE Vec gated(const ChannelTerms& terms, int64_t row, int column, int lanes, Vec value) {
+  Vec total = load<T>(terms.cotangent.row(row), column, lanes);
+  if (terms.addend) total = rounded<T>(total + load<T>(terms.addend.row(row), column, lanes));
+  if (terms.gate) return select(load<T>(terms.gate.row(row), column, lanes) > 0, total, Vec{});
+  if (!terms.gate_shift) return total;
+  // The very steps of write_row, so that this is the gate that it wrote.
+  value = value * load(terms.scale, column, lanes) + load(terms.gate_shift, column, lanes);
+  return select(rounded<T>(value) > 0, total, Vec{});
 }
 
 inline void combine(RowSet rows, const ChannelTerms& operands, const Matrix& result) {
@@ -40,16 +47,18 @@ inline void combine(RowSet rows, const ChannelTerms& operands, const Matrix& res
   with_type(out.dtype, [&]<typename T>(T) LATTICE_LAMBDA {
     const auto write = [&](int64_t row) LATTICE_LAMBDA {
       for_vectors(out.columns, [&](int column, auto lanes) LATTICE_LAMBDA {
-        Vec value = gated<T>(terms, row, column, lanes);
-        if (terms.scale) value *= load(terms.scale, column, lanes);
+        const Vec value = centered<T>(terms, row, column, lanes);
+        Vec total = gated<T>(terms, row, column, lanes, value);
+        if (terms.scale) total *= load(terms.scale, column, lanes);
         if (terms.values) {
-          value += centered<T>(terms, row, column, lanes) * load(terms.slope, column, lanes);
-          value += load(terms.shift, column, lanes);
+          total += value * load(terms.slope, column, lanes);
+          total += load(terms.shift, column, lanes);
         }
-        store<T>(out.row(row), column, value, lanes);
+        store<T>(out.row(row), column, total, lanes);
       });
     };
-    for_rows(rows, write, terms.cotangent, terms.gate, terms.values, out);
+    for_rows(rows, write, terms.cotangent, terms.gate, terms.values ? terms.values : terms.addend,
+             out);
   });
 }
 
@@ -59,32 +68,21 @@ inline void sum_channels(RowSet rows, const ChannelTerms& operands, float* first
   with_type(shape.dtype, [&]<typename T>(T) LATTICE_LAMBDA {
     const auto add = [&](int64_t row) LATTICE_LAMBDA {
       for_vectors(shape.columns, [&](int column, auto lanes) LATTICE_LAMBDA {
-        const Vec value = terms.values ? centered<T>(terms, row, column, lanes) : Vec{};
-        const Vec factor = terms.cotangent ? gated<T>(terms, row, column, lanes) : value;
+        const Vec value = centered<T>(terms, row, column, lanes);
+        const Vec factor = terms.cotangent ? gated<T>(terms, row, column, lanes, value) : value;
         store(first, column, load(first, column) + factor);
         if (terms.values) store(second, column, multiply_add(factor, value, load(second, column)));
       });
     };
-    for_rows(rows, add, shape, terms.gate, terms.cotangent ? terms.values : Matrix{});
+    if (!terms.cotangent) return for_rows(rows, add, terms.values);
+    for_rows(rows, add, terms.cotangent, terms.gate, terms.values);
   });
 }
 
 // The mean over a row of term(column, lanes).
 template <typename Term>
 LATTICE_INLINE float row_mean(int columns, const Term& term) {
-  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Vec sums{};
-  for_vectors(columns, [&](int column, auto lanes) LATTICE_LAMBDA {
-    const Vec value = term(column, lanes);
-    sums += lanes == kLanes ? value
-                            : select(read_lanes<Ints>(kNumbers, kLanes) < int{lanes}, value, Vec{});
-  });
-  typedef float Quad __attribute__((vector_size(16)));
-  Quad quads[kLanes / 4];
-  __builtin_memcpy(quads, &sums, sizeof sums);
-  LATTICE_UNROLL
-  for (int quad = 1; quad < kLanes / 4; ++quad) quads[0] += quads[quad];
-  return ((quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3])) / columns;
+  return row_sum(columns, term) / columns;
 }
 
 // A row with zero mean and unit variance. Its mean is measured from its first value, which keeps

@@ -69,7 +69,7 @@ inline void multiply_outer(const OuterProduct& product) {
 
 // The first tile of a batch also brings the rows into the L1 cache, where the others find them.
 template <int Rows, int Vectors>
-__attribute__((noinline)) void correlate_columns(const NarrowProduct& product, int first_row,
+__attribute__((noinline)) void correlate_columns(const NarrowOuterProduct& product, int first_row,
                                                  int column) {
   const int64_t width = product.width;
   float* sums = product.sums + first_row * width + column;
@@ -100,7 +100,7 @@ __attribute__((noinline)) void correlate_columns(const NarrowProduct& product, i
                          LATTICE_LAMBDA { store(sums + row * width, at, sum); });
 }
 
-inline void multiply_narrow(const NarrowProduct& product) {
+inline void multiply_narrow_outer(const NarrowOuterProduct& product) {
   constexpr int kMostVectors = kLanes == kWidthStep ? 2 : kTileVectors;
   for (int column = 0; column < product.width; column += kMostVectors * kLanes) {
     with_tile_vectors<kMostVectors>(product.width - column, [&](auto vectors) {

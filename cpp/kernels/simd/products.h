@@ -162,15 +162,18 @@ void multiply_links(const TapProduct& product) {
 }
 
 inline void multiply(const TapProduct& product) {
-  const Matrix& feats = product.feats;
-  const bool is_dense = feats.dtype == Dtype::float32 && feats.stride == feats.row_bytes();
-  with_constant<kTileWidth / kWidthStep>(product.sums.width / kWidthStep, [&](auto steps) {
-    constexpr int kWidth = steps.value * kWidthStep;
-    if constexpr (kWidth <= 32) {
-      if (is_dense && feats.columns == 16) return multiply_links<float, kWidth, 16>(product);
-      if (is_dense && feats.columns == 32) return multiply_links<float, kWidth, 32>(product);
-    }
-    with_type(feats.dtype, [&]<typename T>(T) { multiply_links<T, kWidth>(product); });
+  with_type(product.feats.dtype, [&]<typename T>(T) {
+    with_constant<kTileWidth / kWidthStep>(product.sums.width / kWidthStep, [&](auto width) {
+      multiply_links<T, width.value * kWidthStep>(product);
+    });
+  });
+}
+
+inline void multiply_narrow(const TapProduct& product) {
+  with_constant<2>(product.feats.columns / kStepChannels, [&](auto depth) {
+    with_constant<2>(product.sums.width / kWidthStep, [&](auto width) {
+      multiply_links<float, width.value * kWidthStep, depth.value * kStepChannels>(product);
+    });
   });
 }
 

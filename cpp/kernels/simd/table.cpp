@@ -1,6 +1,7 @@
 // Built once for each instruction set, with LATTICE_ISA naming it.
 #include "kernels/simd/attention.h"
 #include "kernels/simd/curves.h"
+#include "kernels/simd/losses.h"
 #include "kernels/simd/norms.h"
 #include "kernels/simd/outer_products.h"
 #include "kernels/simd/products.h"
@@ -16,8 +17,9 @@ extern const MicroKernels kernels = {
     .name = LATTICE_NAME_OF(LATTICE_ISA),
     .load_tile = load_tile,
     .multiply = multiply,
-    .multiply_outer = multiply_outer,
     .multiply_narrow = multiply_narrow,
+    .multiply_outer = multiply_outer,
+    .multiply_narrow_outer = multiply_narrow_outer,
     .correlate_depthwise = correlate_depthwise,
     .finish = finish,
     .gather = gather,
@@ -29,6 +31,7 @@ extern const MicroKernels kernels = {
     .normalize_rows = normalize_rows,
     .normalize_rows_gradient = normalize_rows_gradient,
     .apply_curve = apply_curve,
+    .cross_entropy = cross_entropy,
     .attend = attention::attend,
     .attend_gradient = attention::attend_gradient,
     .write_head = attention::write_head,

@@ -100,9 +100,7 @@ void unpack_tile(const Weight& packed, const TileRange range, float* tile) {
       const Vec scale = of_group(weight.scales), bias = of_group(weight.biases);
       const auto emit = [&](Words codes) LATTICE_LAMBDA {
         const Vec code = __builtin_convertvector((Ints)(codes & ((1 << Bits) - 1)), Vec);
-        const Vec value = code * scale + bias;
-        if constexpr (sizeof(T) == 4) store(to, 0, value);
-        else store(to, 0, widen(narrow(value, T{}), T{}));
+        store(to, 0, rounded<T>(code * scale + bias));
         to += range.width;
       };
       for (const int stop = lesser(end, (group + 1) * weight.group_size); in < stop;) {

@@ -239,10 +239,45 @@ LATTICE_INLINE void store(void* row, int64_t column, Vec value, int lanes = kLan
   else write_lanes(to, narrow(value, T{}), lanes);
 }
 
+template <typename T>
+LATTICE_INLINE Vec rounded(Vec value) {
+  if constexpr (sizeof(T) == 4) return value;
+  else return widen(narrow(value, T{}), T{});
+}
+
 LATTICE_INLINE Vec rounded(Vec value, Dtype dtype) {
   if (dtype == Dtype::float32) return value;
-  if (dtype == Dtype::float16) return widen(narrow(value, Half{}), Half{});
-  return widen(narrow(value, BFloat{}), BFloat{});
+  return dtype == Dtype::float16 ? rounded<Half>(value) : rounded<BFloat>(value);
+}
+
+// 0, 1, 2 and so on.
+LATTICE_INLINE Ints lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read_lanes<Ints>(kNumbers, kLanes);
+}
+
+// Combine term(column, lanes) over a row. Lanes past its end hold `neutral`.
+template <typename Term, typename Combine>
+LATTICE_INLINE float fold_row(int columns, float neutral, const Term& term,
+                              const Combine& combine) {
+  Vec total = splat(neutral);
+  for_vectors(columns, [&](int column, auto lanes) LATTICE_LAMBDA {
+    const Vec value = term(column, lanes);
+    total = combine(total, lanes == kLanes
+                               ? value
+                               : select(lane_numbers() < int{lanes}, value, splat(neutral)));
+  });
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &total, sizeof total);
+  LATTICE_UNROLL
+  for (int quad = 1; quad < kLanes / 4; ++quad) quads[0] = combine(quads[0], quads[quad]);
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+
+template <typename Term>
+LATTICE_INLINE float row_sum(int columns, const Term& term) {
+  return fold_row(columns, 0, term, [](auto a, auto b) LATTICE_LAMBDA { return a + b; });
 }
 
 }  // namespace lattice::LATTICE_ISA

@@ -6,14 +6,15 @@ A small array, its handle, owns it and stands for it in MLX's graph.
 
 import sys
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_lattice.backend.cpu.extension import native
+from mlx_lattice.backend.cpu.shortcuts import SHORTCUTS
 from mlx_lattice.backend.primitives.attention import key_entries
-from mlx_lattice.backend.route import Coarsened, Route, Unique
+from mlx_lattice.backend.route import Coarsened, Reordered, Route, Unique
 from mlx_lattice.backend.structures import (
     Attended,
     Entries,
@@ -36,6 +37,8 @@ from mlx_lattice.backend.structures import (
 _HAS_FAST_MATMUL = sys.platform == "darwin"
 _NOT_PACKED = (0, 0, False)
 _CACHED_BYTES = 4 << 20
+# Rows this near to each other share their pages of memory, or the processor's map of pages.
+_NEAR_ROWS = 4096
 
 
 def _hashed(index: RowIndex) -> mx.array:
@@ -45,6 +48,15 @@ def _hashed(index: RowIndex) -> mx.array:
 def _sorted(index: RowIndex) -> list[mx.array]:
     """The handle of the rows' order, and the number of distinct rows."""
     return native.sort_rows(index.rows, index.count)
+
+
+def _preferred_order(index: RowIndex) -> Reordered | None:
+    if len(index) < 4 * _NEAR_ROWS:
+        return None
+    reordered = Reordered(*native.list_order(index.rows, index.cached(_sorted)[0]))
+    order = np.asarray(reordered.order)
+    jumps = np.abs(order[1::16] - order[:-1:16]) > _NEAR_ROWS
+    return reordered if jumps.mean() > 1 / 8 else None
 
 
 def _tree(index: RowIndex) -> mx.array:
@@ -95,13 +107,6 @@ def _layout(segments: Segments, values: mx.array) -> Sequence[mx.array | None]:
     return (None, None, None, segments.cached(_ordered))
 
 
-def _concatenate(cotangent: mx.array | None, *parts: mx.array) -> list[mx.array]:
-    if cotangent is None:
-        return native.concatenate(parts)
-    bounds = accumulate((part.shape[1] for part in parts), initial=0)
-    return [cotangent[:, start:end] for start, end in pairwise(bounds)]
-
-
 def _attention_operands(groups: Groups, scoring: Scoring) -> list[mx.array | None]:
     queries, keys = groups.queries, groups.keys
     arrays = [queries.offsets, queries.sources, keys.offsets, keys.sources]
@@ -110,12 +115,7 @@ def _attention_operands(groups: Groups, scoring: Scoring) -> list[mx.array | Non
 
 class CpuRoute(Route):
     name = "cpu"
-    shortcuts: ClassVar = {
-        "concatenate": _concatenate,
-        "curve": native.curve,
-        "group_norm": native.group_norm,
-        "row_norm": native.row_norm,
-    }
+    shortcuts: ClassVar = SHORTCUTS
 
     def describe(self) -> dict[str, Any]:
         return {"isa": native.isa(), "threads": native.threads()}
@@ -132,6 +132,9 @@ class CpuRoute(Route):
     def coarsen(self, index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
         cells, parents, taps, count = native.coarsen(index.rows, index.count, stride)
         return Coarsened(cells, ParentLinks(parents, taps), count)
+
+    def preferred_order(self, index: RowIndex) -> Reordered | None:
+        return index.cached(_preferred_order)
 
     def search_table(self, kernel_map: KernelMap) -> mx.array:
         plan, reverse_taps = kernel_map.cached(_build_plan)
@@ -247,7 +250,7 @@ class CpuRoute(Route):
         values: mx.array | None,
         center: mx.array | None,
     ) -> tuple[mx.array, mx.array]:
-        total, weighted = native.channel_sums((cotangent, gate, values, center, None, None, None))
+        total, weighted = native.channel_sums((cotangent, gate, values, center, *[None] * 4))
         return total, weighted
 
     def channel_combine(
@@ -260,7 +263,14 @@ class CpuRoute(Route):
         slope: mx.array | None,
         shift: mx.array | None,
     ) -> mx.array:
-        return native.channel_combine((cotangent, gate, values, center, scale, slope, shift))
+        return native.channel_combine((cotangent, gate, values, center, scale, slope, shift, None))
+
+    def batch_norm_gradient(
+        self, cotangent: mx.array, gate: mx.array | None, values: mx.array, norm: Epilogue
+    ) -> Sequence[mx.array]:
+        # The kernel works the gate out again, which is quicker than reading it.
+        steps = norm if gate is None else norm._replace(activation="relu")
+        return native.batch_norm_gradient(cotangent, values, steps)
 
 
 ROUTE = CpuRoute()

@@ -13,8 +13,8 @@ from mlx_lattice.backend import reference
 from mlx_lattice.backend.mlx_internals import in_transform, snapshot
 from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.backend.primitives.autodiff import Operands, defined_by, differentiable, jvp_of
-from mlx_lattice.backend.primitives.shortcuts import by_shortcut
-from mlx_lattice.backend.route import current_route
+from mlx_lattice.backend.primitives.shortcuts import by_shortcut, summed
+from mlx_lattice.backend.route import Route, current_route
 from mlx_lattice.backend.structures import Activation, Epilogue, accumulator
 
 
@@ -71,7 +71,7 @@ def _through_activation(
 ) -> tuple[mx.array, mx.array | None]:
     """The cotangent, and the gate that completes its way back through the activation."""
     if activation != "silu":
-        return cotangent, output if activation == "relu" else None
+        return summed(cotangent, output if activation == "relu" else None)
 
     def silu(values: mx.array) -> mx.array:
         return reference.ROUTE.channel_affine(values, Epilogue(activation="silu"))
@@ -249,9 +249,8 @@ def _batch_normalize(
         if o[5] is not None:
             # The residual needs the gated cotangent anyway, and the gate is then free to go.
             cotangent, gate = _gated(cotangent, gate), None
-        scale = mx.ones_like(o[1]) if o[3] is None else o[3]
-        gradients = _batch_normalize_vjp((cotangent, gate, o[0], o[1], o[2], scale), eps)
-        return [gradients[0], None, None, gradients[1], gradients[2], cotangent]
+        of_values, of_scale, of_shift = _batch_normalize_vjp((cotangent, gate, *o[:5]), eps)
+        return [of_values, None, None, of_scale, of_shift, cotangent]
 
     vectors = [widened(vector, dtype) for vector in (epilogue.scale, epilogue.shift)]
     return differentiable(
@@ -263,20 +262,15 @@ def _batch_normalize(
 
 
 def _batch_normalize_vjp(operands: Operands, eps: float) -> list[mx.array]:
-    """The gradients of the values, the scale and the shift."""
+    """Differentiable `Route.batch_norm_gradient`, with the norm's four vectors as operands."""
 
-    def gradients(route: Any, o: Operands) -> list[mx.array]:
-        cotangent, gate, values, mean, variance, scale = o
-        rows, inverse = values.shape[0], mx.rsqrt(variance + eps)
-        total, spread = route.channel_sums(cotangent, gate, values, mean)
-        gain = scale * inverse
-        slope, shift = -gain * (spread * inverse) * (inverse / rows), -gain * total / rows
-        moved = route.channel_combine(cotangent, gate, gain, values, mean, slope, shift)
-        return [moved, spread * inverse, total]
+    def gradients(route: Route, o: Operands, moments: Sequence[mx.array]) -> Sequence[mx.array]:
+        norm = Epilogue(o[5], o[6], center=moments[0], variance=moments[1], eps=float(eps))
+        return route.batch_norm_gradient(o[0], o[1], o[2], norm)
 
     route = current_route(operands[0].dtype)
     return defined_by(
-        lambda o: gradients(reference.ROUTE, (*o[:3], *channel_moments(o[2]), o[5])),
-        lambda o: gradients(route, o),
+        lambda o: gradients(reference.ROUTE, o, channel_moments(o[2])),
+        lambda o: gradients(route, o, o[3:5]),
         operands,
     )

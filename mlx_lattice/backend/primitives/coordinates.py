@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend.route import Coarsened, Unique, current_route
+from mlx_lattice.backend.route import Coarsened, Reordered, Unique, current_route
 from mlx_lattice.backend.structures import KernelMap, ParentLinks, RowIndex
 
 
@@ -29,6 +29,12 @@ def lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
 def count_distinct(index: RowIndex) -> mx.array:
     """See `Route.count_distinct`."""
     return current_route().count_distinct(index) if len(index) else _ints(1)
+
+
+def preferred_order(index: RowIndex) -> Reordered | None:
+    """See `Route.preferred_order`. Traced and padded rows keep theirs."""
+    is_plain = len(index) and index.count is None and not index.traced
+    return current_route().preferred_order(index) if is_plain else None
 
 
 def coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:

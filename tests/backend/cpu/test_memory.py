@@ -1,5 +1,7 @@
 """How the CPU route saves memory and cache misses. No result depends on any of it."""
 
+import gc
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -23,10 +25,6 @@ def group_norm(values):
     return native.group_norm(None, values, None, None, 1e-5, 2, *items)[0]
 
 
-def combine(cotangent, gate, values):
-    return ROUTE.channel_combine(cotangent, gate, ones(), values, ones(), ones(), ones())
-
-
 # Each kernel, given the operand that it may overwrite and another array of that shape.
 OVERWRITERS = {
     "gather_gemm, residual": lambda a, b: ROUTE.gather_gemm(
@@ -34,11 +32,7 @@ OVERWRITERS = {
     ),
     "channel_affine, values": lambda a, b: ROUTE.channel_affine(a, Epilogue(residual=b)),
     "channel_affine, residual": lambda a, b: ROUTE.channel_affine(b, Epilogue(residual=a)),
-    "channel_combine, cotangent": lambda a, b: combine(a, b, b),
-    "channel_combine, gate": lambda a, b: combine(b, a, b),
-    "channel_combine, values": lambda a, b: combine(b, b, a),
     "curve, values": lambda a, b: native.curve(None, a, "gelu", 0.0)[0],
-    "curve, cotangent": lambda a, b: native.curve(a, b, "gelu", 0.0)[0],
     "row_norm, values": lambda a, b: native.row_norm(None, a, None, None, 1e-5, True)[0],
     "group_norm, values": lambda a, b: group_norm(a),
 }
@@ -74,6 +68,46 @@ def test_a_large_result_is_allocated_only_when_its_turn_comes(sample):
         out = ROUTE.gather_gemm([out], weight, None, NO_EPILOGUE)
     mx.eval(out)
     assert mx.get_peak_memory() - resident < 2.5 * out.nbytes
+
+
+@pytest.mark.skipif(mx.is_available(mx.gpu), reason="beside a GPU, MLX keeps the buffers")
+def test_a_freed_buffer_is_kept_only_while_a_waiting_kernel_can_use_it(sample):
+    small, weight = sample.floats(4096, 1), sample.floats(256, 1, 1)
+    mx.eval(small, weight)
+
+    def large(rows=4096):
+        return ROUTE.gather_gemm([small[:rows]], weight, None, NO_EPILOGUE)
+
+    def spared(array):
+        """Where a result lay, and how many bytes are spare when it has been freed."""
+        place = address(array.pop())
+        mx.synchronize()
+        return place, native.spare_bytes()
+
+    gc.collect()
+    assert spared([large()])[1] == 0
+    waiting = large()
+    place, spare = spared([large()])
+    assert spare >= waiting.nbytes
+    assert address(waiting) == place and native.spare_bytes() == 0
+
+    waiting = large()
+    assert spared([large()])[1] and not spared([large(2048)])[1], "it makes way for another size"
+    assert spared([large()])[1]
+    del waiting
+    assert native.spare_bytes() == 0
+
+    compiled = mx.compile(lambda x: ROUTE.gather_gemm([x], weight, None, NO_EPILOGUE))
+    assert spared([compiled(small)])[1] == spared([compiled(small)])[1] == 0
+
+
+def test_a_large_result_can_still_be_overwritten(sample):
+    first = ROUTE.channel_affine(sample.floats(4096, 256), Epilogue(activation="relu"))
+    place = address(first)
+    mx.synchronize()
+    second = -first
+    del first
+    assert address(second) == place
 
 
 @pytest.fixture

@@ -89,3 +89,9 @@ def test_norms_of_large_and_constant_values(cpu_route, dtype):
     values = host(x.feats)
     expected = (values - values.mean(1, keepdims=True)) / np.sqrt(values.var(1) + 1e-5)[:, None]
     np.testing.assert_allclose(host(ops.layer_norm(x).feats), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("targets", [mx.array([0, 2]), mx.ones((2, 3))], ids=["labels", "shares"])
+def test_cross_entropy_takes_its_kernel(cpu_route, calls, targets):
+    mx.grad(ops.cross_entropy)(mx.ones((2, 3)), targets)
+    assert calls == ["result", "gradients"]

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lattice import SparseTensor, backend, nn
 from mlx_lattice.backend import NO_EPILOGUE, Epilogue
 from mlx_lattice.backend.cases import Sample
+from mlx_lattice.backend.cpu.extension import native
 from mlx_lattice.backend.primitives import recompute
 from mlx_lattice.models import MinkUNet
 from tests.backend.definitions import cloud, ints, normal
@@ -93,7 +94,8 @@ def activations_in_memory(n_layers, residual):
     value, gradients = mx.value_and_grad(loss)(weights)
     mx.eval(value)
     mx.synchronize()
-    held = mx.get_active_memory() - before
+    # A buffer that the forward pass has freed may be waiting for the backward pass.
+    held = mx.get_active_memory() - native.spare_bytes() - before
     mx.reset_peak_memory()
     mx.eval(gradients)
     return round(held / x.nbytes), round((mx.get_peak_memory() - before) / x.nbytes)
