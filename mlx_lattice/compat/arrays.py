@@ -12,6 +12,9 @@ as_array = to_mlx
 
 
 def on_host(values: Any) -> np.ndarray:
+    if hasattr(values, "is_cuda"):
+        values = values.detach().cpu()
+        values = values.float() if dtype_name(values.dtype) == "bfloat16" else values
     if isinstance(values, mx.array) and values.dtype == mx.bfloat16:
         values = values.astype(mx.float32)
     return np.asarray(values)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
@@ -28,21 +29,24 @@ class Context(Constant):
 
 def _is_rebuilt(args: tuple[Any, ...]) -> bool:
     parts = args[0] if len(args) == 1 else None
-    return type(parts) is list and len(parts) == 2 and isinstance(parts[0], Context)
+    return isinstance(parts, GeneratorType) or (
+        type(parts) is list and len(parts) == 2 and isinstance(parts[0], Context)
+    )
 
 
 class Tensor(tuple):
     """Holds ``[context, payload]``. The payload is a native tensor, or else plain features.
 
-    MLX's transforms rebuild it as ``cls(parts)``. The list gives the in-place operations that
-    ported code expects.
+    MLX's transforms rebuild it as ``cls(parts)``, and dicts such as addict's as ``cls(generator)``.
+    The list gives the in-place operations that ported code expects.
     """
 
     _fields = ("parts",)
     __array_ufunc__ = None
 
     def __new__(cls, *args: Any, **_: Any) -> Self:
-        return tuple.__new__(cls, (args[0] if _is_rebuilt(args) else [None, None],))
+        parts = args[0] if _is_rebuilt(args) else [None, None]
+        return tuple.__new__(cls, parts if isinstance(parts, GeneratorType) else (parts,))
 
     def __init_subclass__(cls) -> None:
         initialize = cls.__init__
@@ -115,6 +119,10 @@ class Tensor(tuple):
         if isinstance(self.payload, SparseTensor):
             return self._of(self._context, ops.replace_feature(self.payload, values))
         return self._of(self._context, values)
+
+    def replace_feature(self, feature: Any) -> Self:
+        """The same rows with other features."""
+        return self._with_features(feature)
 
     def _mapped(self, function: Callable[..., Any], *others: "Tensor") -> Self:
         """A function of native tensors or of plain features, which keeps the rows."""

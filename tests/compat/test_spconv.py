@@ -73,7 +73,7 @@ def test_tables_and_misaligned_sums():
 @pytest.mark.parametrize(
     ("build", "fragment"),
     [
-        (lambda: spconv.SparseConvTensor([[1.0]], [[0, 2, 0]], [2, 2], 1), "spatial_shape"),
+        (lambda: spconv.SparseConvTensor([[1.0]], [[0, 3, 0]], [2, 2], 1), "spatial_shape"),
         (lambda: spconv.SparseConvTensor([[1.0]], [[0, -1, 0]], [2, 2], 1), "outside"),
         (lambda: spconv.SparseConvTensor([[1.0]], [[1, 0, 0]], [2, 2], 1), "batch_size"),
         (lambda: spconv.SparseInverseConv3d(3, 3, 2, "down")(tensor()), "indice_key"),
@@ -99,3 +99,9 @@ def test_points_gather_into_voxels_up_to_the_limits():
         [3, 2],
     )
     assert gather_features_by_pc_voxel_id([7, 8], owners, -1).tolist() == [7, -1, 8, 7, 7, -1]
+
+
+def test_the_grid_rounds_half_a_cell_up():
+    generator = PointToVoxel([0.16, 1, 1], [-10, 0, 0, 40, 2.5, 1], 3, 10, 1)
+    _, indices, _ = generator(np.array([[39.95, 2.2, 0.5]], np.float32))
+    assert (generator.grid_size, indices.tolist()) == ([1, 3, 313], [[0, 2, 312]])

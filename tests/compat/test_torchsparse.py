@@ -69,14 +69,29 @@ def test_strided_layer_and_its_transpose(size, padding, config, limits, last, sh
     assert_close((back.F * x.F).sum(), (y.F * y.F).sum(), atol=1e-3)
 
 
-def test_global_settings_choose_the_rounded_support():
-    F.set_kmap_mode("hashmap")
-    F.set_downsample_mode("minkowski")
+def strided_support():
+    x = SparseTensor([[1.0], [1]], [[0, 1, 1, 1], [0, 4, 4, 4]])
+    return spnn.Conv3d(1, 1, 3, 2, 1)(x).C.tolist()
+
+
+@pytest.mark.parametrize("is_made_global", [True, False])
+def test_a_config_chooses_the_rounded_support(is_made_global):
+    config = F.conv_config.get_default_conv_config()
+    config.kmap_mode, config.downsample_mode = "hashmap", "minkowski"
+    F.conv_config.set_global_conv_config(config if is_made_global else None)
     try:
-        y = spnn.Conv3d(1, 1, 3, 2, 1)(SparseTensor([[1.0], [1]], [[0, 1, 1, 1], [0, 4, 4, 4]]))
+        assert strided_support() == [[0, 0, 0, 0], [0, 2, 2, 2]]
     finally:
         F.conv_config.clear_global_conv_config()
-    assert y.C.tolist() == [[0, 0, 0, 0], [0, 2, 2, 2]]
+
+
+def test_the_mode_setters_change_no_result():
+    before = strided_support()
+    F.set_kmap_mode("hashmap")
+    F.set_downsample_mode("minkowski")
+    assert (strided_support(), len(before)) == (before, 9)
+    with pytest.raises(ValueError, match="kmap_mode"):
+        F.set_kmap_mode("grid")
 
 
 def test_generative_layer_reads_the_scaled_inputs_at_its_offsets():

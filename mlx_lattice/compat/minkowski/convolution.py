@@ -64,13 +64,19 @@ class MinkowskiConvolutionBase(WindowLayer, Packable):
         self.bias = mx.zeros((1, self.out_channels)) if bias else None
         self.reset_parameters()
 
+    @property
+    def fan(self) -> int:
+        """The parameters start uniform within ``±1 / sqrt(fan)``."""
+        channels = self.out_channels if self.is_transpose else self.in_channels
+        return self.kernel_generator.kernel_volume * channels
+
     def reset_parameters(self, is_transpose: bool | None = None) -> None:
         """Draw the parameters again."""
         volume, channels = (
             self.kernel_generator.kernel_volume,
             (self.in_channels, self.out_channels),
         )
-        fan = volume * channels[self.is_transpose if is_transpose is None else is_transpose]
+        fan = self.fan if is_transpose is None else volume * channels[is_transpose]
         self.kernel = uniform(channels if self.use_mm else (volume, *channels), fan)
         if self.bias is not None:
             self.bias = uniform(self.bias.shape, fan)
@@ -207,8 +213,13 @@ class MinkowskiChannelwiseConvolution(WindowLayer):
         volume = self.kernel_generator.kernel_volume
         require_sizes(volume, in_channels=in_channels)
         self.in_channels = channels = int(in_channels)
-        self.kernel = uniform((volume, channels), volume * channels)
-        self.bias = uniform((1, channels), volume * channels) if bias else None
+        self.kernel = uniform((volume, channels), self.fan)
+        self.bias = uniform((1, channels), self.fan) if bias else None
+
+    @property
+    def fan(self) -> int:
+        """The parameters start uniform within ``±1 / sqrt(fan)``."""
+        return self.kernel_generator.kernel_volume * self.in_channels
 
     def forward(self, input: SparseTensor, coords: Any = None) -> SparseTensor:
         """Convolve; onto ``coords``, if a tensor, a key or an array of them is given."""

@@ -47,12 +47,12 @@ class _LocalPooling(WindowLayer):
         dimension: int | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, dilation, kernel_generator, False, dimension)
-        self._spec = self.kernel_generator._pooling(self.is_transpose)
 
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """Pool; onto ``coordinates``, if a tensor, a key or an array of them is given."""
         x = as_sparse(input, self.dimension)
-        x, spec, family, key, options = self._plan(x, self._spec, coordinates)
+        window = self.kernel_generator._pooling(self.is_transpose)
+        x, spec, family, key, options = self._plan(x, window, coordinates)
         target = options.get("coordinates")
         return x._on(key, pool_window(x.native, self._mode, spec, family, target))  # type: ignore[arg-type]
 

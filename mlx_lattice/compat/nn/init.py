@@ -28,7 +28,7 @@ _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75} | dict.fromkeys(
 
 def _write(tensor: mx.array, make: Callable[[tuple[int, ...]], mx.array]) -> mx.array:
     require_array(tensor, "tensor")
-    tensor[...] = make(tensor.shape)
+    tensor[...] = make(tensor.shape).astype(tensor.dtype)
     return tensor
 
 

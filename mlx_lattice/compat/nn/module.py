@@ -1,5 +1,6 @@
 """An MLX module with the habits of a PyTorch one."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import mlx.nn
 from mlx_lattice._util.checkpoints import Checkpoint, is_array, read_checkpoint, to_mlx
 from mlx_lattice.backend.mlx_internals import PartlyFrozen, set_training, snapshot
 from mlx_lattice.compat.arrays import as_array, cast, dtype_among
+from mlx_lattice.compat.nn.children import Children, children_first, descendants
 from mlx_lattice.convert.names import LoadReport, Slot, assign_all, nesting_prefix, slots_of
 from mlx_lattice.convert.spconv_layouts import WeightLayout, as_krsc, layouts_of
 from mlx_lattice.nn.module import Module as NativeModule
@@ -85,14 +87,26 @@ def Parameter(data: Any, requires_grad: bool = True) -> mx.array:
 class Module(PartlyFrozen, NativeModule):
     """An ``mlx.nn.Module`` that runs ``forward`` when called, and has PyTorch's state dict.
 
-    ``parameters``, ``children`` and ``apply`` keep their MLX meanings, on which MLX's optimisers
-    and transforms rely.
+    ``parameters`` and ``children`` keep their MLX meanings, on which MLX's optimisers and
+    transforms rely.
     """
 
     # Whether it is a single layer, which `Sequential` may fuse with those beside it.
     _fuses = False
     _buffers: frozenset[str] = frozenset()
     _unsaved: frozenset[str] = frozenset()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A ported container indexes its children by number, and MLX reads any module by name.
+        if by_number := vars(cls).get("__getitem__"):
+
+            @functools.wraps(by_number)
+            def item(self: Module, key: Any) -> Any:
+                is_name = isinstance(key, str) and dict.__contains__(self, key)
+                return dict.__getitem__(self, key) if is_name else by_number(self, key)
+
+            cls.__getitem__ = item  # type: ignore[method-assign, assignment]
 
     def __setattr__(self, key: str, value: Any) -> None:
         # MLX would drop a parameter that is given another library's array.
@@ -167,6 +181,52 @@ class Module(PartlyFrozen, NativeModule):
         """The modules that this one holds directly, in order."""
         return ((name, child) for name, child in dict.items(self) if self.is_module(child))
 
+    @property
+    def _modules(self) -> Children:
+        return Children(self)
+
+    def named_modules(
+        self, prefix: str = "", remove_duplicate: bool = True
+    ) -> list[tuple[str, mlx.nn.Module]]:
+        """This module and all that it holds, with their dotted names, in PyTorch's order."""
+        return list(descendants(self, prefix, set() if remove_duplicate else None))
+
+    def modules(self) -> list[mlx.nn.Module]:
+        """This module and all that it holds, in PyTorch's order."""
+        return [module for _, module in self.named_modules()]
+
+    def apply(self, map_fn: Callable[[Any], Any], filter_fn: Any = None) -> Self:
+        """Call a function on each module, children first, as PyTorch does.
+
+        A function that turns an array into an array replaces each parameter instead, as in MLX.
+        """
+        if filter_fn is not None or self._visit_unless_of_arrays(map_fn):
+            super().apply(map_fn, filter_fn)
+        return self
+
+    def _visit_unless_of_arrays(self, function: Callable[[Any], Any]) -> bool:
+        """Try a function on the modules, and say whether it is meant for the arrays."""
+        first, *others = children_first(self)
+        try:
+            answer = function(first)
+        except Exception:
+            if not self._maps_arrays(function):
+                raise
+            return True
+        maps_arrays = answer is not None and self._maps_arrays(function)
+        # A function that passes over what it does not know could be of either kind.
+        if answer is first or not maps_arrays:
+            for module in others:
+                function(module)
+        return maps_arrays
+
+    def _maps_arrays(self, function: Callable[[Any], Any]) -> bool:
+        sample = next((snapshot(slot.value) for slot in slots_of(self).values()), mx.ones(1))
+        try:
+            return isinstance(function(sample), mx.array)
+        except Exception:
+            return False
+
     def _named_arrays(self, buffers: bool) -> Iterator[tuple[str, mx.array]]:
         for name, slot in slots_of(self).items():
             if (slot.key in getattr(slot.owner, "_buffers", ())) == buffers:
@@ -198,7 +258,7 @@ class Module(PartlyFrozen, NativeModule):
         """Cast the float parameters, if a dtype is given. A device has no effect."""
         dtype = dtype_among(*args, *kwargs.values())
         if dtype is not None:
-            self.apply(lambda x: cast(x, dtype) if mx.issubdtype(x.dtype, mx.floating) else x)
+            super().apply(lambda x: cast(x, dtype) if mx.issubdtype(x.dtype, mx.floating) else x)
         return self
 
     def cuda(self, device: Any = None) -> Self:

@@ -13,7 +13,17 @@ from mlx_lattice.compat.nn import (
     ReLU,
     Sequential,
 )
-from mlx_lattice.compat.spconv import conv, core, functional, modules, pool, tables, utils, windows
+from mlx_lattice.compat.spconv import (
+    constants,
+    conv,
+    core,
+    functional,
+    modules,
+    pool,
+    tables,
+    utils,
+    windows,
+)
 from mlx_lattice.compat.spconv.conv import *
 from mlx_lattice.compat.spconv.core import *
 from mlx_lattice.compat.spconv.modules import (
@@ -48,6 +58,7 @@ __all__ = [
     "SparseReLU",
     "SparseSequential",
     "ToDense",
+    "constants",
     "conv",
     "functional",
     "modules",
@@ -66,5 +77,5 @@ __version__ = "2.3.8"
 
 # There, these names live in the subpackage spconv.pytorch.
 pytorch = sys.modules[f"{__name__}.pytorch"] = sys.modules[__name__]
-for _module in (conv, functional, modules, pool, tables, utils):
+for _module in (constants, conv, core, functional, modules, pool, tables, utils):
     sys.modules[_module.__name__.replace(__name__, f"{__name__}.pytorch")] = _module

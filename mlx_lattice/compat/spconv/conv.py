@@ -6,8 +6,17 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.compat.nn.convolution import Packable, convolved, uniform
+from mlx_lattice.compat.nn.functional import linear
 from mlx_lattice.compat.output_rows import back_onto, restrided
 from mlx_lattice.compat.spconv.core import SparseConvTensor
+from mlx_lattice.compat.spconv.irregular import (
+    distinct,
+    distinct_layout,
+    has_repeats,
+    overhangs,
+    repeated,
+    submanifold,
+)
 from mlx_lattice.compat.spconv.windows import ConvAlgo, WindowLayer
 from mlx_lattice.core.tensor import SparseTensor, layout_of
 from mlx_lattice.engine.checks import PerAxis, require_sizes
@@ -37,13 +46,13 @@ __all__ = [
 def _coarse(x: SparseConvTensor, fine_stride: tuple[int, ...], spec: KernelSpec) -> SparseTensor:
     """The input under the stride from which ``spec`` leads up to ``fine_stride``."""
     stride = tuple(a * b for a, b in zip(fine_stride, spec.stride, strict=True))
-    return restrided(x.native, stride)
+    return restrided(distinct(x.native, "sum"), stride)
 
 
 class SparseConvolution(WindowLayer, Packable):
     """The base of the convolutions. `SparseConv3d` describes the arguments."""
 
-    subm = transposed = inverse = False
+    transposed = inverse = False
 
     def __init__(
         self,
@@ -71,23 +80,19 @@ class SparseConvolution(WindowLayer, Packable):
         self.conv1x1 = volume == 1 and (self.subm or set(self.stride) == {1})
         if self.conv1x1 and not self.subm and any(self.padding):
             raise ValueError(f"padding is {padding}; with size 1 and stride 1 it must be 0.")
-        if self.subm or self.conv1x1:
-            self._spec = KernelSpec(
-                kernel_size, dilation=1 if self.conv1x1 else dilation, ndim=self.ndim
-            )
-            if not self._spec.is_centered_submanifold:
-                raise ValueError(
-                    f"A submanifold layer needs an odd kernel_size, got {kernel_size}."
-                )
         self.bias = mx.zeros((self.out_channels,)) if bias else None
         self.reset_parameters()
 
+    @property
+    def fan(self) -> int:
+        """The parameters start uniform within ``±1 / sqrt(fan)``."""
+        return self.in_channels * prod(self.kernel_size)
+
     def reset_parameters(self) -> None:
         """Draw the parameters again."""
-        fan = self.in_channels * prod(self.kernel_size)
-        self.weight = uniform((self.out_channels, *self.kernel_size, self.in_channels), fan)
+        self.weight = uniform((self.out_channels, *self.kernel_size, self.in_channels), self.fan)
         if self.bias is not None:
-            self.bias = uniform(self.bias.shape, fan)
+            self.bias = uniform(self.bias.shape, self.fan)
 
     def _float_weight(self) -> mx.array:
         writes, reads = self.weight.shape[0], self.weight.shape[-1]
@@ -106,14 +111,22 @@ class SparseConvolution(WindowLayer, Packable):
         self._require_input(input)
         if not (self.subm or self.conv1x1):
             return self._move(input)
-        result = convolved(input.native, self._weight(), self.bias, self._spec, "submanifold")
+        x, shape = input.native, input._context.shape
+        is_irregular = has_repeats(layout_of(x))
+        if self.conv1x1 and is_irregular:
+            return linear(input, self._weight(), self.bias)
+        if not self.conv1x1 and (is_irregular or overhangs(layout_of(x), shape)):
+            box = (input.batch_size, *shape)
+            result = submanifold(x, self._weight(), self.bias, self._spec, box)
+        else:
+            result = convolved(x, self._weight(), self.bias, self._spec, "submanifold")
         if self.conv1x1:
             return input._of(input._context, result)
-        return self._result(input, result, input._context.shape, "submanifold")
+        return self._result(input, result, shape, "submanifold")
 
     def _move(self, x: SparseConvTensor) -> SparseConvTensor:
         family: Family = "transposed" if self.transposed else "forward"
-        operand = x.native
+        operand = distinct(x.native, "sum")
         if self.transposed:
             fine = tuple(max(a // b, 1) for a, b in zip(x.native.stride, self.stride, strict=True))
             operand = _coarse(x, fine, self._spec)
@@ -160,11 +173,11 @@ class _Inverse(SparseConvolution):
                 f"{self.indice_key!r} has {list(data.spec.size)}; they must be the same."
             )
         operand = _coarse(x, data.source.stride, data.spec)
-        target = back_onto(layout_of(operand), data.source)
+        target = back_onto(layout_of(operand), distinct_layout(data.source))
         result = convolved(
             operand, self._weight(), self.bias, data.spec, "transposed", coordinates=target
         )
-        return x._moved(result, data.shape, dict(x.indice_dict))
+        return x._moved(repeated(result, data.source), data.shape, dict(x.indice_dict))
 
 
 class SparseConv3d(SparseConvolution):

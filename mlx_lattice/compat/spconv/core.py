@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_lattice import ops
 from mlx_lattice.compat.arrays import as_array, as_cells
 from mlx_lattice.compat.output_rows import SHARED_MANAGER, extent
+from mlx_lattice.compat.spconv.irregular import MERGE_THEM, has_repeats, overhangs
 from mlx_lattice.compat.tensor import Context, Tensor
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.core.tensor import layout_of, wrap
@@ -59,7 +60,7 @@ class SparseConvTensor(Tensor):
 
     Args:
         features: ``(N, C)`` features, from MLX or NumPy.
-        indices: ``(N, 1 + D)`` unique integer coordinates inside the box, the batch index first.
+        indices: ``(N, 1 + D)`` integer coordinates inside the box, the batch index first.
         spatial_shape: The size of the box on each axis.
         batch_size: The number of batch items.
         grid: Has no effect.
@@ -87,24 +88,37 @@ class SparseConvTensor(Tensor):
     ) -> None:
         coords = as_cells(indices, "indices")
         native = SparseTensor(coords, as_array(features, "features"), coord_manager=SHARED_MANAGER)
-        shape = per_axis(spatial_shape, native.ndim, name="spatial_shape", minimum=1)
+        self._become(self.from_native(native, spatial_shape, batch_size, indice_dict))
+
+    grid = voxel_num = None
+
+    @classmethod
+    def from_native(
+        cls,
+        x: SparseTensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        indice_dict: dict[Any, IndiceData] | None = None,
+    ) -> Self:
+        """An `mlx_lattice.SparseTensor` in a box, with no copy."""
+        shape = per_axis(spatial_shape, x.ndim, name="spatial_shape", minimum=1)
         (items,) = per_axis(batch_size, 1, name="batch_size", minimum=1)
-        layout = layout_for(layout_of(native).identity, items)
+        layout = layout_of(x)
         if layout.geometry.traced:
-            outside = (coords < 0) | (coords >= mx.array((items, *shape)))
+            rows = layout.geometry.rows
+            outside = (rows < 0) | (rows >= mx.array((items, *shape)))
             layout.geometry.guard(outside, "indices lie outside batch_size and spatial_shape.")
         else:
             low, high = extent(layout.geometry)
-            if min(low) < 0 or any(a >= b for a, b in zip(high, (items, *shape), strict=True)):
+            if min(low) < 0 or any(a > b for a, b in zip(high, (items - 1, *shape), strict=True)):
                 raise ValueError(
                     f"indices run from {list(low)} to {list(high)}, outside batch_size {items} and "
                     f"spatial_shape {list(shape)}; crop them, or enlarge the box. The batch index "
                     f"comes first."
                 )
-        pairs = {} if indice_dict is None else indice_dict
-        self._fill(_context(shape, items, pairs), wrap(layout, native.feats))
-
-    grid = voxel_num = None
+        if layout.declared_batch_size != items:
+            x = wrap(layout_for(layout.identity, items), x.feats)
+        return cls._of(_context(shape, items, {} if indice_dict is None else indice_dict), x)
 
     @classmethod
     def from_dense(cls, x: Any) -> Self:
@@ -183,10 +197,6 @@ class SparseConvTensor(Tensor):
         """The entry of `indice_dict` under ``key``, or None."""
         return self.indice_dict.get(key)
 
-    def replace_feature(self, feature: Any) -> Self:
-        """The same rows with other features."""
-        return self._with_features(feature)
-
     def shadow_copy(self) -> Self:
         """Another tensor with the same contents."""
         return self._of(self._context, self.payload)
@@ -203,6 +213,14 @@ class SparseConvTensor(Tensor):
 
     def dense(self, channels_first: bool = True) -> mx.array:
         """The tensor as ``(B, C, n₁, …, n_D)``, or with the channels last."""
+        layout = layout_of(self.native)
+        if has_repeats(layout):
+            raise ValueError(f"indices has duplicate rows, and a cell holds one. {MERGE_THEM}.")
+        if overhangs(layout, self._context.shape):
+            raise ValueError(
+                f"indices reach {list(extent(layout.geometry)[1][1:])}, outside spatial_shape "
+                f"{self.spatial_shape}; make that one more than the largest coordinate."
+            )
         array = ops.to_dense(self.native, shape=self.spatial_shape)
         return mx.moveaxis(array, -1, 1) if channels_first else array
 

@@ -3,6 +3,8 @@
 from mlx_lattice import ops
 from mlx_lattice.compat.output_rows import restrided
 from mlx_lattice.compat.spconv.core import SparseConvTensor
+from mlx_lattice.compat.spconv.irregular import distinct, has_repeats
+from mlx_lattice.core.tensor import layout_of
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
 
@@ -18,8 +20,10 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
         raise ValueError(f"The tensors have the boxes {sorted(boxes)}; they need the same one.")
     largest = max(tens, key=len)
     ordered = [largest, *(x for place, x in enumerate(tens) if place != tens.index(largest))]
-    total = ops.union([restrided(x.native, largest.native.stride) for x in ordered])
-    if total.capacity == len(largest):
+    total = ops.union(
+        [restrided(distinct(x.native, "sum"), largest.native.stride) for x in ordered]
+    )
+    if total.capacity == len(largest) and not has_repeats(layout_of(largest.native)):
         return largest.replace_feature(total.feats)
     return largest._moved(total, largest._context.shape, {})
 

@@ -4,14 +4,16 @@ from typing import Any, ClassVar
 
 import mlx.core as mx
 
-from mlx_lattice import ops
+from mlx_lattice import backend, ops
+from mlx_lattice.compat.output_rows import onto
 from mlx_lattice.compat.spconv.core import SparseConvTensor
+from mlx_lattice.compat.spconv.irregular import MERGE_THEM, distinct, has_repeats, repeated
 from mlx_lattice.compat.spconv.modules import SparseModule
 from mlx_lattice.compat.spconv.windows import ConvAlgo, WindowLayer
 from mlx_lattice.compat.tensor import require_kind
 from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.engine.checks import PerAxis
-from mlx_lattice.ops.pool import PoolMode, pool_window
+from mlx_lattice.ops.pool import PoolMode, pool_window, reduction_of
 
 __all__ = [
     "SparseAvgPool1d",
@@ -39,14 +41,27 @@ class _Pool(WindowLayer):
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
+        *,
+        subm: bool = False,
     ) -> None:
+        self.subm = subm
         step = kernel_size if stride is None else stride
         super().__init__(kernel_size, step, padding, dilation, indice_key, name)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._require_input(input)
-        shape, target = self._destination(layout_of(input.native), input.spatial_shape, "forward")
-        pooled = pool_window(input.native, self._mode, self._spec, "forward", target)
+        layout = layout_of(input.native)
+        if self._mode == "avg" and has_repeats(layout):
+            raise ValueError(
+                f"indices has duplicate rows, of which spconv averages any one. {MERGE_THEM}."
+            )
+        x = distinct(input.native, "max")
+        if self.subm:
+            own = onto(layout_of(x), layout_of(x))
+            pooled = repeated(pool_window(x, self._mode, self._spec, "forward", own), layout)
+            return self._result(input, pooled, input._context.shape, "submanifold")
+        shape, target = self._destination(layout_of(x), input.spatial_shape, "forward")
+        pooled = pool_window(x, self._mode, self._spec, "forward", target)
         return self._result(input, pooled, shape, "forward")
 
 
@@ -55,7 +70,11 @@ class _GlobalPool(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> mx.array:
         require_kind(input, SparseConvTensor)
-        return ops.global_pool(input.native, mode=self._mode)
+        x = input.native
+        if not has_repeats(layout_of(x)):
+            return ops.global_pool(x, mode=self._mode)
+        items = layout_of(x).geometry.batch_segments(input.batch_size)
+        return backend.segment_reduce(x.feats, items, reduction_of(self._mode))
 
 
 class SparseGlobalAvgPool(_GlobalPool):
@@ -92,6 +111,7 @@ class SparseMaxPool3d(_Pool):
         algo: Accepted, with no effect on results.
         record_voxel_count: Has no effect.
         name: A label for the layer, which is kept as ``name``.
+        subm: Centre the window, and keep the input's voxels.
     """
 
     ndim = 3
@@ -133,6 +153,7 @@ class SparseAvgPool3d(_Pool):
         algo: Accepted, with no effect on results.
         record_voxel_count: Has no effect.
         name: A label for the layer, which is kept as ``name``.
+        subm: Centre the window, and keep the input's voxels.
     """
 
     ndim = 3

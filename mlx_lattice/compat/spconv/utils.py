@@ -8,8 +8,8 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.compat.arrays import as_array, on_host
-from mlx_lattice.engine.checks import checked_rows
-from mlx_lattice.engine.joins import Merged
+from mlx_lattice.compat.hosted import distinct_as_seen, result
+from mlx_lattice.engine.checks import check_fits, checked_rows, per_axis, require_sizes
 from mlx_lattice.engine.points import floats_per_axis
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
@@ -47,10 +47,18 @@ class PointToVoxel:
             floats_per_axis(coors_range_xyz, 2 * ndim, "coors_range_xyz"), np.float32
         )
         self._origin = corners[:ndim]
-        self.grid_size = (
-            np.round((corners[ndim:] - self._origin) / self._size).astype(int)[::-1].tolist()
+        spans = (corners[ndim:] - self._origin) / self._size
+        # spconv rounds a half up, and NumPy would round it to even.
+        cells = np.floor(spans[::-1].astype(np.float64) + 0.5).clip(-1, 2**32).astype(int).tolist()
+        name = "The number of cells that coors_range_xyz and vsize_xyz give"
+        self.grid_size = list(per_axis(cells, ndim, name=name, minimum=1))
+        (self.max_num_voxels,) = per_axis(max_num_voxels, 1, name="max_num_voxels", minimum=0)
+        require_sizes(
+            1,
+            num_point_features=num_point_features,
+            max_num_points_per_voxel=max_num_points_per_voxel,
         )
-        self.num_point_features, self.max_num_voxels = num_point_features, max_num_voxels
+        self.num_point_features = num_point_features
         self.max_num_points_per_voxel = max_num_points_per_voxel
 
     def __call__(
@@ -89,22 +97,24 @@ class PointToVoxel:
             )
         cells = np.floor((points[:, : self.ndim] - self._origin) / self._size)[:, ::-1]
         inside = ((cells >= 0) & (cells < self.grid_size)).all(axis=1)
-        rows = np.pad(np.where(inside[:, None], cells, 0).astype(np.int32), ((0, 0), (1, 0)))
-        merged = Merged(mx.array(rows), mx.array(inside))
-        indices = merged.geometry.rows[: self.max_num_voxels, 1:]
-        owners = np.array(merged.inverse)
+        cells = cells[inside].astype(np.int32)
+        owners = np.full(len(points), -1)
+        firsts, owners[inside] = distinct_as_seen(cells)
+        indices = cells[firsts[: self.max_num_voxels]]
         owners[owners >= len(indices)] = -1
         order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
         counts = np.bincount(owners[order], minlength=len(indices))
         places = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
         room = self.max_num_points_per_voxel
+        entries = len(indices) * room * points.shape[1]
+        check_fits("The array of voxels", entries, 4, "lower max_num_points_per_voxel")
         voxels = np.zeros((len(indices), room, points.shape[1]), np.float32)
         kept, counts = order[places < room], np.minimum(counts, room)
         voxels[owners[kept], places[places < room]] = points[kept]
         if empty_mean:
             means = voxels.sum(axis=1, keepdims=True) / counts[:, None, None].astype(np.float32)
             voxels = np.where((np.arange(room) < counts[:, None])[..., None], voxels, means)
-        return mx.array(voxels), indices, mx.array(counts, mx.int32), mx.array(owners)
+        return tuple(map(result, (voxels, indices, counts.astype(np.int32), owners)))
 
 
 def gather_features_by_pc_voxel_id(

@@ -1,17 +1,20 @@
 """The base of the layers that slide a kernel, and the choice of their output's box and rows."""
 
+import functools
 from enum import Enum
+from math import prod
 from typing import Any, ClassVar
 
 from mlx_lattice.compat.output_rows import onto, reached_within
 from mlx_lattice.compat.spconv.core import IndiceData, SparseConvTensor
+from mlx_lattice.compat.spconv.irregular import overhangs
 from mlx_lattice.compat.spconv.modules import SparseModule
 from mlx_lattice.compat.tensor import require_kind
-from mlx_lattice.convert.taps import box_cells
+from mlx_lattice.convert.taps import Sizes, box_cells
 from mlx_lattice.core import SparseTensor
 from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.engine.checks import PerAxis
-from mlx_lattice.engine.kernel import Family, KernelSpec
+from mlx_lattice.engine.kernel import Family, KernelSpec, window_of
 from mlx_lattice.engine.layout import Layout
 
 __all__ = ["ConvAlgo"]
@@ -25,8 +28,28 @@ class ConvAlgo(Enum):
     MaskSplitImplicitGemm = 2
 
 
+@functools.lru_cache(maxsize=256)
+def _window(size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> KernelSpec:
+    # Our own odd kernels are centred, and these never are.
+    cells: Any = "cube"
+    if any(k > 1 and k % 2 for k in size):
+        cells = box_cells(size, first_axis_fastest=False)
+    if prod(size) == 1:
+        dilation = (1,) * len(size)
+    return KernelSpec(size, stride, padding, dilation, ndim=len(size), region=cells)
+
+
+@functools.lru_cache(maxsize=256)
+def _centred(size: Sizes, dilation: Sizes) -> KernelSpec:
+    spec = KernelSpec(size, dilation=dilation if prod(size) > 1 else 1, ndim=len(size))
+    if not spec.is_centered_submanifold:
+        raise ValueError(f"A submanifold layer needs an odd kernel_size, got {list(size)}.")
+    return spec
+
+
 class WindowLayer(SparseModule):
     ndim: ClassVar[int]
+    subm = False
 
     def __init__(
         self,
@@ -39,18 +62,21 @@ class WindowLayer(SparseModule):
     ) -> None:
         super().__init__(name)
         cube = KernelSpec(kernel_size, stride, padding, dilation, ndim=self.ndim)
-        # Our own odd kernels are centred, and these never are.
-        cells: Any = "cube"
-        if any(k > 1 and k % 2 for k in cube.size):
-            cells = box_cells(cube.size, first_axis_fastest=False)
         self._configure(
             kernel_size=list(cube.size),
             stride=list(cube.stride),
             padding=list(cube.padding),
             dilation=list(cube.dilation),
             indice_key=indice_key,
-            _spec=KernelSpec(kernel_size, stride, padding, dilation, ndim=self.ndim, region=cells),
         )
+        window_of(self._spec).check_volume()
+
+    @property
+    def _spec(self) -> KernelSpec:
+        size, dilation = tuple(self.kernel_size), tuple(self.dilation)
+        if self.subm:
+            return _centred(size, dilation)
+        return _window(size, tuple(self.stride), tuple(self.padding), dilation)
 
     def _require_input(self, x: Any) -> None:
         require_kind(x, SparseConvTensor)
@@ -77,7 +103,8 @@ class WindowLayer(SparseModule):
                 f"{list(box)}; use a larger box, or more padding."
             )
         tiles = all((k, p, d) == (s, 0, 1) for _, k, s, p, d in axes)
-        if tiles and family == "forward" and not any(n % s for n, _, s, _, _ in axes):
+        divides = not any(n % s for n, _, s, _, _ in axes)
+        if tiles and divides and family == "forward" and not overhangs(layout, tuple(shape)):
             return box, None
         corners = ((0,) * self.ndim, tuple(n - 1 for n in box))
         return box, onto(layout, reached_within(layout, self._spec, family, corners))

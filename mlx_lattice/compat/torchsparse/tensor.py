@@ -35,6 +35,10 @@ class Descent(NamedTuple):
     spec: core.KernelSpec
 
 
+def _box(limits: Sequence[int] | None) -> Range:
+    return None if limits is None else per_axis(limits, 4, name="spatial_range", minimum=1)
+
+
 def _context(stride: tuple[int, ...], limits: Range, caches: Any, coords: Any = None) -> Context:
     known = tuple((key, descent.source.serial) for key, descent in caches.items())
     # Loose coordinates are constants of a compiled function, so each set needs its own trace.
@@ -67,7 +71,7 @@ class SparseTensor(Tensor):
         """Parts that do not yet make a native tensor are kept as they are."""
         values, rows = as_array(feats, "feats"), as_array(coords, "coords")
         steps = per_axis(stride, 3, name="stride", minimum=1)
-        box = None if limits is None else per_axis(limits, 4, name="spatial_range", minimum=1)
+        box = _box(limits)
         is_whole = values.ndim == 2 and rows.shape == (len(values), 4)
         if is_whole and mx.issubdtype(rows.dtype, mx.integer):
             cells = as_cells(rows, "coords")
@@ -82,9 +86,9 @@ class SparseTensor(Tensor):
         self._hold(**now | parts)
 
     @classmethod
-    def from_native(cls, x: core.SparseTensor) -> Self:
+    def from_native(cls, x: core.SparseTensor, spatial_range: Sequence[int] | None = None) -> Self:
         """An `mlx_lattice.SparseTensor` with no copy."""
-        return cls._of(_context(x.stride, None, {}), x)
+        return cls._of(_context(x.stride, _box(spatial_range), {}), x)
 
     def with_native(self, x: core.SparseTensor) -> Self:
         """``x`` as a tensor with this one's spatial range."""

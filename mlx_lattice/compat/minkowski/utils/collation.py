@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice import ops
 from mlx_lattice._util.checkpoints import is_array
-from mlx_lattice.compat.arrays import as_array, as_cells, dtype_name
+from mlx_lattice.compat.arrays import as_cells, dtype_name, floored, on_host
+from mlx_lattice.compat.hosted import library, result, with_batch_column
 
 __all__ = ["SparseCollation", "batch_sparse_collate", "batched_coordinates", "sparse_collate"]
 
@@ -18,6 +18,13 @@ def _samples(values: Any, name: str) -> Sequence[Any]:
     if not isinstance(values, Sequence) or not values:
         raise ValueError(f"{name} must be a non-empty list with one array for each batch item.")
     return values
+
+
+def _cast(sample: Any, dtype: str, name: str) -> Any:
+    # An MLX array may be traced, so it stays off the host.
+    if isinstance(sample, mx.array):
+        return as_cells(sample, name) if dtype == "int32" else sample.astype(mx.float32)
+    return result(floored(sample, name) if dtype == "int32" else on_host(sample).astype(dtype))
 
 
 def batched_coordinates(
@@ -36,18 +43,16 @@ def batched_coordinates(
     name = dtype_name(dtype)
     if name not in ("int32", "float32"):
         raise ValueError(f"dtype is {dtype!r}; pass mx.int32 or mx.float32.")
-    convert = as_cells if name == "int32" else as_array
     samples = enumerate(_samples(coords, "coords"))
-    return ops.batched_coordinates(
-        [convert(sample, f"coords[{item}]").astype(getattr(mx, name)) for item, sample in samples]
-    )
+    return with_batch_column([_cast(sample, name, f"coords[{item}]") for item, sample in samples])
 
 
 def _joined(samples: Sequence[Any], name: str) -> mx.array:
-    arrays: list[Any] = [mx.atleast_1d(as_array(sample, name)) for sample in samples]
+    arrays = [library().array(sample, name) for sample in samples]
+    arrays = [array if array.ndim else array[None] for array in arrays]
     if len({array.shape[1:] for array in arrays}) > 1:
         raise ValueError(f"{name} has the shapes {[a.shape for a in arrays]}; all need one width.")
-    return mx.concatenate(arrays)
+    return library().concatenate(arrays)
 
 
 def sparse_collate(

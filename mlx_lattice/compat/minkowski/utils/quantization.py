@@ -2,23 +2,17 @@
 
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.compat.arrays import as_array, floored, on_host
-from mlx_lattice.engine.joins import Merged
+from mlx_lattice.compat.arrays import floored, on_host
+from mlx_lattice.compat.hosted import distinct_as_seen, library, result
 from mlx_lattice.engine.points import floats_per_axis
 
 __all__ = ["quantize", "quantize_label", "sparse_quantize", "unique_coordinate_map"]
 
 
-def _unique(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    merged = Merged(mx.array(np.pad(cells, ((0, 0), (1, 0)))))
-    return np.array(merged.first_rows, np.int64), np.array(merged.inverse, np.int64)
-
-
 def _like(values: np.ndarray, given: Any) -> Any:
-    return values if isinstance(given, np.ndarray) else mx.array(values)
+    return values if isinstance(given, np.ndarray) else result(values)
 
 
 def _voxel_labels(labels: Any, index: np.ndarray, inverse: np.ndarray, ignore_label: int) -> Any:
@@ -41,7 +35,7 @@ def quantize(coords: Any) -> tuple[Any, Any]:
     Returns:
         The first row of each distinct coordinate, in order, and each row's place among those.
     """
-    index, inverse = _unique(floored(coords, "coords"))
+    index, inverse = distinct_as_seen(floored(coords, "coords"))
     return _like(index, coords), _like(inverse, coords)
 
 
@@ -110,13 +104,17 @@ def sparse_quantize(
             raise ValueError(
                 f"coordinates has {len(cells)} rows and {name} has {len(values)}; they must match."
             )
-    index, inverse = _unique(cells)
+    index, inverse = distinct_as_seen(cells)
     container = None if labels is None else coordinates
     results = []
     if not return_maps_only:
         results.append(_like(cells[index], container))
         if features is not None:
-            rows = features if isinstance(features, np.ndarray) else as_array(features, "features")
+            rows = (
+                features
+                if isinstance(features, np.ndarray)
+                else library().array(features, "features")
+            )
             results.append(rows[_like(index, rows)])
         if labels is not None:
             results.append(_voxel_labels(labels, index, inverse, ignore_label))

@@ -72,14 +72,18 @@ class Conv3d(Packable):
         self.bias = mx.zeros((self.out_channels,)) if bias else None
         self.reset_parameters()
 
+    @property
+    def fan(self) -> int:
+        """The parameters start uniform within ``±1 / sqrt(fan)``."""
+        return self.kernel_volume * (self.out_channels if self.transposed else self.in_channels)
+
     def reset_parameters(self) -> None:
         """Draw the parameters again."""
         channels = (self.in_channels, self.out_channels)
-        fan = self.kernel_volume * channels[bool(self.transposed)]
         is_matrix = self.kernel_volume == 1 and set(self.stride) == {1}
-        self.kernel = uniform(channels if is_matrix else (self.kernel_volume, *channels), fan)
+        self.kernel = uniform(channels if is_matrix else (self.kernel_volume, *channels), self.fan)
         if self.bias is not None:
-            self.bias = uniform(self.bias.shape, fan)
+            self.bias = uniform(self.bias.shape, self.fan)
 
     def _float_weight(self) -> mx.array:
         return self.kernel[None] if self.kernel.ndim == 2 else self.kernel

@@ -1,16 +1,42 @@
 """Joining samples into one batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import mlx.core as mx
-
-from mlx_lattice import ops
 from mlx_lattice._util.checkpoints import is_array
-from mlx_lattice.compat.arrays import as_array
+from mlx_lattice.compat.hosted import library, with_batch_column
 from mlx_lattice.compat.torchsparse.tensor import SparseTensor
 
 __all__ = ["sparse_collate", "sparse_collate_fn"]
+
+
+def collated_as(kind: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """`sparse_collate`, for tensors of the class ``kind``."""
+    strides = {x.stride for x in inputs}
+    if len(strides) != 1:
+        raise ValueError(f"inputs has the strides {sorted(strides)}; pass samples of one stride.")
+    for item, x in enumerate(inputs):
+        if tuple(x.coords.shape) != (len(x.feats), 3):
+            raise ValueError(
+                f"inputs[{item}] has coords of shape {x.coords.shape}; a sample needs "
+                f"({len(x.feats)}, 3), one row for each feature and no batch column."
+            )
+    arrays = library()
+    coords = with_batch_column([arrays.array(x.coords, "coords") for x in inputs])
+    feats = arrays.concatenate([arrays.array(x.feats, "feats") for x in inputs])
+    return kind(feats, coords, inputs[0].stride)
+
+
+def collated_by_key(kind: type, inputs: list[Any], name: Any = None) -> Any:
+    """`sparse_collate_fn`, for tensors of the class ``kind``."""
+    first = inputs[0] if inputs else None
+    if isinstance(first, Mapping):
+        return {key: collated_by_key(kind, [each[key] for each in inputs], key) for key in first}
+    if name is not None and isinstance(first, kind):
+        return collated_as(kind, inputs)
+    if name is not None and is_array(first):
+        return library().stack([library().array(each, str(name)) for each in inputs])
+    return inputs
 
 
 def sparse_collate(inputs: Sequence[SparseTensor]) -> SparseTensor:
@@ -19,25 +45,7 @@ def sparse_collate(inputs: Sequence[SparseTensor]) -> SparseTensor:
     Args:
         inputs: Tensors of one stride, whose ``(n, 3)`` coordinates have no batch column.
     """
-    strides = {x.stride for x in inputs}
-    if len(strides) != 1:
-        raise ValueError(f"inputs has the strides {sorted(strides)}; pass samples of one stride.")
-    for item, x in enumerate(inputs):
-        if x.coords.shape != (len(x), 3):
-            raise ValueError(
-                f"inputs[{item}] has coords of shape {x.coords.shape}; a sample needs "
-                f"({len(x)}, 3), one row for each feature and no batch column."
-            )
-    coords = ops.batched_coordinates([x.coords for x in inputs])
-    return SparseTensor(mx.concatenate([x.feats for x in inputs]), coords, inputs[0].stride)
-
-
-def _collated(values: list[Any], name: Any) -> Any:
-    if isinstance(values[0], SparseTensor):
-        return sparse_collate(values)
-    if is_array(values[0]):
-        return mx.stack([as_array(value, str(name)) for value in values])
-    return sparse_collate_fn(values)
+    return collated_as(SparseTensor, inputs)
 
 
 def sparse_collate_fn(inputs: list[Any]) -> Any:
@@ -47,6 +55,4 @@ def sparse_collate_fn(inputs: list[Any]) -> Any:
         inputs: One dict for each sample. Sparse tensors in them are collated, arrays are stacked,
             and anything else becomes a list.
     """
-    if not (inputs and isinstance(inputs[0], Mapping)):
-        return inputs
-    return {name: _collated([sample[name] for sample in inputs], name) for name in inputs[0]}
+    return collated_by_key(SparseTensor, inputs)

@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice.compat.arrays import floored, on_host
+from mlx_lattice.compat.hosted import distinct_sorted
 from mlx_lattice.engine.points import floats_per_axis
 
 __all__ = ["sparse_quantize"]
@@ -32,12 +33,7 @@ def sparse_quantize(
     cells = floored(
         points / np.array(floats_per_axis(voxel_size, 3, "voxel_size", positive=True)), "coords"
     )
-    # This is several times faster than numpy.unique along an axis.
-    order = np.lexsort(cells.T[::-1])
-    is_new = np.ones(len(order), bool)
-    is_new[1:] = (cells[order[1:]] != cells[order[:-1]]).any(axis=1)
-    index, inverse = order[is_new], np.empty_like(order)
-    inverse[order] = is_new.cumsum() - 1
+    index, inverse = distinct_sorted(cells)
     results: list[Any] = [cells[index], *[index] * return_index, *[inverse] * return_inverse]
     if isinstance(coords, mx.array):
         results = [mx.array(result) for result in results]

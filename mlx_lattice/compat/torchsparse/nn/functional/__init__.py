@@ -10,7 +10,7 @@ from mlx_lattice.compat.torchsparse.nn.functional import conv_config
 from mlx_lattice.compat.torchsparse.nn.functional.conv import conv3d
 from mlx_lattice.compat.torchsparse.nn.functional.conv_config import Dataflow
 from mlx_lattice.compat.torchsparse.tensor import SparseTensor, as_sparse
-from mlx_lattice.engine.checks import INT32_MAX, INT32_MIN, PerAxis, per_axis
+from mlx_lattice.engine.checks import INT32_MAX, INT32_MIN, PerAxis, per_axis, require_choice
 from mlx_lattice.ops.pool import PoolMode
 
 __all__ = [
@@ -102,28 +102,22 @@ def spcrop(
     return x.with_native(ops.crop(x.native, min_coord=low, max_coord=high))
 
 
-def _set(name: str, value: str) -> None:
-    config = conv_config.get_global_conv_config() or conv_config.ConvConfig()
-    config[name] = value
-    conv_config.set_global_conv_config(config)
-
-
 def set_kmap_mode(kmap_mode: str) -> None:
-    """Choose where the windows of strided convolutions lie, in the global `ConvConfig`.
+    """Check the name of a mode. As in TorchSparse 2.1, layers read only their `ConvConfig`.
 
     Args:
-        kmap_mode: ``"hashmap_on_the_fly"`` or ``"hashmap"``.
+        kmap_mode: ``"hashmap_on_the_fly"`` or ``"hashmap"``. It has no effect.
     """
-    _set("kmap_mode", kmap_mode)
+    require_choice(kmap_mode, conv_config.KMAP_MODES, "kmap_mode")
 
 
 def set_downsample_mode(downsample_mode: str) -> None:
-    """Choose the output voxels of strided convolutions, in the global `ConvConfig`.
+    """Check the name of a mode. As in TorchSparse 2.1, layers read only their `ConvConfig`.
 
     Args:
-        downsample_mode: ``"spconv"`` or ``"minkowski"``.
+        downsample_mode: ``"spconv"`` or ``"minkowski"``. It has no effect.
     """
-    _set("downsample_mode", downsample_mode)
+    require_choice(downsample_mode, conv_config.DOWNSAMPLE_MODES, "downsample_mode")
 
 
 def set_conv_mode(conv_mode: Any) -> None:

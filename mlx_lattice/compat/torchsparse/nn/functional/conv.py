@@ -13,7 +13,10 @@ from mlx_lattice.compat.arrays import as_array
 from mlx_lattice.compat.nn.convolution import convolved
 from mlx_lattice.compat.output_rows import Box, back_onto, extent, onto, reached_within
 from mlx_lattice.compat.torchsparse.nn.functional.conv_config import (
+    DOWNSAMPLE_MODES,
+    KMAP_MODES,
     ConvConfig,
+    get_default_conv_config,
     get_global_conv_config,
 )
 from mlx_lattice.compat.torchsparse.tensor import Descent, Range, SparseTensor, as_sparse
@@ -43,8 +46,8 @@ def _floor(x: SparseTensor) -> Axes:
 def _strided(x: SparseTensor, size: Axes, stride: Axes, padding: Axes, config: Any) -> Any:
     """A strided layer's kernel, its output's rows as ``coordinates``, and their range."""
     mode, rounding = (config.get(name, default) for name, default in vars(ConvConfig()).items())
-    require_choice(mode, ("hashmap_on_the_fly", "hashmap"), "kmap_mode")
-    require_choice(rounding, ("spconv", "minkowski"), "downsample_mode")
+    require_choice(mode, KMAP_MODES, "kmap_mode")
+    require_choice(rounding, DOWNSAMPLE_MODES, "downsample_mode")
     layout, padded = layout_of(x.native), _spec(size, stride, padding)
     axes = list(zip(size, stride, padding, strict=True))
 
@@ -139,7 +142,7 @@ def conv3d(
         spec, target, limits = (_generated if generative else _returned)(x, size, steps)
     else:
         pads = per_axis(padding, 3, name="padding", minimum=0)
-        settings = config or get_global_conv_config() or {}
+        settings = config or get_global_conv_config() or get_default_conv_config()
         spec, target, limits = _strided(x, size, steps, pads, settings)
     weight = as_array(weight, "weight") if is_array(weight) else weight
     bias = None if bias is None else as_array(bias, "bias")

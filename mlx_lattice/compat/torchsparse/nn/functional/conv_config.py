@@ -13,6 +13,9 @@ __all__ = [
     "set_global_conv_config",
 ]
 
+KMAP_MODES = ("hashmap_on_the_fly", "hashmap")
+DOWNSAMPLE_MODES = ("spconv", "minkowski")
+
 
 class Dataflow(Enum):
     """Accepted, with no effect on results."""
@@ -49,16 +52,19 @@ class ConvConfig:
 
 class _Global:
     config: ConvConfig | None = None
+    default = ConvConfig()
 
 
 def get_default_conv_config(conv_mode: Any = None, training: bool = False) -> ConvConfig:
-    """Make a new `ConvConfig` with the default settings.
+    """The settings of layers that have none, if there are no global ones.
+
+    As in TorchSparse, it is the same object each time, so a change to it reaches those layers.
 
     Args:
         conv_mode: Has no effect.
         training: Has no effect.
     """
-    return ConvConfig()
+    return _Global.default
 
 
 def get_global_conv_config() -> ConvConfig | None:
@@ -77,4 +83,4 @@ def set_global_conv_config(conv_config: ConvConfig | None) -> None:
 
 def clear_global_conv_config() -> None:
     """Return to the default settings."""
-    _Global.config = None
+    _Global.config, _Global.default = None, ConvConfig()
