@@ -47,7 +47,8 @@ def _members(cls, skipped):
 def _modules():
     yield mlx_lattice
     for found in pkgutil.walk_packages(mlx_lattice.__path__, "mlx_lattice."):
-        if "._" not in found.name and ".backend" not in found.name:
+        # The names inside mlx_lattice.torch are the other libraries', and need PyTorch.
+        if not any(part in found.name for part in ("._", ".backend", ".torch.")):
             yield importlib.import_module(found.name)
 
 

@@ -121,6 +121,23 @@ def set_random_key(key: mx.array) -> None:
     mx.random.state[0][:] = key  # type: ignore[index]
 
 
+def borrow(address: int, shape: Sequence[int], dtype: mx.Dtype, owner: Any) -> mx.array | None:
+    """An array over the contiguous host memory of ``owner``, which MLX never writes to.
+
+    MLX finds an array's values at an offset from its buffer, however far that leads. A GPU would
+    not, so there the result is None. With Metal, ``mx.asarray`` shares host memory by itself.
+    """
+    if not can_see_graph() or mx.is_available(mx.Device(mx.gpu)):
+        return None
+    return _graph_probe().borrow(address, shape, dtype, owner)
+
+
+def return_borrowed() -> None:
+    """Let go of the owners whose memory no array uses any more."""
+    if can_see_graph():
+        _graph_probe().return_unused()
+
+
 def settle(*trees: Any) -> bool:
     """Start evaluating the arrays in ``trees``; return False if they are traced and cannot be.
 

@@ -72,7 +72,7 @@ class Case:
         )
 
 
-def window(case):
+def window_arguments(case):
     p, options = case.params, {}
     if p.get("region") == "cross":
         options = {"region_type": ME.RegionType.HYPER_CROSS}
@@ -85,7 +85,12 @@ def window(case):
     weight = case.arrays.get("weight")
     channels = () if weight is None else weight.shape[-1 if "Channelwise" in p["op"] else -2 :]
     shape |= {"bias": True} if "bias" in case.arrays else {}
-    layer = getattr(ME, p["op"])(*channels, **shape, dimension=p["D"])
+    return channels, shape | {"dimension": p["D"]}
+
+
+def window(case):
+    p, (channels, shape) = case.params, window_arguments(case)
+    layer = getattr(ME, p["op"])(*channels, **shape)
 
     def function(in_feats, weight=None, bias=None):
         state = {"kernel": weight, "bias": bias}

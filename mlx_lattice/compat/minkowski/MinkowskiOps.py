@@ -42,7 +42,7 @@ def _of_one_key(arguments: Sequence[Any], name: str) -> list[Any]:
         raise ValueError(f"{name} needs at least one tensor.")
     first = tensors[0] if isinstance(tensors[0], TensorField) else as_sparse(tensors[0])
     others = [first._adopted(x) for x in tensors[1:]]
-    first._require_key(others, name)
+    first.require_key(others, name)
     return [first, *others]
 
 

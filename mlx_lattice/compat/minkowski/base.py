@@ -69,7 +69,7 @@ def require_one_source(coordinates: Any, key: Any, manager: Any, name: str) -> N
 def _arithmetic(op: BinaryOp) -> tuple[Any, Any, Any]:
     def plain(self: "MinkowskiTensor", other: Any) -> Any:
         other = self._adopted(other)
-        if isinstance(other, Tensor) and not self._has_key_of(other):
+        if isinstance(other, Tensor) and not self.has_key_of(other):
             return self._across_keys(other, op)
         return self._row_by_row(other, op)
 
@@ -79,7 +79,7 @@ def _arithmetic(op: BinaryOp) -> tuple[Any, Any, Any]:
     def in_place(self: "MinkowskiTensor", other: Any) -> Any:
         other = self._adopted(other)
         if isinstance(other, Tensor):
-            self._require_key([other], "An in-place operation")
+            self.require_key([other], "An in-place operation")
         return self._become(self._row_by_row(other, op))
 
     return plain, reflected, in_place
@@ -129,14 +129,16 @@ class MinkowskiTensor(Tensor):
         """An operand, with a native tensor turned into one of ours."""
         return other
 
-    def _has_key_of(self, other: Any) -> bool:
+    def has_key_of(self, other: Any) -> bool:
+        """Whether ``other`` has the same rows, under the same key and manager."""
         if not isinstance(other, MinkowskiTensor):
             return False
         return other._layout.identity is self._layout.identity
 
-    def _require_key(self, others: Sequence[Any], action: str) -> None:
+    def require_key(self, others: Sequence[Any], action: str) -> None:
+        """Refuse tensors with another key, as the operands of ``action``."""
         for other in others:
-            if self._has_key_of(other):
+            if self.has_key_of(other):
                 continue
             found = f"a {type(other).__name__}"
             if isinstance(other, type(self)):
@@ -149,7 +151,7 @@ class MinkowskiTensor(Tensor):
             )
 
     def _across_keys(self, other: Any, op: BinaryOp) -> Any:
-        self._require_key([other], "Arithmetic")
+        self.require_key([other], "Arithmetic")
 
     @property
     def native(self) -> core.SparseTensor:

@@ -168,7 +168,7 @@ class SparseTensor(MinkowskiTensor):
         """
         field = X._as_field() if isinstance(X, SparseTensor) else X
         require_kind(field, TensorField, "X")
-        if self._has_key_of(X) and len(field) == len(self):
+        if self.has_key_of(X) and len(field) == len(self):
             return field._with_features(self.F)
         return field._with_features(backend.gather_rows(self.F, field._reader(self._key)))
 

@@ -9,6 +9,8 @@ from mlx_lattice.ops import fused
 
 __all__ = ["BasicBlock", "Bottleneck"]
 
+Stage = tuple[int, int, int, int, int]
+
 
 class _Residual(nn.Module):
     expansion: int
@@ -24,16 +26,16 @@ class _Residual(nn.Module):
         dimension: int = -1,
     ) -> None:
         super().__init__()
-        stages = self._stages(inplanes, planes, stride)
-        for number, (reads, writes, size, step) in enumerate(stages, start=1):
-            spacing = dilation if size > 1 else 1
+        stages = self.stages(inplanes, planes, stride, dilation)
+        for number, (reads, writes, size, step, spacing) in enumerate(stages, start=1):
             conv = MinkowskiConvolution(reads, writes, size, step, spacing, dimension=dimension)
             self.add_module(f"conv{number}", conv)
             self.add_module(f"norm{number}", MinkowskiBatchNorm(writes, momentum=bn_momentum))
         self._depth, self.relu, self.downsample = len(stages), MinkowskiReLU(), downsample
 
-    def _stages(self, inplanes: int, planes: int, stride: int) -> list[tuple[int, int, int, int]]:
-        """Each convolution's input and output channels, size and stride."""
+    @classmethod
+    def stages(cls, inplanes: int, planes: int, stride: int, dilation: int) -> list[Stage]:
+        """Each convolution's input and output channels, size, stride and dilation."""
         raise NotImplementedError
 
     def _branch(self, x: SparseTensor) -> SparseTensor:
@@ -69,8 +71,9 @@ class BasicBlock(_Residual):
 
     expansion = 1
 
-    def _stages(self, inplanes: int, planes: int, stride: int) -> list[tuple[int, int, int, int]]:
-        return [(inplanes, planes, 3, stride), (planes, planes, 3, 1)]
+    @classmethod
+    def stages(cls, inplanes: int, planes: int, stride: int, dilation: int) -> list[Stage]:
+        return [(inplanes, planes, 3, stride, dilation), (planes, planes, 3, 1, dilation)]
 
 
 class Bottleneck(_Residual):
@@ -90,6 +93,11 @@ class Bottleneck(_Residual):
 
     expansion = 4
 
-    def _stages(self, inplanes: int, planes: int, stride: int) -> list[tuple[int, int, int, int]]:
-        wide = planes * self.expansion
-        return [(inplanes, planes, 1, 1), (planes, planes, 3, stride), (planes, wide, 1, 1)]
+    @classmethod
+    def stages(cls, inplanes: int, planes: int, stride: int, dilation: int) -> list[Stage]:
+        wide = planes * cls.expansion
+        return [
+            (inplanes, planes, 1, 1, 1),
+            (planes, planes, 3, stride, dilation),
+            (planes, wide, 1, 1, 1),
+        ]

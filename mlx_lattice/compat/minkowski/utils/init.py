@@ -7,6 +7,13 @@ from mlx_lattice.compat.nn import init
 __all__ = ["kaiming_normal_"]
 
 
+def kaiming_std_of(shape: tuple[int, ...], a: float, mode: str, nonlinearity: str) -> float:
+    if len(shape) < 2:
+        raise ValueError(f"tensor has shape {shape}; a fan needs at least two axes.")
+    volume, reads, writes = shape[:3] if len(shape) > 2 else (1, *shape[::-1])
+    return init.kaiming_std((volume * reads, volume * writes), a, mode, nonlinearity)
+
+
 def kaiming_normal_(
     tensor: mx.array, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> mx.array:
@@ -20,8 +27,4 @@ def kaiming_normal_(
             gradient.
         nonlinearity: The activation that follows, such as ``"relu"``.
     """
-    if tensor.ndim < 3:
-        return init.kaiming_normal_(tensor, a, mode, nonlinearity)
-    volume, reads, writes = tensor.shape[:3]
-    std = init.kaiming_std((volume * reads, volume * writes), a, mode, nonlinearity)
-    return init.normal_(tensor, std=std)
+    return init.normal_(tensor, std=kaiming_std_of(tensor.shape, a, mode, nonlinearity))

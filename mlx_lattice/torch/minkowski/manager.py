@@ -1,0 +1,44 @@
+"""The coordinate manager, whose methods take and give tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mlx_lattice.compat import minkowski as compat
+from mlx_lattice.torch.adapter import call
+from mlx_lattice.torch.exchange import CPU
+
+
+def _giving_tensors(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def wrapper(self: "CoordinateManager", *args: Any, **kwargs: Any) -> Any:
+        return call(method, (self, *args), kwargs, device=self.device)
+
+    return wrapper
+
+
+class CoordinateManager(compat.CoordinateManager):
+    """Holds coordinate maps; see `mlx_lattice.compat.minkowski.CoordinateManager`.
+
+    Attributes:
+        device: Where its results go, which is the device of its latest tensor.
+    """
+
+    device = CPU
+
+    get_coordinates = _giving_tensors(compat.CoordinateManager.get_coordinates)
+    get_coordinate_field = _giving_tensors(compat.CoordinateManager.get_coordinate_field)
+    insert_and_map = _giving_tensors(compat.CoordinateManager.insert_and_map)
+    kernel_map = get_kernel_map = _giving_tensors(compat.CoordinateManager.kernel_map)
+    origin_map = _giving_tensors(compat.CoordinateManager.origin_map)
+    stride_map = _giving_tensors(compat.CoordinateManager.stride_map)
+    union_map = _giving_tensors(compat.CoordinateManager.union_map)
+
+
+def adopt(manager: Any, device: torch.device) -> None:
+    """Make a manager that compat has created one of ours, without changing its identity."""
+    if not isinstance(manager, CoordinateManager):
+        manager.__class__ = CoordinateManager
+    manager.device = device

@@ -1,0 +1,62 @@
+"""The coordinates of spconv's and TorchSparse's tensors, which are plain tensors open to writes."""
+
+import weakref
+from typing import Any, Self
+
+import mlx.core as mx
+import torch
+
+from mlx_lattice.compat.arrays import as_cells
+from mlx_lattice.compat.output_rows import SHARED_MANAGER
+from mlx_lattice.engine.identity import Identity
+from mlx_lattice.engine.layout import Layout, layout_for
+from mlx_lattice.torch.exchange import exchange_for
+
+# A `Rows` holds its tensor, so the tensor's id is not reused while it is listed.
+_by_id: "weakref.WeakValueDictionary[int, Rows]" = weakref.WeakValueDictionary()
+
+
+class Rows:
+    """A tensor of coordinates, and the coordinate set that its values made when last seen.
+
+    All the sparse tensors that hold one coordinate tensor share its `Rows`, and so its kernel maps.
+    Those are freed with the last of them, even if a data set keeps the coordinates.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self._known: tuple[torch.Tensor, Layout] | None = None
+        _by_id[id(tensor)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows.of, (self.tensor,)
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Rows":
+        return _by_id.get(id(tensor)) or cls(tensor)
+
+    @classmethod
+    def exported(cls, layout: Layout, device: torch.device) -> Self:
+        rows = cls(exchange_for(device).copied(layout.geometry.rows))
+        rows._known = rows.tensor.clone(), layout
+        return rows
+
+    def layout(self, name: str) -> Layout:
+        """The set that the tensor holds now.
+
+        The values are compared, since a tensor's version misses writes through ``data`` or NumPy
+        and is absent in inference mode.
+        """
+        if not isinstance(self.tensor, torch.Tensor):
+            raise ValueError(f"{name} is a {type(self.tensor).__name__}; pass a torch.Tensor.")
+        if self._known is None or not torch.equal(self._known[0], self.tensor):
+            cells: mx.array = as_cells(self.tensor, name)
+            layout = layout_for(Identity.of_arrays(SHARED_MANAGER, cells, 1, None))
+            self._known = self.tensor.detach().clone(), layout
+        return self._known[1]
+
+    def after(self, layout: Layout) -> "Rows":
+        """The rows of a result that was computed from these: the same ones, unless it has moved."""
+        if self._known is not None and self._known[1].geometry is layout.geometry:
+            return self
+        return self.exported(layout, self.tensor.device)
