@@ -167,12 +167,9 @@ def _device_of(tensors: Sequence[torch.Tensor], default: torch.device) -> torch.
 
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     kind = tensor.device.type
-    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return (
-        tensor.to(torch.get_autocast_dtype(kind))
-        if is_cast and torch.is_autocast_enabled(kind)
-        else tensor
-    )
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    is_cast = is_on and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor
 
 
 def call(

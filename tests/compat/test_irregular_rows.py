@@ -58,6 +58,7 @@ def test_convolutions_give_what_spconv_gives(real, kind):
     assert_close(mx.grad(lambda values: (run(values) ** 2).sum())(mx.array(feats)), leaf.grad)
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("name", "arguments"), [("SparseMaxPool3d", (3, 2, 1)), ("SparseConvTranspose3d", (3, 2, 2, 2))]

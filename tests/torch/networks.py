@@ -78,8 +78,8 @@ def torchsparse_net(layers=spnn, sequential=nn.Sequential):
 NETWORKS = {"spconv": SpNet, "minkowski": UNet, "torchsparse": torchsparse_net}
 
 
-def tensor(library, feats=None, **options):
-    coords, values = map(torch.from_numpy, cloud(**options))
+def tensor(library, feats=None, device="cpu", **options):
+    coords, values = (torch.tensor(part, device=device) for part in cloud(**options))
     feats = values if feats is None else feats
     if library == "spconv":
         return spconv.SparseConvTensor(feats, coords, [options.get("side", 8)] * 3, 2)

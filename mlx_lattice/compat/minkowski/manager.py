@@ -358,8 +358,9 @@ class CoordinateManager:
             )
         # The two maps' own strides settle where the windows lie.
         ratio = [c // f for c, f in zip(coarse.stride, fine.stride, strict=True)]
+        region = RegionType(region_type)
         generator = KernelGenerator(
-            kernel_size, ratio, dilation, False, region_type, region_offset, dimension=self.D
+            kernel_size, ratio, dilation, False, region, region_offset, dimension=self.D
         )
         is_cell = is_pool and generator.kernel_size == list(per_axis(stride, self.D, name="stride"))
         spec = generator._pooling(False) if is_cell else generator._spec

@@ -2,6 +2,7 @@
 
 from mlx_lattice.compat.minkowski import (
     CoordinateMapKey,
+    FieldKey,
     KernelGenerator,
     __version__,
     enums,
@@ -20,6 +21,7 @@ from mlx_lattice.torch.minkowski.tensors import *
 __all__ = [
     "CoordinateManager",
     "CoordinateMapKey",
+    "FieldKey",
     "KernelGenerator",
     "__version__",
     "is_cuda_available",

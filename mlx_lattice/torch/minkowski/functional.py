@@ -7,7 +7,7 @@ from torch.nn import functional
 
 _OF_ROWS = (
     "alpha_dropout batch_norm celu dropout elu gelu glu gumbel_softmax hardshrink hardsigmoid "
-    "hardswish hardtanh leaky_relu linear log_softmax logsigmoid normalize prelu relu relu6 "
+    "hardswish hardtanh leaky_relu linear log_softmax logsigmoid mish normalize prelu relu relu6 "
     "rrelu selu sigmoid silu softmax softmin softplus softshrink softsign tanh tanhshrink "
     "threshold "
 )
