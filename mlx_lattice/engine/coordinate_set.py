@@ -263,12 +263,7 @@ class Geometry(Cached):
         if window.fills_cell and not any(window.start):
             return self.coarsened(window.stride)
 
-        def build() -> Geometry:
-            child, back = self._expansion(window)
-            self.shared_with(child)[window] = back.T
-            return child
-
-        return self.derive(("expanded", window), build)
+        return self.derive(("expanded", window), lambda: self._expansion(window))
 
     def generated(self, window: Window) -> Geometry:
         """Every fine cell in the windows of these rows, in first-seen order."""
@@ -280,21 +275,31 @@ class Geometry(Cached):
 
         return self.derive(("generated", window), build)
 
-    def _expansion(self, window: Window) -> tuple[Geometry, KernelMap]:
-        offsets, stride = self._candidate_terms(window, mx.int64)
-        moved = self.rows[:, None] - offsets
-        cells = moved // stride
-        reached = self.cleared((moved % stride == 0).all(axis=2), False)
-        overflows = (reached & (cells != cells.astype(mx.int32)).any(axis=2)).any(axis=1)
-        return self._merge(cells.astype(mx.int32), reached, overflows)
+    def _expansion(self, window: Window) -> Geometry:
+        """Only taps with a row's own remainder by the stride lead to a cell, so only those try."""
+        self._check_candidates(window)
+        remainders, steps, is_tap = _taps_by_remainder(window)
+        stride = mx.array((1, *window.stride), mx.int32)
+        parents = self.rows // stride
+        group = backend.lookup_rows(RowIndex(mx.array(remainders), None), self.rows % stride)
+        reached = self.cleared(mx.array(is_tap)[group], False)
+        limits = (INT32_MIN + steps.max(axis=1), INT32_MAX + steps.min(axis=1))
+        lowest, highest = (mx.array(each.clip(INT32_MIN, INT32_MAX), mx.int32) for each in limits)
+        overflows = ((parents < lowest[group]) | (parents > highest[group])).any(axis=1)
+        cells = parents[:, None] - mx.array(steps.astype(np.int32))[group]
+        return self._merge(cells, reached, self.cleared(overflows, False))[0]
 
     def _generation_by(self, window: Window) -> tuple[Geometry, KernelMap]:
-        offsets, stride = self._candidate_terms(window, mx.int32)
-        cells = self.rows[:, None] * stride + offsets
+        self._check_candidates(window)
+        offsets = mx.array(np.pad(window.offsets, ((0, 0), (1, 0))), mx.int32)
+        cells = self.rows[:, None] * mx.array((1, *window.stride), mx.int32) + offsets
         overflows = self.cleared(self._overflows(window), False)
         if self.is_padded or not window.is_disjoint:
             reached = self.cleared(mx.ones(cells.shape[:2], mx.bool_), False)
-            return self._merge(cells, reached, overflows)
+            child, inverse = self._merge(cells, reached, overflows)
+            table = TableLinks(inverse.reshape(cells.shape[:2]))
+            traced = not backend.settle(table)
+            return child, KernelMap(table, child.capacity, self.capacity, window.volume, traced)
         self._refuse_overflow(first_true(overflows))
         cells = backend.guarded(cells, overflows, _OVERFLOW)
         child = Geometry.of_distinct(cells.flatten(0, 1), may_pad=self.may_pad)
@@ -302,12 +307,10 @@ class Geometry(Cached):
         links = ParentLinks(*(_grid_axis(shape, axis) for axis in (0, 1)))
         return child, child._kernel_map(links, self, window)
 
-    def _candidate_terms(self, window: Window, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+    def _check_candidates(self, window: Window) -> None:
         window.check_volume()
         what = f"The support of {self.capacity:,} rows × {window.volume:,} taps"
         check_fits(what, self.capacity * window.volume, 16 * (1 + self.ndim), _SMALLER_KERNEL)
-        offsets = np.pad(window.offsets, ((0, 0), (1, 0)))
-        return mx.array(offsets, dtype), mx.array((1, *window.stride), dtype)
 
     def _overflows(self, window: Window) -> mx.array:
         """The rows whose window leaves int32."""
@@ -326,8 +329,8 @@ class Geometry(Cached):
 
     def _merge(
         self, cells: mx.array, reached: mx.array, overflows: mx.array
-    ) -> tuple[Geometry, KernelMap]:
-        """The distinct ``(N, K, 1 + D)`` cells, and the map that reads them into our rows."""
+    ) -> tuple[Geometry, mx.array]:
+        """The distinct ``(N, K, 1 + D)`` cells, and each one's place among them."""
         flat, mask = cells.flatten(0, 1), mx.logical_and(reached, ~overflows[:, None]).flatten()
         first_rows, inverse, count = backend.unique_rows(flat, mask)
         # The verdict on overflow travels with the count, which saves a wait for the device.
@@ -340,9 +343,7 @@ class Geometry(Cached):
             child = Geometry.of_distinct(
                 flat, picks=first_rows[: int(verdict[0])], may_pad=self.may_pad
             )
-        links = TableLinks(inverse.reshape(cells.shape[:2]))
-        traced = not backend.settle(links)
-        return child, KernelMap(links, child.capacity, self.capacity, cells.shape[1], traced)
+        return child, inverse
 
     def map_to(self, target: Geometry, window: Window) -> KernelMap:
         """The map that reads our rows, the fine side of ``window``, and writes ``target``'s."""
@@ -351,9 +352,7 @@ class Geometry(Cached):
             self.require_distinct()
             target.require_distinct()
             # A freed map is built as it was at first, since another form could round differently.
-            if self._derived.get(("expanded", window)) is target:
-                maps[window] = self._expansion(window)[1].T
-            elif target._derived.get(("generated", window)) is self:
+            if target._derived.get(("generated", window)) is self:
                 maps[window] = target._generation_by(window)[1]
             else:
                 maps[window] = self._kernel_map(self._links(target, window), target, window)
@@ -426,6 +425,19 @@ class Geometry(Cached):
                 f"coords row {row} has batch index {self.rows[row, 0].item()}, but the batch has "
                 f"{batch_size} items, numbered from 0; correct the index or batch_counts."
             )
+
+
+def _taps_by_remainder(window: Window) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The ``G`` remainders of the offsets by the stride, and the quotients of each, in tap order.
+
+    The quotients are ``(G + 1, M, 1 + D)``, with a mask of those in use. The last group is empty.
+    """
+    quotients, remainders = np.divmod(np.pad(window.offsets, ((0, 0), (1, 0))), (1, *window.stride))
+    distinct, groups, counts = np.unique(remainders, False, True, True, axis=0)
+    is_tap = np.arange(counts.max()) < np.append(counts, 0)[:, None]
+    steps = np.zeros((*is_tap.shape, quotients.shape[1]), np.int64)
+    steps[is_tap] = quotients[np.argsort(groups.ravel(), kind="stable")]
+    return distinct.astype(np.int32), steps, is_tap
 
 
 def _first_outside_batch(geometry: Geometry, batch_size: int) -> int | None:

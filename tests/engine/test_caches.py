@@ -80,9 +80,10 @@ OPERATIONS = {
         lambda x: down_and_up(x, 3, padding=1),
         {"sort_rows": 2, "coarsen": 1, "search_plan": 1, "transpose_plan": 1},
     ),
-    "expanding gives its own links": (
+    "expanding groups its rows by one lookup, and then searches": (
         lambda x: convolve(ops.conv3d, x, 3, stride=2, expand=True),
-        {"sort_rows": 1, "unique_rows": 1, "table_plan": 1, "transpose_plan": 1},
+        {"hash_rows": 1, "lookup_rows": 1, "unique_rows": 1}
+        | {"sort_rows": 2, "search_plan": 1, "transpose_plan": 1},
     ),
     "generating gives its own links": (
         lambda x: convolve(ops.generative_conv_transpose3d, x, 3),
