@@ -86,7 +86,7 @@ def taken_apart(item):
     [
         (lambda c, f: spconv.SparseConvTensor(f, c, [8] * 3, 2), spconv.SubMConv3d(3, 2, 3)),
         (lambda c, f: ME.SparseTensor(f, c), ME.MinkowskiConvolution(3, 2, 3, dimension=3)),
-        (lambda c, f: ME.TensorField(f, c + 0.5), ME.MinkowskiLinear(3, 2)),
+        (lambda c, f: ME.TensorField(f, c * [1, 0.5, 0.5, 0.5]), ME.MinkowskiLinear(3, 2)),
         (lambda c, f: torchsparse.SparseTensor(f, c), torchsparse.nn.Conv3d(3, 2)),
     ],
 )

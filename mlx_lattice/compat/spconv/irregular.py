@@ -42,8 +42,16 @@ def overhangs(layout: Layout, shape: tuple[int, ...]) -> bool:
     return any(last >= n for last, n in zip(extent(layout.geometry)[1][1:], shape, strict=True))
 
 
+class _Cells(Merged):
+    """Keeps the kernel maps of its cells for as long as it is cached itself."""
+
+    def __init__(self, rows: mx.array, mask: mx.array | None = None) -> None:
+        super().__init__(rows, mask)
+        self.caches = self.geometry.claim()
+
+
 def _merged(geometry: Geometry) -> Merged:
-    return Merged(geometry.rows)
+    return _Cells(geometry.rows)
 
 
 def distinct_layout(layout: Layout) -> Layout:
@@ -74,7 +82,7 @@ def _as_hashed(geometry: Geometry, box: tuple[int, ...]) -> Merged:
     for axis in range(len(box) - 1, 0, -1):
         carried, cells[:, axis] = np.divmod(cells[:, axis], box[axis])
         cells[:, axis - 1] += carried
-    return Merged(mx.array(cells), mx.array(cells[:, 0]) < box[0])
+    return _Cells(mx.array(cells), mx.array(cells[:, 0]) < box[0])
 
 
 def submanifold(

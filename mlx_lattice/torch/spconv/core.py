@@ -9,8 +9,7 @@ import mlx.core as mx
 import torch
 
 from mlx_lattice.compat import spconv as compat
-from mlx_lattice.core.tensor import layout_of, wrap
-from mlx_lattice.engine.checks import check_feats
+from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.torch.adapter import Operand, Sparse, call, raised
 from mlx_lattice.torch.exchange import exchange_for
 from mlx_lattice.torch.rows import Rows
@@ -90,13 +89,12 @@ class SparseConvTensor(Sparse):
         return prod(self.spatial_shape)
 
     def operand(self) -> Operand:
-        layout, pairs = self._rows.layout("indices"), self.indice_dict.items()
+        on_rows, pairs = self._rows.dresser("indices"), self.indice_dict.items()
         box = [int(n) for n in self.spatial_shape], int(self.batch_size)
         ported = {key: data.ported for key, data in pairs if isinstance(data, IndiceData)}
 
         def dress(features: mx.array) -> compat.SparseConvTensor:
-            check_feats(features, layout.geometry.capacity)
-            return compat.SparseConvTensor.from_native(wrap(layout, features), *box, ported)
+            return compat.SparseConvTensor.from_native(on_rows(features), *box, ported)
 
         return Operand(self._features, dress)
 

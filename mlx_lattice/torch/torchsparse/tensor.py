@@ -10,8 +10,7 @@ import torch
 from mlx_lattice.compat import torchsparse as compat
 from mlx_lattice.compat.output_rows import host_cells, restrided
 from mlx_lattice.compat.torchsparse.utils import make_ntuple
-from mlx_lattice.core.tensor import layout_of, wrap
-from mlx_lattice.engine.checks import check_feats
+from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.torch.adapter import Operand, Sparse, lifted, raised
 from mlx_lattice.torch.rows import Rows
@@ -99,19 +98,21 @@ class SparseTensor(Sparse):
     cmaps = kmaps = property(_refuse_older)
 
     def operand(self) -> Operand:
-        layout, limits = self._rows.layout("coords"), self.spatial_range
-        if layout.ndim != 3:
+        on_rows, shape = self._rows.dresser("coords"), tuple(self.coords.shape)
+        if shape[1] != 4:
             raise ValueError(
-                f"coords has shape {tuple(self.coords.shape)}; a layer needs (N, 4), the batch "
-                f"index first. sparse_collate adds the batch index."
+                f"coords has shape {shape}; a layer needs (N, 4), the batch index first. "
+                f"sparse_collate adds the batch index."
             )
-        if layout.ancestor is None and layout.geometry.cached(_has_batch_last):
-            raise ValueError(f"coords has the batch index last, as in {_OLDER}")
-        stride, descents = make_ntuple(self.stride, 3), dict(self._caches.kmaps)
+        stride, limits = make_ntuple(self.stride, 3), self.spatial_range
+        descents = dict(self._caches.kmaps)
 
         def dress(feats: mx.array) -> compat.SparseTensor:
-            check_feats(feats, layout.geometry.capacity)
-            x = compat.SparseTensor.from_native(restrided(wrap(layout, feats), stride), limits)
+            native = on_rows(feats)
+            layout = layout_of(native)
+            if layout.ancestor is None and layout.geometry.cached(_has_batch_last):
+                raise ValueError(f"coords has the batch index last, as in {_OLDER}")
+            x = compat.SparseTensor.from_native(restrided(native, stride), limits)
             x._caches = descents
             return x
 
