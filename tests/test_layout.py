@@ -14,8 +14,8 @@ TREES = {
     path.relative_to(ROOT): ast.parse(path.read_text(encoding="utf-8"))
     for path in (ROOT / "mlx_lattice").rglob("*.py")
 }
-# Python's named tuples and argparse's subparsers have no other names for these.
-STANDARD = {"_replace", "_asdict", "_make", "_fields", "_SubParsersAction"}
+# Python's named tuples, argparse's subparsers and PyTorch's children have no other names for these.
+STANDARD = {"_replace", "_asdict", "_make", "_fields", "_SubParsersAction", "_modules"}
 
 
 def is_private(name):

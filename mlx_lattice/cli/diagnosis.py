@@ -1,5 +1,6 @@
 """Runs every kernel of the route in use against the reference."""
 
+import importlib.util
 import os
 import sys
 import warnings
@@ -62,7 +63,24 @@ def diagnose() -> Record:
     if (wanted, machine["route"]) == ("cpu", "reference"):
         problems.append("The C++ extension did not load, so the reference route took its place.")
     ok = not problems and all(check["status"] == "ok" for check in checks)
-    return {"ok": ok, "machine": machine, "checks": checks, "problems": problems}
+    return {
+        "ok": ok,
+        "machine": machine,
+        "checks": checks,
+        "problems": problems,
+        "pytorch": _pytorch(),
+    }
+
+
+def _pytorch() -> str:
+    """How `mlx_lattice.torch` passes tensors to MLX here. With MPS, this runs its check."""
+    if importlib.util.find_spec("torch") is None:
+        return "PyTorch is not installed; only mlx_lattice.torch needs it."
+    try:
+        from mlx_lattice.torch.exchange import describe_devices
+    except Exception as error:
+        return f"PyTorch does not import: {error}"
+    return describe_devices()
 
 
 def _judge(check: Check) -> Record:

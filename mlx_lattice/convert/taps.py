@@ -23,6 +23,7 @@ def minkowski_offsets(size: Sizes, *, cross: bool = False) -> np.ndarray:
     """
     if not cross:
         return box_cells(size, first_axis_fastest=True) - [k // 2 * (k % 2) for k in size]
+    window_of(KernelSpec(size, ndim=len(size), region="cross")).check_volume()
     units = np.eye(len(size), dtype=int)
     arms = [
         step * units[axis]

@@ -230,6 +230,10 @@ def _cells(spec: KernelSpec) -> Offsets | None:
     if spec.region == "cube":
         return None
     if spec.region == "cross":
+        if spec.volume > MAX_TAPS:
+            raise ValueError(
+                f"kernel_size {spec.size} is too large: the limit is {MAX_TAPS:,} taps."
+            )
         centre = tuple(size // 2 for size in spec.size)
         arms = {
             (*centre[:axis], cell, *centre[axis + 1 :])

@@ -157,3 +157,14 @@ def exchange_for(device: torch.device) -> Exchange:
     if torch.__version__ < SHARES_MPS_SINCE:
         return Exchange(device, f"PyTorch before {SHARES_MPS_SINCE} keeps its buffers private")
     return checked(SharedBuffers(device, torch.mps.synchronize))
+
+
+def describe_devices() -> str:
+    """For ``mlx-lattice doctor``."""
+    mps = "MPS is not available"
+    if torch.backends.mps.is_available():
+        mps = f"MPS tensors are {exchange_for(torch.device('mps', 0)).describe()}"
+    values = torch.ones(1 << 16)
+    is_shared = np.asarray(_borrowed(values)).ctypes.data == values.data_ptr()
+    cpu = "shared with" if is_shared else "copied to"
+    return f"PyTorch {torch.__version__}: CPU tensors are {cpu} MLX, and {mps}."

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from mlx_lattice.cli import diagnosis
 from mlx_lattice.torch import adapter, exchange, threads
 from mlx_lattice.torch.adapter import Operand, call
 from mlx_lattice.torch.exchange import CPU, Exchange, SharedBuffers
@@ -121,3 +122,13 @@ def test_idle_threads_of_pytorch_are_rested_before_our_kernels(cpu_route, monkey
     monkeypatch.setattr(threads, "_pause", lambda: lambda kind: pauses.append(pause(kind)))
     call(mx.exp, [Operand(torch.rand(300, 300).exp())])
     assert pauses == [0]
+
+
+def test_doctor_says_how_tensors_are_passed(monkeypatch):
+    monkeypatch.setattr(diagnosis, "PLAN", [])
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    monkeypatch.setattr(exchange, "exchange_for", exchange.exchange_for.__wrapped__)
+    line = diagnosis.diagnose()["pytorch"]
+    assert "MPS tensors are copied, because PyTorch before 2.12" in line
+    assert mx.metal.is_available() or "CPU tensors are shared" in line

@@ -50,7 +50,7 @@ def show(result: dict[str, Any], console: Console) -> None:
     failed = [check for check in checks if check["status"] != "ok"]
     lines = ["A number is the largest difference from the reference, over the largest value."]
     lines += [f"{check['kernel']}, {check['dtype']}: {check['detail']}" for check in failed]
-    lines += result["problems"]
+    lines += [*result["problems"], result["pytorch"]]
     if (machine["route"], machine["device"]) == ("reference", "cpu"):
         lines.append("The route in use is the reference, so this shows only that it runs.")
     if result["ok"]:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -15,6 +16,7 @@ from mlx_lattice.compat.minkowski.base import MinkowskiTensor
 from mlx_lattice.compat.minkowski.network import MinkowskiModuleBase
 from mlx_lattice.compat.minkowski.tensors import SparseTensor, TensorField, as_sparse
 from mlx_lattice.compat.nn.rows import call_dense
+from mlx_lattice.engine.checks import check_fits
 
 __all__ = [
     "MinkowskiLinear",
@@ -94,6 +96,8 @@ def dense_coordinates(shape: Sequence[int]) -> mx.array:
     """
     if len(shape) < 3:
         raise ValueError(f"shape is {tuple(shape)}; pass (B, C) and at least one spatial size.")
+    cells = prod(map(int, (shape[0], *shape[2:])))
+    check_fits(f"shape {tuple(shape)}", cells, 8 * len(shape), "use a smaller array")
     grid = np.indices((shape[0], *shape[2:]), np.int32)
     return mx.array(np.ascontiguousarray(grid.reshape(len(grid), -1).T))
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import mlx.core as mx
@@ -10,21 +11,28 @@ import numpy as np
 from mlx_lattice.compat.minkowski.enums import RegionType, require_member
 from mlx_lattice.convert.taps import box_cells, minkowski_offsets
 from mlx_lattice.engine.checks import PerAxis, per_axis
-from mlx_lattice.engine.kernel import KernelSpec
+from mlx_lattice.engine.kernel import MAX_TAPS, KernelSpec
 
 __all__ = ["KernelGenerator"]
 
+_MOST_AXES = 64
+
 
 def require_dimension(dimension: Any, name: str = "dimension") -> int:
-    if not (hasattr(dimension, "__index__") and dimension > 0):
+    if not (hasattr(dimension, "__index__") and 0 < dimension <= _MOST_AXES):
         raise ValueError(
-            f"{name} is {dimension!r}; pass the number of spatial axes, as in {name}=3."
+            f"{name} is {dimension!r}; pass the number of spatial axes, up to {_MOST_AXES}, as in "
+            f"{name}=3."
         )
     return int(dimension)
 
 
 def _mixed_offsets(size: list[int], axis_types: Sequence[RegionType]) -> np.ndarray:
     """A cube over some axes with arms along the others, centre first, as in version 0.4."""
+    kinds = list(zip(size, axis_types, strict=True))
+    cube = prod(k for k, kind in kinds if kind is RegionType.HYPER_CUBE)
+    if cube + sum(k - 1 for k, kind in kinds if kind is not RegionType.HYPER_CUBE) > MAX_TAPS:
+        raise ValueError(f"kernel_size {size} is too large: the limit is {MAX_TAPS:,} taps.")
     offsets = [np.zeros(len(size), int)]
     for region in (RegionType.HYPER_CUBE, RegionType.HYPER_CROSS):
         for axis in (axis for axis, kind in enumerate(axis_types) if kind is region):

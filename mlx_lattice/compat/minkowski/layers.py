@@ -10,6 +10,7 @@ from mlx_lattice.compat.arrays import as_array
 from mlx_lattice.compat.minkowski.network import MinkowskiModuleBase
 from mlx_lattice.compat.minkowski.tensors import SparseTensor, as_sparse
 from mlx_lattice.compat.nn.rows import on_features
+from mlx_lattice.engine.checks import require_sizes
 from mlx_lattice.ops.feature.dense import project
 
 __all__ = ["MinkowskiInterpolation", "MinkowskiPruning", "MinkowskiSinusoidal", "MinkowskiUnion"]
@@ -75,6 +76,7 @@ class MinkowskiSinusoidal(MinkowskiModuleBase):
 
     def __init__(self, in_channel: int, out_channel: int) -> None:
         super().__init__()
+        require_sizes(in_channel=in_channel, out_channel=out_channel)
         self.in_channel, self.out_channel = in_channel, out_channel
         self.kernel = mx.random.uniform(shape=(in_channel, out_channel))
         self.bias = mx.random.uniform(shape=(1, out_channel))

@@ -9,6 +9,7 @@ from mlx_lattice import ops
 from mlx_lattice.compat import nn
 from mlx_lattice.compat.minkowski.network import MinkowskiModuleBase
 from mlx_lattice.compat.nn.rows import call_dense, on_rows
+from mlx_lattice.engine.checks import require_sizes
 
 __all__ = [
     "MinkowskiBatchNorm",
@@ -96,6 +97,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
+        require_sizes(num_features=num_features)
         self.num_features = num_features
         self.weight, self.bias = mx.ones((1, num_features)), mx.zeros((1, num_features))
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlx_lattice.compat.nn import functional
 from mlx_lattice.compat.nn.rows import RowLayer
+from mlx_lattice.engine.checks import require_sizes
 
 __all__ = [
     "CELU",
@@ -190,6 +191,7 @@ class PReLU(RowLayer):
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         super().__init__()
+        require_sizes(num_parameters=num_parameters)
         self.num_parameters, self.weight = num_parameters, mx.full((num_parameters,), float(init))
 
     def _apply(self, input: Any) -> Any:

@@ -103,6 +103,7 @@ class LayerNorm(RowLayer):
         )
         if len(shape) != 1:
             raise ValueError(f"normalized_shape is {shape}; only the last axis can be normalised.")
+        require_sizes(normalized_shape=shape[0])
         self._configure(normalized_shape=shape, eps=eps)
         self.weight = mx.ones(shape) if elementwise_affine else None
         self.bias = mx.zeros(shape) if elementwise_affine and bias else None

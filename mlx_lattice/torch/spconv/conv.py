@@ -88,7 +88,7 @@ class SparseConvolution(Lifted, SparseModule):
         self.transposed, self.inverse = layer.transposed, layer.inverse
         self.output_padding, self.algo = [0] * layer.ndim, compat.ConvAlgo.Native
         super().take_after(layer)
-        self._register_load_state_dict_pre_hook(self._load_weight_different_layout)
+        self.register_load_state_dict_pre_hook(SparseConvolution._load_weight_different_layout)
 
     def _kind(self) -> type:
         return _counterpart(self.ndim, self.subm, self.transposed, self.inverse)
