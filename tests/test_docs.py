@@ -20,6 +20,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_code_runs(page, tmp_path):
     blocks = BLOCK.findall(page.read_text(encoding="utf-8"))
+    if any("import torch" in block for block in blocks):
+        pytest.importorskip("torch")
     program = tmp_path / "page.py"
     program.write_text("\n".join(map(textwrap.dedent, blocks)), encoding="utf-8")
     done = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)

@@ -189,6 +189,10 @@ def call(
         device: Where the results go, if no operand tells.
         is_product: Whether autocast lowers its precision, as for PyTorch's own convolutions.
     """
+    if torch.compiler.is_dynamo_compiling():
+        # As a decorator, this would import the compiler, which takes seconds.
+        uncompiled = torch.compiler.disable(call)
+        return uncompiled(function, args, kwargs, device=device, is_product=is_product)
     tensors: list[torch.Tensor] = []
     sources: list[Sparse] = []
 

@@ -129,9 +129,11 @@ def _find_first() -> None:
 
 def stand_in(library: str) -> None:
     """Put all the modules of ``library`` in ``sys.modules``. Any other name does nothing."""
+    if library not in _LIBRARIES:
+        return
     _find_first()
     modules: dict[str, ModuleType] = {}
-    for inside, source in _LIBRARIES.get(library, {}).items():
+    for inside, source in _LIBRARIES[library].items():
         name = f"{library}.{inside}" if inside else library
         modules[name] = _StandIn(name, source)
         parent, _, child = name.rpartition(".")

@@ -7,6 +7,7 @@ import mlx.core as mx
 import torch
 from torch import nn
 
+from mlx_lattice.core.pickling import VERSION, Versioned
 from mlx_lattice.torch.adapter import call, operand
 
 
@@ -35,6 +36,13 @@ class Lifted(nn.Module):
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"pickle_version": VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        Versioned.__setstate__(self, {})  # type: ignore[arg-type]
 
     def take_after(self, layer: Any) -> None:
         """Take the settings of a new compat layer, and parameters of the same shapes."""

@@ -8,6 +8,7 @@ from torch import nn
 from mlx_lattice.compat import minkowski as ported
 from mlx_lattice.torch import minkowski as ME, spconv, torchsparse
 from mlx_lattice.torch.minkowski import functional as MEF
+from mlx_lattice.torch.minkowski.utils import fnv_hash_vec, ravel_hash_vec
 from mlx_lattice.torch.spconv import utils, voxels
 from mlx_lattice.torch.torchsparse import functional as F, layers as spnn, points
 from tests.compat.helpers import assert_close, cloud
@@ -236,3 +237,9 @@ def test_points_go_to_voxels_and_back_by_their_hashes():
     table = points.GPUHashTable()
     table.insert_coords(cells[:, [1, 2, 3, 0]])
     assert torch.equal(table.lookup_coords(own[:, [1, 2, 3, 0]], 2, 1, 8) - 1, corners)
+
+
+def test_minkowski_hashes_rows():
+    # The first is the published FNV-1 hash of the text "foobar".
+    assert fnv_hash_vec(np.array([list(b"foobar")])).tolist() == [0x340D8765A4DDA9C2]
+    assert ravel_hash_vec(np.array([[-1, 5], [0, 7], [1, 6]])).tolist() == [0, 5, 7]

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import weakref
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -68,6 +69,19 @@ def test_copies_and_pickles_compute_the_same_and_are_independent(library):
 
 
 @each_library
+def test_stored_models_give_their_old_results(library):
+    path = Path(__file__).parents[1] / "fixtures/pickles/pytorch_version_2.pt"
+    net, wanted = torch.load(path, weights_only=False)[library]
+    assert_close(features(net(tensor(library, side=4))).detach(), wanted)
+
+
+def test_a_newer_pickle_is_refused():
+    layer = spconv.SubMConv3d(1, 1, 1)
+    with pytest.raises(ValueError, match="upgrade it"):
+        layer.__setstate__(layer.__getstate__() | {"pickle_version": 99})
+
+
+@each_library
 def test_an_optimiser_lowers_the_loss(library):
     net, losses = NETWORKS[library](), []
     optimizer = torch.optim.Adam(net.parameters(), 1e-2)
@@ -114,6 +128,12 @@ def test_a_cast_model_computes_in_that_dtype(library, dtype):
         found = features(net.to(dtype)(x.replace_feature(features(x).to(dtype))))
     assert (found.dtype, found.requires_grad) == (dtype, False)
     assert_close(found.float(), wanted, atol=5e-3)
+
+
+def test_torch_compile_leaves_our_layers_as_they_are():
+    net = torch.nn.Sequential(ME.MinkowskiConvolution(3, 2, 3, dimension=3), ME.MinkowskiReLU())
+    found = torch.compile(net, backend="eager")(tensor("minkowski")).F
+    assert torch.equal(found, net(tensor("minkowski")).F) and found.requires_grad
 
 
 def test_first_and_second_derivatives_equal_finite_differences():

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -16,9 +17,11 @@ __all__ = [
     "SparseCollation",
     "batch_sparse_collate",
     "batched_coordinates",
+    "fnv_hash_vec",
     "kaiming_normal_",
     "quantize",
     "quantize_label",
+    "ravel_hash_vec",
     "sparse_collate",
     "sparse_quantize",
     "unique_coordinate_map",
@@ -62,6 +65,21 @@ class SparseCollation(compat.SparseCollation):
         super().__init__(limit_numpoints, dtype)
 
     __call__ = on_the_host(compat.SparseCollation.__call__, __name__)
+
+
+def fnv_hash_vec(arr: np.ndarray) -> np.ndarray:
+    """The 64-bit FNV-1 hash of each row of integers."""
+    hashes = np.full(len(arr), 0xCBF29CE484222325, np.uint64)
+    # On Arm, a negative float that is cast straight to unsigned becomes 0.
+    for column in arr.astype(np.int64).astype(np.uint64).T:
+        hashes = hashes * np.uint64(0x100000001B3) ^ column
+    return hashes
+
+
+def ravel_hash_vec(arr: np.ndarray) -> np.ndarray:
+    """Each row's flat index in the box around all the rows."""
+    cells = (arr - arr.min(axis=0)).astype(np.int64)
+    return np.ravel_multi_index(tuple(cells.T), cells.max(axis=0) + 1).astype(np.uint64)
 
 
 def kaiming_normal_(
