@@ -47,6 +47,7 @@ nav:
       - artifacts.md
       - entropy-coding.md
   - Migrating:
+      - pytorch.md
       - migrating/minkowski.md
       - migrating/spconv.md
       - migrating/torchsparse.md

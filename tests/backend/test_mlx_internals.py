@@ -6,6 +6,7 @@ import sys
 
 import mlx.core as mx
 import mlx.nn
+import numpy as np
 import pytest
 
 from metal.emulator.trace import kernel_text
@@ -330,3 +331,11 @@ def test_a_rule_is_handed_the_lazy_sum_of_its_readers_gradients():
     assert {(t.shape, t.dtype) for t in internals.terms_of_sum(total)} == {((2, 3), mx.float32)}
     mx.eval(total)
     assert not internals.terms_of_sum(total) and not internals.terms_of_sum(total * 2)
+
+
+@pytest.mark.skipif(mx.is_available(mx.Device(mx.gpu)), reason="a GPU cannot read borrowed memory")
+def test_an_offset_leads_to_borrowed_memory_which_is_never_donated():
+    values = np.arange(6, dtype=np.float32)
+    doubled = 2 * internals.borrow(values.ctypes.data, (2, 3), mx.float32, values)
+    values[0] = 9
+    assert (doubled.T.tolist(), values[1]) == ([[18, 6], [2, 8], [4, 10]], 1)
