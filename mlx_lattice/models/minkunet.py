@@ -126,8 +126,7 @@ class MinkUNet(Module):
         per_block = 2 if self.block == "basic" else 1
         return self.stem_kernel_size // 2 + per_block * reach + self.stride - 1
 
-    @in_preferred_order
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def _features(self, x: SparseTensor) -> SparseTensor:
         x, skips = self.stem(x), []
         for down, blocks in zip(self.down, self.encoder, strict=True):
             skips.append(x)
@@ -138,7 +137,20 @@ class MinkUNet(Module):
             x = blocks[0](up(x), skips.pop())
             for block in blocks[1:]:
                 x = block(x)
-        return self.head(x)
+        return x
+
+    @in_preferred_order
+    def features(self, x: SparseTensor) -> SparseTensor:
+        """Run every layer but the last, which turns these features into class scores.
+
+        Args:
+            x: A tensor with ``in_channels`` channels.
+        """
+        return self._features(x)
+
+    @in_preferred_order
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return self.head(self._features(x))
 
 
 class _Published(MinkUNet):
