@@ -9,7 +9,7 @@ import numpy as np
 from mlx_lattice._util.files import PathLike, check_writable
 from mlx_lattice.io.cloud import cloud_from_table, table_from_cloud
 from mlx_lattice.io.companions import parts_of
-from mlx_lattice.io.formats import format_of, is_writable, label, las, sweep, text, writer_of
+from mlx_lattice.io.formats import COPC, format_of, is_writable, label, las, sweep, text, writer_of
 from mlx_lattice.io.headings import ColumnNames
 from mlx_lattice.io.names import AXES, CHANNELS, find_column, find_label_field, standard_names
 from mlx_lattice.io.pieces import Pieces, spans, summarise
@@ -21,7 +21,12 @@ _NOT_FOR_CLASSES = (*AXES, *CHANNELS, "X", "Y", "Z", "rgb", "rgba", "")
 
 
 def copy_name(source: Path) -> str:
-    """A name for the labelled copy: the source's own, with ``.laz`` after one that is only read."""
+    """A name for the labelled copy: the source's own, with ``.laz`` after one that is only read.
+
+    A copy of a COPC file is plain LAZ, and is named so.
+    """
+    if source.name.lower().endswith(COPC):
+        return source.name[: -len(COPC)] + source.suffix
     return source.name if is_writable(source) else f"{source.name}.laz"
 
 

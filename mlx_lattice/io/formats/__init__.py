@@ -26,6 +26,7 @@ FORMATS: dict[str, ModuleType] = {
     **dict.fromkeys([".xyz", ".txt", ".csv", ".tsv", ".asc", ".pts"], text),
 }
 WITHOUT_NAMES = (sweep, npy, text)
+COPC = ".copc.laz"
 
 
 def format_of(path: Path) -> ModuleType:
@@ -48,6 +49,11 @@ def is_writable(path: Path) -> bool:
 
 def writer_of(path: Path) -> ModuleType:
     """The module that writes files with this suffix."""
+    if path.name.lower().endswith(COPC):
+        raise ValueError(
+            f"Cannot write {path}: programs would expect the index of a COPC file, which we do not "
+            "write; drop '.copc' from the name."
+        )
     if not is_writable(path):
         raise ValueError(f"Cannot write {path}: that format is only read; write .laz or .ply.")
     return format_of(path)
