@@ -13,7 +13,10 @@ INTRODUCTION = """\
 
 `mlx-lattice COMMAND`, or `python -m mlx_lattice COMMAND`. Every command takes `--help`, and
 `--json` to print its result as JSON. Progress goes to stderr. A mistake gets one line there and the
-status 1, or 2 for a wrong option; Ctrl-C gives 130.
+status 1, or 2 for a wrong option; Ctrl-C gives 130, and SIGTERM, which is treated like it, 143.
+
+No command replaces a file unless you pass `--overwrite`. It checks that before any work, writes
+each file in one piece, and writes through a symbolic link.
 """
 
 

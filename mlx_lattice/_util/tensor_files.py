@@ -61,7 +61,9 @@ def read_tensors(path: PathLike) -> dict[str, mx.array]:
     return tensors
 
 
-def write_tensors(path: PathLike, tensors: Mapping[str, mx.array]) -> None:
+def write_tensors(
+    path: PathLike, tensors: Mapping[str, mx.array], metadata: dict[str, str] | None = None
+) -> None:
     """Write atomically to exactly ``path``, whatever its suffix."""
     for key, tensor in tensors.items():
         if not (isinstance(key, str) and isinstance(tensor, mx.array)):
@@ -69,4 +71,4 @@ def write_tensors(path: PathLike, tensors: Mapping[str, mx.array]) -> None:
                 f"weights must map names to mx.array; {key!r} is a {type(tensor).__name__}."
             )
     with atomic_path(path) as scratch, scratch.open("wb") as file:
-        mx.save_safetensors(file, dict(tensors))
+        mx.save_safetensors(file, dict(tensors), metadata)

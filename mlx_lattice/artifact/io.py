@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_lattice._util.files import PathLike, atomic_path
-from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
+from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS, check_artifact_folder, locked
 from mlx_lattice._util.tensor_files import read_tensors, write_tensors
 from mlx_lattice.artifact.format import limits
 from mlx_lattice.artifact.format.dialect import HOW_TO_CONVERT
@@ -34,16 +34,15 @@ def save_lattice_artifact(
     """Write ``graph.mlir`` and ``weights.safetensors``. Neither is replaced until both are written.
 
     Args:
-        path: The directory, which is created if it does not exist.
+        path: The directory, which is created if it does not exist. A model folder is refused.
         graph: MLIR text. It is not validated.
         weights: Arrays by storage key. Without them, the weights file holds no tensors.
     """
     if not isinstance(graph, str):
         raise ValueError(f"graph must be MLIR text; got {type(graph).__name__}.")
     folder = Path(path)
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file; an artifact is a directory.")
-    with atomic_path(folder / GRAPH) as graph_file:
+    check_artifact_folder(folder)
+    with locked(folder), atomic_path(folder / GRAPH) as graph_file:
         graph_file.write_bytes(graph.encode())
         write_tensors(folder / WEIGHTS, weights or {})
 

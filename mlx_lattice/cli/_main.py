@@ -18,6 +18,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from mlx_lattice._util.extras import MissingExtraError
+from mlx_lattice._util.signals import Stopped, stops_handled
 from mlx_lattice._util.version import __version__
 from mlx_lattice.cli import commands
 
@@ -56,13 +57,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     args = build_parser().parse_args(argv)
     try:
-        result = args.handler.run(args)
+        with stops_handled():
+            result = args.handler.run(args)
     except _USER_ERRORS as error:
         print(f"mlx-lattice {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         print(f"mlx-lattice {args.command}: interrupted. {interrupt}".strip(), file=sys.stderr)
-        return _INTERRUPTED
+        return interrupt.status if isinstance(interrupt, Stopped) else _INTERRUPTED
     if result is None:
         return 0
     if args.json:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlx_lattice._util.checkpoints import Checkpoint, read_checkpoint
-from mlx_lattice._util.files import PathLike, check_writable, write_text
+from mlx_lattice._util.files import PathLike, check_outputs, write_text
 from mlx_lattice._util.folders import CONFIG, WEIGHTS
 from mlx_lattice._util.tensor_files import write_tensors
 from mlx_lattice.convert.kernels import Kernels, Source, cube_of
@@ -28,15 +28,8 @@ def _write_manifest(conversion: Conversion, checkpoint: Checkpoint, path: Path) 
 
 
 def _refuse_overwriting(outputs: Sequence[Path], *inputs: object) -> None:
-    taken = [Path(each).resolve() for each in inputs if isinstance(each, str | Path)]
-    for path in outputs:
-        if path.resolve() in taken:
-            raise ValueError(
-                f"Writing {path} would replace another file of this conversion; choose another "
-                f"name with --out or --manifest."
-            )
-        check_writable(path)
-        taken.append(path.resolve())
+    files = [each for each in inputs if isinstance(each, str | Path)]
+    check_outputs(outputs, overwrite=True, inputs=files)
 
 
 def _refuse_other_json(path: Path) -> None:

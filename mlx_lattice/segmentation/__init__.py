@@ -6,6 +6,7 @@ from mlx_lattice.segmentation.data.scene import Patch, Scene
 from mlx_lattice.segmentation.data.survey import choose_voxel_size, describe, voxel_statistics
 from mlx_lattice.segmentation.data.synthetic import SCENE_CLASSES, generate_scene
 from mlx_lattice.segmentation.distributed import shard
+from mlx_lattice.segmentation.inference.comparison import compare_files
 from mlx_lattice.segmentation.inference.files import evaluate, segment_files
 from mlx_lattice.segmentation.inference.prediction import (
     TileResult,
@@ -16,7 +17,7 @@ from mlx_lattice.segmentation.inference.prediction import (
 from mlx_lattice.segmentation.inference.tiles import Tile, Tiling
 from mlx_lattice.segmentation.model import SegmentationModel, quantize_model
 from mlx_lattice.segmentation.model_folder import load_model, save_model
-from mlx_lattice.segmentation.networks import MODEL_SIZES, build_network
+from mlx_lattice.segmentation.networks import MODEL_SIZES, PointUNet, build_network
 from mlx_lattice.segmentation.plots.charts import plot_confusion, plot_curves
 from mlx_lattice.segmentation.plots.clouds import plot_segmentation
 from mlx_lattice.segmentation.scores import ConfusionMatrix
@@ -47,6 +48,7 @@ __all__ = [
     "LabelScheme",
     "LossScale",
     "Patch",
+    "PointUNet",
     "Scene",
     "SegmentationModel",
     "StepResult",
@@ -59,6 +61,7 @@ __all__ = [
     "choose_voxel_size",
     "class_weights",
     "collate",
+    "compare_files",
     "count_classes",
     "describe",
     "evaluate",

@@ -1,7 +1,8 @@
 """Sharing work and small results among the processes that ``mlx.launch`` starts."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -54,3 +55,15 @@ def gather_bytes(data: bytes, group: Group) -> list[bytes]:
 def gather(value: Any, group: Group) -> list[Any]:
     """Every process's JSON-able ``value``, in the order of their ranks."""
     return [json.loads(data) for data in gather_bytes(json.dumps(value).encode(), group)]
+
+
+@contextmanager
+def failing_together(group: Group) -> Iterator[None]:
+    """Wait for every process to leave the block, and raise in all if a check failed in one."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        gather(str(error), group)
+        raise
+    for problem in filter(None, gather("", group)):
+        raise ValueError(problem)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +12,11 @@ from mlx.utils import tree_flatten
 
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.segmentation.data.features import Feature
-from mlx_lattice.segmentation.data.labels import LabelScheme
+from mlx_lattice.segmentation.data.labels import NOISE, LabelScheme
+from mlx_lattice.segmentation.data.likeness import differences
 from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.data.sources import Source
+from mlx_lattice.segmentation.networks import PointUNet
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,11 @@ class SegmentationModel:
         class_names: A name for each class, for tables and legends.
         unit: The length unit of ``voxel_size``.
         labels: How the training labels were read, and so how to score other files.
+        noise: The classes that mark noise in the field ``classification``, unless they are among
+            ``classes``. Such points and withheld ones are hidden from the
+            network. With ``None``, as in version 1 folders, it sees every point.
+        training_data: The least and the greatest of some statistics of the training files, by
+            which to tell that another file is unlike them.
     """
 
     network: MinkUNet
@@ -37,10 +45,17 @@ class SegmentationModel:
     class_names: tuple[str, ...] | None = None
     unit: str = "metre"
     labels: LabelScheme = field(default_factory=LabelScheme)
+    noise: tuple[int, ...] | None = NOISE
+    training_data: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of version 1 have neither.
+        vars(self).update({"noise": None, "training_data": {}} | state)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", tuple(self.features))
         object.__setattr__(self, "classes", tuple(int(value) for value in self.classes))
+        object.__setattr__(self, "noise", None if self.noise is None else tuple(self.noise))
         config = self.network.config
         if not (self.voxel_size > 0 and math.isfinite(self.voxel_size)):
             raise ValueError(f"voxel_size is {self.voxel_size}; it must be a positive number.")
@@ -85,9 +100,21 @@ class SegmentationModel:
         """Whether any layer has packed weights."""
         return bool(quantized_layers(self.network))
 
+    @property
+    def noise_classes(self) -> frozenset[int]:
+        """The classes whose points keep them when a file is labelled."""
+        noise = set(NOISE).difference(self.labels.class_map) if self.noise is None else self.noise
+        return frozenset(noise).difference(self.classes)
+
+    def warnings(self, scene: Scene) -> list[str]:
+        """A sentence for each way in which a scene is unlike the training data."""
+        return [*scene.warnings, *differences(scene, self.training_data, self.unit)]
+
     def scene(self, source: Source, **options: Any) -> Scene:
         """Prepare a file or a cloud for this model. The options are those of :class:`Scene`."""
-        return Scene(source, self.voxel_size, self.features, self.labels, unit=self.unit, **options)
+        own = {"labels": self.labels, "unit": self.unit, "noise": self.noise_classes}
+        options = {**own, "keep_withheld": self.noise is None, **options}
+        return Scene(source, self.voxel_size, self.features, **options)
 
 
 def flat_weights(network: nn.Module) -> dict[str, mx.array]:
@@ -109,8 +136,9 @@ def quantize_model(
 ) -> SegmentationModel:
     """A copy with packed weights.
 
-    Layers with fewer than 16 input channels, which padding would make no smaller, and the last
-    layer, which is small and decides the classes, stay float.
+    Layers with fewer than 16 input channels, which padding would make no smaller, stay float. So
+    do the layers after the U-Net, which are small and decide the classes, and the first layer of
+    a `PointUNet`, which reads fine differences of height.
 
     Args:
         model: A float model.
@@ -121,8 +149,9 @@ def quantize_model(
         raise ValueError("The model is already quantised; start from the float one.")
     network = copy.deepcopy(model.network)
 
-    def choose(_: str, module: nn.Module) -> dict[str, Any] | bool:
-        if not hasattr(module, "to_quantized") or module is network.head:
+    def choose(path: str, module: nn.Module) -> dict[str, Any] | bool:
+        is_first = isinstance(network, PointUNet) and path.startswith("stem")
+        if not hasattr(module, "to_quantized") or "." not in path or is_first:
             return False
         return module.weight.shape[-1] >= 16 and {"bits": bits, "group_size": group_size}
 

@@ -1,8 +1,6 @@
 """A model on disk: a folder with its configuration and its weights."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,56 +9,73 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_lattice._util.files import PathLike, atomic_path, write_text
-from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
+from mlx_lattice._util.files import PathLike, atomic_path
+from mlx_lattice._util.folders import CONFIG, WEIGHTS, check_model_folder, locked
+from mlx_lattice._util.tensor_files import write_tensors
 from mlx_lattice.models import MinkUNet
-from mlx_lattice.segmentation.data.features import Feature
+from mlx_lattice.segmentation.data.features import Feature, describe_channels
 from mlx_lattice.segmentation.data.labels import LabelScheme
+from mlx_lattice.segmentation.integrity import (
+    check_finite,
+    check_not_blanked,
+    check_version,
+    checksum,
+    reading,
+)
 from mlx_lattice.segmentation.model import SegmentationModel, flat_weights, quantized_layers
+from mlx_lattice.segmentation.networks import PointUNet
 
 CHECKPOINT = "checkpoint/state.safetensors"
 _FORMAT = "mlx-lattice segmentation model"
-_VERSION = 1
+_VERSION = 2
+_NETWORKS = {"MinkUNet": MinkUNet, "PointUNet": PointUNet}
+_SUM = "mlx-lattice sha256"
 _CONFIG_LIMIT = 1 << 20
 _MAX_BLOCKS = 1000
 
 
 def model_config(model: SegmentationModel) -> dict[str, Any]:
     """All of a model but its weights, ready for JSON."""
+    name = "PointUNet" if isinstance(model.network, PointUNet) else "MinkUNet"
     return {
         "format": _FORMAT,
         "version": _VERSION,
-        "architecture": {"name": "MinkUNet", **model.network.config},
+        "architecture": {"name": name, **model.network.config},
         "voxel_size": model.voxel_size,
         "unit": model.unit,
         "features": [asdict(feature) for feature in model.features],
         "classes": model.classes,
         "class_names": model.class_names,
         "labels": asdict(model.labels),
+        "noise": model.noise,
+        "training_data": dict(model.training_data),
         "quantization": quantized_layers(model.network) or None,
     }
 
 
-def check_version(stored: Any, name: str, version: int) -> None:
-    """Refuse another kind of file, or one from a later release."""
-    if not isinstance(stored, dict) or stored.get("format") != name:
-        raise ValueError(f"it is not an {name}")
-    if stored.get("version") not in range(1, version + 1):
-        raise ValueError(
-            f"it has format version {stored.get('version')}, and this release reads up to "
-            f"version {version}; upgrade mlx-lattice"
-        )
+def describe_model(model: SegmentationModel) -> dict[str, Any]:
+    """What ``mlx-lattice info`` prints, ready for JSON."""
+    config = model_config(model)
+    return {
+        **{k: v for k, v in config.items() if k not in ("format", "version", "quantization")},
+        "class_names": {str(value): name for value, name in model.names.items()},
+        "channels": [
+            channel for feature in model.features for channel in describe_channels(feature)
+        ],
+        "weight_bytes": model.nbytes,
+        "bits": sorted({layer["bits"] for layer in quantized_layers(model.network).values()}),
+    }
 
 
 def model_from_config(config: Any) -> SegmentationModel:
     """The inverse of :func:`model_config`, with untrained weights."""
     check_version(config, _FORMAT, _VERSION)
     architecture = dict(config["architecture"])
-    if (name := architecture.pop("name")) != "MinkUNet":
+    if (name := architecture.pop("name")) not in _NETWORKS:
         raise ValueError(f"its architecture {name!r} is unknown")
     if np.sum(architecture["layers"]) > _MAX_BLOCKS:
         raise ValueError(f"its network has more than {_MAX_BLOCKS} blocks")
-    network = MinkUNet(**architecture)
+    network = _NETWORKS[name](**architecture)
     if layers := config["quantization"]:
         nn.quantize(network, class_predicate=lambda path, _: layers.get(path, False))
     return SegmentationModel(
@@ -71,39 +86,38 @@ def model_from_config(config: Any) -> SegmentationModel:
         config["class_names"],
         config["unit"],
         LabelScheme(**config["labels"]),
+        *(config[key] for key in ("noise", "training_data")) if config["version"] > 1 else (None,),
     )
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Report a damaged file as a ValueError that names it."""
+def _bound(config: dict[str, Any]) -> dict[str, Any]:
+    """What the checksum covers: all but the names of the classes, which users may edit."""
+    return {key: value for key, value in config.items() if key != "class_names"}
+
+
+def write_model(model: SegmentationModel, folder: PathLike) -> None:
+    """:func:`save_model`, for a caller that holds the folder's lock."""
+    config, weights = model_config(model), flat_weights(model.network)
     try:
-        yield
-    except KeyError as error:
-        raise ValueError(f"Cannot read {path}: it has no entry {error}.") from error
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
-
-
-def artifact_conflict(folder: PathLike) -> str:
-    """Why no model may be written here, if an artifact's weights file has the same name."""
-    if Path(folder, GRAPH).exists():
-        return f"Writing {folder} would overwrite an artifact; name another folder."
-    return ""
+        check_finite(weights)
+    except ValueError as error:
+        raise ValueError(f"Cannot write {folder}: {error}.") from None
+    # The checksum goes with the weights, so that better weights replace others in one step.
+    with atomic_path(Path(folder, CONFIG)) as scratch:
+        scratch.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        write_tensors(Path(folder, WEIGHTS), weights, {_SUM: checksum(_bound(config), weights)})
 
 
 def save_model(model: SegmentationModel, folder: PathLike) -> None:
-    """Write a model as ``config.json`` and ``weights.safetensors``, each atomically.
+    """Write a model as ``config.json`` and ``weights.safetensors``, bound by a checksum.
 
     Args:
         model: The model, float or quantised.
         folder: Created if need be. A model that is already there is replaced.
     """
-    if conflict := artifact_conflict(folder):
-        raise ValueError(conflict)
-    with atomic_path(Path(folder, WEIGHTS)) as scratch:
-        mx.save_safetensors(str(scratch), flat_weights(model.network))
-    write_text(Path(folder, CONFIG), json.dumps(model_config(model), indent=2) + "\n")
+    check_model_folder(folder)
+    with locked(folder):
+        write_model(model, folder)
 
 
 def load_model(folder: PathLike) -> SegmentationModel:
@@ -124,9 +138,20 @@ def load_model(folder: PathLike) -> SegmentationModel:
     with reading(config):
         if config.stat().st_size > _CONFIG_LIMIT:
             raise ValueError(f"it is larger than {_CONFIG_LIMIT} bytes")
-        model = model_from_config(json.loads(config.read_bytes()))
+        settings = json.loads(config.read_bytes())
+        model = model_from_config(settings)
     with reading(weights):
-        model.network.load_weights(str(weights))
-        mx.eval(model.network.parameters())
+        loaded: Any = mx.load(str(weights), return_metadata=True)
+        arrays, metadata = loaded
+        mx.eval(arrays)
+        check_finite(arrays)
+        if settings["version"] == 1 and _SUM not in metadata:
+            check_not_blanked(arrays)
+        elif metadata.get(_SUM) != checksum(_bound(settings), arrays):
+            raise ValueError(
+                f"its checksum fails, so it is damaged, it is another model's, or {CONFIG} was "
+                "edited; copy the folder again, or finish its run with 'train --resume'"
+            )
+        model.network.load_weights(list(arrays.items()))
     model.network.eval()
     return model

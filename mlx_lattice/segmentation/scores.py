@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,37 @@ class ConfusionMatrix:
         return dict(zip(self.classes, (matrix.diagonal() / union).tolist(), strict=True))
 
     @property
+    def precision(self) -> dict[int, float | None]:
+        """By class, the share of its predictions that are right; ``None`` if it has none."""
+        return self._shares(self.matrix.sum(axis=0))
+
+    @property
+    def recall(self) -> dict[int, float | None]:
+        """By class, the share of its true points that were found; ``None`` if it has none."""
+        return self._shares(self.matrix.sum(axis=1))
+
+    def _shares(self, totals: np.ndarray) -> dict[int, float | None]:
+        pairs = zip(self.classes, totals.tolist(), strict=True)
+        return {c: _share(self.counts[c, c], total) for c, total in pairs}
+
+    def ground_errors(self, ground: int = 2) -> dict[str, float | None]:
+        """The errors of a ground filter, as Sithole and Vosselman (2004) define them.
+
+        Returns:
+            ``type_1``, the share of the ground that is missed; ``type_2``, the share of the other
+            points that are taken for ground; and ``total``, the share of all that are either.
+        """
+        counts: Counter[tuple[bool, bool]] = Counter()
+        for (true, guess), count in self.counts.items():
+            counts[true == ground, guess == ground] += count
+        missed, taken = counts[True, False], counts[False, True]
+        return {
+            "type_1": _share(missed, missed + counts[True, True]),
+            "type_2": _share(taken, taken + counts[False, False]),
+            "total": _share(missed + taken, counts.total()),
+        }
+
+    @property
     def miou(self) -> float:
         """The mean of :attr:`iou`; NaN if there are no points."""
         return float(np.mean(list(self.iou.values()))) if self.counts else float("nan")
@@ -75,6 +106,8 @@ class ConfusionMatrix:
             "accuracy": self.accuracy,
             "miou": self.miou,
             "iou": {str(value): iou for value, iou in self.iou.items()},
+            "precision": {str(value): share for value, share in self.precision.items()},
+            "recall": {str(value): share for value, share in self.recall.items()},
             "scored_points": self.counts.total(),
             "confusion": {"classes": self.classes, "matrix": self.matrix.tolist()},
         }
@@ -86,6 +119,23 @@ class ConfusionMatrix:
             pairs = zip(confusion["classes"], row, strict=True)
             self.counts.update({(true, guess): count for guess, count in pairs if count})
         return self
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def ground_class(names: Mapping[int, str]) -> int | None:
+    """The class that is called ground, if one is."""
+    return next((value for value, name in names.items() if name.lower() == "ground"), None)
+
+
+def report_of(scores: ConfusionMatrix, names: Mapping[int, str]) -> dict[str, Any]:
+    """The summary, with the errors for the ground if that is one of the classes."""
+    ground = ground_class(names)
+    if ground is None or ground not in scores.classes:
+        return scores.summary()
+    return scores.summary() | {"ground": {"class": ground, **scores.ground_errors(ground)}}
 
 
 def summed(summaries: Iterable[dict[str, Any]]) -> ConfusionMatrix:

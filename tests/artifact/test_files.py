@@ -147,5 +147,6 @@ def test_export_a_model_folder(bits, tmp_path, capsys):
         segmentation.save_model(segmentation.load_model(model), out)
     with pytest.raises(ValueError, match="is a model folder"):
         artifact.export_lattice_artifact(network, x, model)
-    refusal = "already quantised" if bits else "overwrite an artifact"
-    assert refusal in command(capsys, "quantize", model, "--out", out)[1]
+    assert "an artifact" in command(capsys, "quantize", model, "--out", out, "--overwrite")[1]
+    if bits:
+        assert "already quantised" in command(capsys, "quantize", model, "-o", out / "again")[1]

@@ -213,7 +213,7 @@ def test_even_kernels_differ_between_the_libraries():
         (["--from", "spconv"], None, "Check the source library"),
         (["--cubic", "--out", "out.npz"], None, ".safetensors"),
         (["--arch", "MinkUNet18"], None, "--voxel-size, --features, --classes"),
-        (["--out", "sizes.safetensors"], "{}", "would replace"),
+        (["--out", "sizes.safetensors"], "{}", "would overwrite"),
         ([], '{"conv.kernel": [2, 2, 2]}', "(8, C_in, C_out)"),
         ([], '{"conv.kernel": [3, 3, 3], "typo.kernel": 3}', "typo.kernel"),
         ([], '{"conv.kernel": [3, 3, 3], "conv.kernel": [27, 1, 1]}', "twice"),
@@ -281,7 +281,8 @@ def test_published_network_becomes_a_folder_for_segment_quantize_and_export(
     assert "is not a MinkUNet18A" in run(capsys, *command, "MinkUNet18A")[1]
     assert "gives 3 classes" in run(capsys, *command, "MinkUNet14A", "--classes", 20)[1]
     assert "0 to 255" in run(capsys, *command, "MinkUNet14A", "--features", "rgb")[1]
-    assert run(capsys, *command, "MinkUNet14A")[0] == 0
+    assert "--overwrite" in run(capsys, *command, "MinkUNet14A")[1]
+    assert run(capsys, *command, "MinkUNet14A", "--overwrite")[0] == 0
     model = segmentation.load_model("model")
     assert model.names == {2: "ground", 5: "tree", 6: "roof"}
     assert_close(model.network(x.native).feats, scores)

@@ -5,7 +5,8 @@ import threading
 import numpy as np
 import pytest
 
-from mlx_lattice import segmentation as seg
+from mlx_lattice import io, segmentation as seg
+from mlx_lattice.segmentation.training.sites import disturb
 from tests.segmentation.samples import FEATURES, TOWN, scene_of
 
 
@@ -65,6 +66,7 @@ def test_rotation_keeps_distances_and_the_vertical():
 
 
 def test_class_weights():
+    np.testing.assert_allclose(seg.class_weights([88, 10, 2], "rare"), [1, 1, 2])
     np.testing.assert_allclose(seg.class_weights([90, 10], "sqrt"), [1, 3])
     np.testing.assert_allclose(seg.class_weights([90, 10], "inverse"), [1, 9])
     np.testing.assert_allclose(seg.class_weights([90, 10], "none"), [1, 1])
@@ -77,3 +79,41 @@ def test_prefetch_works_ahead_and_in_order():
     assert started[2].wait(10)
     assert not started[4].is_set()
     assert list(results) == [2, 4, 6, 8]
+
+
+def survey_sampler(**options):
+    features = [
+        seg.Feature("height", cell=1.0),
+        seg.Feature("intensity", ranked=True, optional=True),
+    ]
+    scene = seg.Scene(TOWN, 0.5, features, seg.LabelScheme())
+    return seg.CropSampler([scene], range(5), batch_size=1, crop_voxels=400, **options)
+
+
+def test_sites_serve_several_crops_and_depend_only_on_seed_and_step(monkeypatch):
+    made, make = [], seg.CropSampler._site
+    monkeypatch.setattr(seg.CropSampler, "_site", lambda *a: made.append(1) or make(*a))
+    unbroken = survey_sampler()
+    batches = list(map(unbroken, range(40)))
+    assert len(made) <= 10 and len(unbroken._sites) <= 3
+    np.testing.assert_array_equal(survey_sampler()(39).feats, batches[39].feats)
+    dropped = np.mean([not batch.feats[:, -1].any() for batch in batches])
+    assert 0.2 < dropped < 0.7
+
+
+def test_a_disturbed_site_has_its_labels_and_the_heights_of_its_new_shape():
+    scene = survey_sampler().scenes[0]
+    site, sizes, slopes = scene.read(), [], []
+    before = site.xyz.copy()
+    for seed in range(12):
+        moved = disturb(site, scene.features, seg.Augmentation(), np.random.default_rng(seed))
+        is_real = moved.labels >= 0
+        np.testing.assert_array_equal(
+            moved.labels[is_real], TOWN.fields["label"][moved.rows[is_real]]
+        )
+        fresh = seg.Scene(io.PointCloud(moved.xyz), 0.5, scene.features[:1]).read()
+        np.testing.assert_array_equal(fresh.feats, moved.feats[fresh.rows, :-1])
+        sizes.append(len(moved.xyz) / len(site.xyz))
+        slopes.append(np.ptp(moved.xyz[moved.labels == 0, 2]))
+    np.testing.assert_array_equal(site.xyz, before)
+    assert min(sizes) < 0.3 < 0.95 < max(sizes) and max(slopes) > 10

@@ -1,6 +1,7 @@
 """Tiling, scores, and the commands that run a model."""
 
 import json
+from pathlib import Path
 
 import laspy
 import mlx.core as mx
@@ -12,6 +13,7 @@ from mlx_lattice import io, segmentation as seg
 from mlx_lattice.cli import main
 
 PNG = b"\x89PNG"
+VERSION_1 = Path(__file__).parents[1] / "fixtures/segmentation/model"
 
 
 def test_segment_writes_and_scores_what_it_predicts(trained, towns, cli, tmp_path):
@@ -42,15 +44,14 @@ def test_folders_are_mirrored_and_unlabelled_files_get_no_score(trained, towns, 
     assert io.read_points(tmp_path / "out/a/x.ply").label_field == "label"
 
 
-@pytest.mark.parametrize("size", ["tiny", "small"])
-def test_tiled_logits_decide_as_the_whole_cloud_does(size):
+@pytest.mark.parametrize(("size", "cell"), [("tiny", None), ("small", 1.0)])
+def test_tiled_logits_decide_as_the_whole_cloud_does(size, cell):
     """Untrained weights and many classes, so that any change of context flips some label."""
     mx.random.seed(0)
-    network = seg.build_network(size, 2, 64)
+    features = [seg.Feature("ones"), seg.Feature("height", cell=cell)]
+    network = seg.build_network(size, 1 + features[1].width, 64)
     network.apply(lambda p: p * 2.5 if p.ndim > 1 else p)
-    model = seg.SegmentationModel(
-        network, 0.5, [seg.Feature("ones"), seg.Feature("height")], range(64)
-    )
+    model = seg.SegmentationModel(network, 0.5, features, range(64))
     xyz = np.random.default_rng(0).random((9000, 3)) * [200, 5, 1.2] - [93, 2, 7]
     scene = model.scene(io.PointCloud(xyz))
     whole = seg.predict_scene(model, scene)[0]
@@ -74,7 +75,9 @@ def test_tiles_fit_the_memory_and_cover_each_point_once(trained):
 def test_mistakes_are_reported_before_any_work(trained, towns, refusal, tmp_path):
     bare, out = tmp_path / "bare.ply", tmp_path / "out"
     io.write_points(bare, np.zeros((3, 3)))
-    assert "no field 'intensity'" in refusal("segment", trained, towns[0], bare, "--out", out)
+    assert "no field 'intensity'" in refusal("segment", VERSION_1, towns[0], bare, "--out", out)
+    assert "no classes for --keep" in refusal("segment", trained, bare, "-o", out, "--keep", 2)
+    assert "both" in refusal("segment", trained, towns[0], "-o", out, "--keep", 2, "--only", 2)
     assert "overwrite" in refusal("segment", trained, towns[0], "--out", towns[0].parent)
     assert "name a folder" in refusal("segment", trained, *towns, "--out", out / "one.laz")
     assert "not a model folder" in refusal("segment", tmp_path, towns[0], "--out", out)
@@ -102,12 +105,12 @@ def test_feet_are_refused_or_converted(trained, towns, cli, refusal, tmp_path):
 @pytest.mark.parametrize(
     ("factor", "is_reported"), [(1, 0), (3, 0), (256, 1), (1 / 255, 1), (0, 1)]
 )
-def test_intensity_of_another_range_is_reported(
-    trained, towns, capsys, tmp_path, factor, is_reported
+def test_intensity_of_another_range_is_reported_where_it_is_not_ranked(
+    towns, capsys, tmp_path, factor, is_reported
 ):
     cloud, path = io.read_points(towns[2]).select(slice(0, None, 20)), tmp_path / "a.npz"
     io.write_points(path, cloud, {"intensity": cloud.fields["intensity"] * float(factor)})
-    assert main(["evaluate", str(trained), str(path), "--json"]) == 0
+    assert main(["evaluate", str(VERSION_1), str(path), "--json"]) == 0
     output = capsys.readouterr()
     assert len(json.loads(output.out)["files"][0]["warnings"]) == is_reported
     assert output.err.count("its 'intensity' is about") == is_reported

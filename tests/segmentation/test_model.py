@@ -35,16 +35,37 @@ def test_quantised_model_is_smaller_and_scores_alike(
     assert after > before - loss
 
 
-def test_version_1_folder_still_gives_its_labels():
-    model = seg.load_model(FIXTURES / "model")
+@pytest.mark.parametrize(("folder", "labelled"), [("model", "labelled"), ("model_2", "labelled_2")])
+def test_a_stored_folder_still_gives_its_labels_also_once_saved_again(folder, labelled, tmp_path):
+    cloud = io.read_points(FIXTURES / f"{labelled}.npz")
+    seg.save_model(seg.load_model(FIXTURES / folder), tmp_path)
+    for model in map(seg.load_model, (FIXTURES / folder, tmp_path)):
+        np.testing.assert_array_equal(seg.predict(model, cloud), cloud.fields["label"])
+
+
+def test_version_2_features_keep_their_values():
+    patch = seg.load_model(FIXTURES / "model_2").scene(FIXTURES / "labelled_2.npz").read()
+    stored = np.load(FIXTURES / "features_2.npy")
+    found = patch.feats[np.argsort(patch.rows)][::8]
+    assert np.mean(np.abs(found - stored) < 0.01) > 0.999
+
+
+def test_a_version_1_model_sees_noise_as_before_and_segment_keeps_its_class(cli, tmp_path):
     cloud = io.read_points(FIXTURES / "labelled.npz")
-    np.testing.assert_array_equal(seg.predict(model, cloud), cloud.fields["label"])
+    old = np.where(np.arange(len(cloud)) % 2, 7, 1)
+    flagged = io.PointCloud(
+        cloud.xyz, {"intensity": cloud.fields["intensity"], "classification": old}
+    )
+    io.write_points(tmp_path / "a.npz", flagged)
+    cli("segment", FIXTURES / "model", tmp_path / "a.npz", "--out", tmp_path / "b.npz")
+    written = io.read_points(tmp_path / "b.npz").fields["classification"]
+    np.testing.assert_array_equal(written, np.where(old == 7, 7, cloud.fields["label"]))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"classes": [1]}, "distinct classes"),
         ({"features": 3}, "config"),
     ],
@@ -71,6 +92,6 @@ def test_an_unfinished_run_is_told_from_a_wrong_folder(trained, towns, refusal, 
 def test_version_1_pickles_of_a_cloud_and_a_model_still_work(tmp_path):
     cloud, model, settings, classes = pickle.loads((FIXTURES / "version_1.pickle").read_bytes())
     np.testing.assert_array_equal(seg.predict(model, cloud), classes)
-    assert settings == seg.TrainSettings(steps=7) and len(set(classes)) > 1
+    assert settings == seg.TrainSettings(steps=7, class_weighting="sqrt") and len(set(classes)) > 1
     io.write_points(tmp_path / "a.npz", cloud)
     assert np.load(tmp_path / "a.npz")["rgb"][0].tolist() == [1000, 2000, 3000]

@@ -1,6 +1,7 @@
 """Training: its outputs, its options, and stopping and going on."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def test_fine_tuning_starts_from_the_model(trained, towns, tmp_path, class_map, 
     assert (len(model.classes), model.features, model.voxel_size) == (classes, base.features, 0.6)
     before, after = weights(tmp_path / "base"), weights(tmp_path / "tuned")
     for name, values in before.items():
-        if name.startswith("head") and class_map:
+        if "head." in name and class_map:
             assert len(after[name]) == classes
         elif "running" not in name:
             np.testing.assert_allclose(after[name], values, atol=1e-5)
@@ -87,13 +88,13 @@ def test_overflow_skips_the_step_and_lowers_the_scale(towns, tmp_path, monkeypat
     assert all(np.isfinite(values).all() for values in weights(tmp_path).values())
 
 
-def test_resume_after_ctrl_c_and_a_kill_gives_the_unbroken_weights(towns, cli, tmp_path):
+def test_resume_after_ctrl_c_sigterm_and_a_kill_gives_the_unbroken_weights(towns, cli, tmp_path):
     flags = [towns[0], "--val", towns[1], *QUICK_FLAGS, "--steps", 30, "--val-every", 12]
     flags += ["--batch-size", 1, "--seed", 3, "--dtype", "float16", "--checkpoint-every", 4]
     cli("train", *flags, "--out", tmp_path / "whole")
     broken = tmp_path / "broken"
     command = [sys.executable, "-m", "mlx_lattice", "train", *flags, "--out", broken, "--resume"]
-    for stop, steps in ((signal.SIGINT, 2), (signal.SIGKILL, 14)):
+    for stop, steps in ((signal.SIGINT, 2), (signal.SIGTERM, 9), (signal.SIGKILL, 17)):
         process = subprocess.Popen(
             list(map(str, command)),
             stderr=subprocess.PIPE,
@@ -107,8 +108,8 @@ def test_resume_after_ctrl_c_and_a_kill_gives_the_unbroken_weights(towns, cli, t
             time.sleep(0.005)
         process.send_signal(stop)
         complaint = process.communicate(timeout=120)[1]
-        assert process.returncode == (130 if stop == signal.SIGINT else -stop), complaint
-        assert ("--resume" in complaint) == (stop == signal.SIGINT)
+        assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop), complaint
+        assert ("--resume" in complaint) == (stop != signal.SIGKILL)
     cli("train", towns[0], "--val", towns[1], "--out", broken, "--resume", "--no-plots")
     np.testing.assert_equal(weights(broken), weights(tmp_path / "whole"))
     for name in ("metrics.jsonl", "config.json"):
@@ -140,21 +141,28 @@ def test_mistakes_get_one_line_and_leave_nothing(towns, refusal, tmp_path, flags
     assert not (tmp_path / "model").exists()
 
 
-def test_version_1_checkpoint_resumes_and_a_later_one_is_refused(tmp_path):
-    stored = seg.Checkpoint.load(FIXTURES / "checkpoint.safetensors")
-    stored.save(tmp_path / "checkpoint/state.safetensors")
-    result = seg.train(FIXTURES / "labelled.npz", tmp_path, resume=True, plots=False)
+@pytest.mark.parametrize("version", ["", "_2"])
+def test_a_stored_checkpoint_resumes_and_a_later_one_is_refused(tmp_path, version):
+    (tmp_path / "checkpoint").mkdir()
+    path = tmp_path / "checkpoint/state.safetensors"
+    stored = seg.Checkpoint.load(shutil.copy(FIXTURES / f"checkpoint{version}.safetensors", path))
+    result = seg.train(FIXTURES / f"labelled{version}.npz", tmp_path, resume=True, plots=False)
     assert result.history[0] == stored.state["history"][0]
     assert [record["step"] for record in result.history] == [1, 2]
-    header = json.dumps({"format": "mlx-lattice training checkpoint", "version": 2})
+    header = json.dumps({"format": "mlx-lattice training checkpoint", "version": 3})
     mx.save_safetensors(
         str(tmp_path / "new.safetensors"), {"a": mx.ones(1)}, {"checkpoint": header}
     )
-    with pytest.raises(ValueError, match="version 2"):
+    with pytest.raises(ValueError, match="version 3"):
         seg.Checkpoint.load(tmp_path / "new.safetensors")
 
 
-def test_demo_prints_its_accuracy_and_draws(capsys, tmp_path):
+def test_demo_draws_over_its_own_picture_and_no_other(capsys, refusal, tmp_path, monkeypatch):
+    town = seg.generate_scene(size=20, density=3)
+    monkeypatch.setattr(seg, "generate_scene", lambda *_, **__: town)
+    seg.plot_segmentation(tmp_path / "other.png", town.xyz, town.fields["label"], views=["side"])
+    assert "--overwrite" in refusal("demo", "--out", tmp_path / "other.png")
+    assert main(["demo", "--steps", "1", "--out", str(tmp_path / "demo.png")]) == 0
     assert main(["demo", "--steps", "2", "--out", str(tmp_path / "demo.png")]) == 0
     output = capsys.readouterr()
     assert "accuracy 0." in output.out and "Training" in output.err
@@ -164,12 +172,12 @@ def test_demo_prints_its_accuracy_and_draws(capsys, tmp_path):
 @pytest.mark.slow
 def test_default_settings_reach_the_targets_on_real_lidar(shared, cli, tmp_path):
     data = shared / "data/labelled"
-    cli("train", data / "train.laz", "--voxel-size", 0.5, "--out", tmp_path / "model")
+    cli("train", data / "train.laz", "--out", tmp_path / "model")
     report = cli("segment", tmp_path / "model", data / "test.laz", "--out", tmp_path / "out.laz")
-    assert report["accuracy"] >= 0.96 and report["miou"] >= 0.90
+    assert report["accuracy"] >= 0.975 and report["miou"] >= 0.93
     for bits, loss in ((8, 0.005), (4, 0.02)):
-        cli("quantize", tmp_path / "model", "--bits", bits, "--out", tmp_path / "packed")
-        packed = cli("evaluate", tmp_path / "packed", data / "test.laz")
+        cli("quantize", tmp_path / "model", "--bits", bits, "--out", tmp_path / f"{bits}")
+        packed = cli("evaluate", tmp_path / f"{bits}", data / "test.laz")
         assert packed["accuracy"] >= report["accuracy"] - loss
 
 
@@ -177,26 +185,26 @@ def test_normals_renumbered_classes_and_a_stray_validation_file(capsys, tmp_path
     town = seg.generate_scene(0, size=15, density=3)
     fields = dict(zip(("nx", "ny", "nz"), np.sin(town.xyz.T), strict=True))
     fields["classification"] = town.fields["label"] % 3 + 2
-    for name, factor in (("a.ply", 1), ("b.ply", 100)):
+    for name, factor in (("a.ply", 1), ("b.ply", 0)):
         intensity = town.fields["intensity"] * float(factor)
         io.write_points(tmp_path / name, town.xyz, {**fields, "intensity": intensity})
     out = tmp_path / "model"
     out.mkdir()
-    (out / "curves.png").write_text("of an earlier run")
+    (out / "curves.png").write_text("of someone else")
     files = (tmp_path / "a.ply", "--val", tmp_path / "b.ply", "--out", out)
     options = ("--steps", 1, "--features", "Normals,Intensity", "--class-map", "3,4=0")
     assert main(["train", *map(str, (*files, *options)), *QUICK_FLAGS]) == 0
     model = seg.load_model(out)
     assert [feature.name for feature in model.features] == ["nx", "ny", "nz", "intensity"]
     assert (model.classes, model.names) == ((0, 2), {2: "ground"})
-    assert "b.ply: its 'intensity'" in capsys.readouterr().err
-    assert not (out / "curves.png").exists()
+    assert "b.ply: it has no varying 'intensity'" in capsys.readouterr().err
+    assert (out / "curves.png").read_text() == "of someone else"
 
 
 def test_files_are_read_twice_into_one_scratch_file_and_cropped_ahead(towns, tmp_path, monkeypatch):
     def threads_calling(owner, name):
         threads, function = [], getattr(owner, name)
-        spy = lambda *a: threads.append(threading.current_thread()) or function(*a)  # noqa: E731
+        spy = lambda *a, **k: threads.append(threading.current_thread()) or function(*a, **k)  # noqa: E731
         monkeypatch.setattr(owner, name, spy)
         return threads
 

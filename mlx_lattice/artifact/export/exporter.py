@@ -3,14 +3,13 @@
 import tempfile
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_lattice._util.files import PathLike
-from mlx_lattice._util.folders import CONFIG, GRAPH, WEIGHTS
+from mlx_lattice._util.folders import check_artifact_folder
 from mlx_lattice.artifact.export import probes
 from mlx_lattice.artifact.export.builder import InexpressibleError, same_values
 from mlx_lattice.artifact.export.comparison import require_no_history, require_same_results
@@ -48,11 +47,7 @@ def export_lattice_artifact(
         ValueError: The model does something that the format cannot express, which is named; its
             graph depends on the input's values or size; or the artifact gave other results.
     """
-    is_model = all(Path(path, name).exists() for name in (CONFIG, WEIGHTS))
-    if is_model and not Path(path, GRAPH).exists():
-        raise ValueError(
-            f"{path} is a model folder, whose weights this would overwrite; name another."
-        )
+    check_artifact_folder(path)
     subject = Subject(model, example_input)
     with uncompiled():
         artifact = _checked_trace(subject)
@@ -66,6 +61,10 @@ def _checked_trace(subject: Subject) -> LatticeArtifact:
     small = probes.thinned(subject.inputs)
     other = probes.altered(small)
     artifact = _stable_trace(subject, small, other)
+    for key, weight in artifact.weights.items():
+        # The comparisons below take NaN to equal NaN.
+        if mx.isnan(weight).any():
+            raise ValueError(f"cannot export: the weights {key!r} hold NaN; use an intact model.")
     with tempfile.TemporaryDirectory() as scratch:
         save_lattice_artifact(scratch, artifact.graph, artifact.weights)
         program = load_lattice_program(scratch)

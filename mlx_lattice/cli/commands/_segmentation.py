@@ -1,16 +1,15 @@
-"""Options and tables that the segmentation commands share."""
+"""Options that the segmentation commands share."""
 
 import argparse
 import math
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from rich.console import Console
-from rich.table import Table
 
-from mlx_lattice.segmentation import SegmentationModel, Tiling, load_model
+from mlx_lattice.segmentation import LabelScheme, SegmentationModel, Tiling, load_model
 
 # For an option that takes several values, and may be repeated.
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -82,29 +81,30 @@ def add_label_options(parser: Any, default: str) -> None:
         help="classes to leave out; negative ones and withheld points always are",
         **MANY,
     )
-    parser.add_argument(
-        "--class-map",
-        metavar="FROM=TO",
-        help="merge or renumber classes: 3=5 4=5, or 3,4=5",
-        **MANY,
+
+
+def class_list(values: list[str] | None, option: str) -> list[int]:
+    """The classes that an option lists."""
+    return [class_number(word, option) for word in words(values or [])]
+
+
+def class_map(values: list[str] | None, option: str) -> dict[int, int]:
+    """The pairs of classes that an option lists."""
+    mapped = pairs(values or [], option, "3=5 4=5").items()
+    return {old: class_number(new, option) for old, new in mapped}
+
+
+def truth_labels(args: argparse.Namespace, labels: LabelScheme) -> LabelScheme:
+    """``labels``, with whatever the options say about the true classes alone."""
+    return LabelScheme(
+        args.label_field or labels.field,
+        tuple(class_list(args.ignore_label, "--ignore-label")) or labels.ignore,
+        class_map(args.truth_map, "--truth-map") or labels.class_map,
     )
 
 
-def label_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, as arguments of ``LabelScheme``."""
-    options: dict[str, Any] = {"field": args.label_field} if args.label_field else {}
-    if args.ignore_label:
-        options["ignore"] = [class_number(w, "--ignore-label") for w in words(args.ignore_label)]
-    if args.class_map:
-        mapped = pairs(args.class_map, "--class-map", "3=5 4=5").items()
-        options["class_map"] = {old: class_number(new, "--class-map") for old, new in mapped}
-    return options
-
-
 def add_inference_options(parser: argparse.ArgumentParser) -> None:
-    """The arguments that ``segment`` and ``evaluate`` share."""
-    parser.add_argument("model", metavar="MODEL", help="a model folder")
-    parser.add_argument("files", metavar="FILE", nargs="+", help="point clouds, or folders of them")
+    """The options that ``segment`` and ``evaluate`` share."""
     parser.add_argument(
         "--memory",
         type=memory_size,
@@ -127,48 +127,19 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
     )
     add_columns_option(parser)
     add_label_options(parser, "the model's")
+    add_map = partial(parser.add_argument, metavar="FROM=TO", **MANY)
+    add_map("--class-map", help="merge or renumber classes, predicted and true: 3=5 4=5, or 3,4=5")
+    add_map("--truth-map", help="the same for the true classes alone, in place of the model's map")
 
 
 def inference_arguments(args: argparse.Namespace) -> tuple[SegmentationModel, dict[str, Any]]:
     """The model, and the keywords that ``segment_files`` and ``evaluate`` share."""
     model = load_model(args.model)
-    return replace(model, labels=replace(model.labels, **label_options(args))), {
+    return replace(model, labels=truth_labels(args, model.labels)), {
+        "class_map": class_map(args.class_map, "--class-map"),
         "tiling": Tiling(args.memory, args.halo),
         "convert_units": args.convert_units,
         "columns": args.columns,
         "group": mx.distributed.init(),
         "progress": True,
     }
-
-
-def finish(
-    report: dict[str, Any], model: SegmentationModel, group: mx.distributed.Group
-) -> dict[str, Any] | None:
-    """Add the names of the classes to a report. Only the first process gets one to print."""
-    names = {str(value): name for value, name in model.names.items()}
-    return {**report, "class_names": names} if group.rank() == 0 else None
-
-
-def show_notes(report: dict[str, Any], console: Console) -> None:
-    """Say which files lost points, or may have exceeded the memory limit."""
-    for file in report["files"]:
-        if file["dropped"]:
-            console.print(f"{file['input']}: {file['dropped']:,} points have no finite position.")
-        if not file["within_memory"]:
-            console.print(
-                f"{file['input']}: its smallest tiles may have needed more than --memory; "
-                "a smaller --halo allows smaller ones."
-            )
-
-
-def show_scores(result: dict[str, Any], console: Console) -> None:
-    """The per-class table and the two totals."""
-    table = Table(box=None, pad_edge=False)
-    table.add_column("class")
-    for heading in ("points", "IoU"):
-        table.add_column(heading, justify="right")
-    for (value, iou), row in zip(result["iou"].items(), result["confusion"]["matrix"], strict=True):
-        name = result["class_names"].get(value, "")
-        table.add_row(f"{value} {name}".strip(), f"{sum(row):,}", f"{iou:.3f}")
-    console.print(table)
-    console.print(f"accuracy {result['accuracy']:.4f}  miou {result['miou']:.4f}")

@@ -16,6 +16,10 @@ from typing import Any
 
 from rich.console import Console
 
+from mlx_lattice._util.files import check_outputs
+from mlx_lattice._util.folders import CONFIG, WEIGHTS
+from mlx_lattice.cli.commands._outputs import add_overwrite_option
+
 _MOST_CLASSES = 1 << 16
 _COLOURS = ("rgb", "colour", "color")
 
@@ -39,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="the .safetensors file to write; with --arch, a folder",
     )
+    add_overwrite_option(parser)
     parser.add_argument(
         "--manifest",
         metavar="FILE",
@@ -147,8 +152,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"A model folder also needs {', '.join(absent)}, as used in training.")
     if args.ndim is not None and args.ndim < 1:
         raise ValueError(f"--ndim is {args.ndim}; give the number of spatial axes, 1 or more.")
+    manifest = args.out / FOLDER_MANIFEST if args.arch else manifest_beside(args.out)
+    written = [args.out / CONFIG, args.out / WEIGHTS] if args.arch else [args.out]
+    check_outputs(
+        [*written, args.manifest or manifest],
+        overwrite=args.overwrite,
+        inputs=[args.checkpoint, args.kernels],
+    )
     if args.arch:
-        conversion, manifest = _convert_folder(args), args.out / FOLDER_MANIFEST
+        conversion = _convert_folder(args)
     else:
         conversion = convert.convert_checkpoint(
             args.checkpoint,
@@ -160,7 +172,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             weight_layout=args.weight_layout,
             manifest=args.manifest,
         )
-        manifest = manifest_beside(args.out)
     notes = list(conversion.notes)
     if any(item.lower() in _COLOURS for item in _items(args.features or [])):
         notes.append(

@@ -12,12 +12,15 @@ from typing import Any
 from rich.console import Console
 
 from mlx_lattice import segmentation
-from mlx_lattice._util.folders import CONFIG
+from mlx_lattice._util.files import check_outputs
+from mlx_lattice._util.folders import CONFIG, WEIGHTS, check_model_folder
+from mlx_lattice.cli.commands._outputs import add_overwrite_option
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model folder with float weights")
     parser.add_argument("--out", "-o", required=True, metavar="DIR", help="the folder to write")
+    add_overwrite_option(parser)
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4, help="default: 4")
     parser.add_argument(
         "--group-size",
@@ -28,9 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    check_model_folder(args.out)
+    outputs, inputs = (
+        [Path(f, name) for name in (CONFIG, WEIGHTS)] for f in (args.out, args.model)
+    )
+    check_outputs(outputs, overwrite=args.overwrite, inputs=inputs)
     model = segmentation.load_model(args.model)
-    if Path(args.out, CONFIG).exists() and not segmentation.load_model(args.out).is_quantized:
-        raise ValueError(f"Writing {args.out} would overwrite a float model; name another folder.")
     packed = segmentation.quantize_model(model, bits=args.bits, group_size=args.group_size)
     segmentation.save_model(packed, args.out)
     return {

@@ -16,8 +16,9 @@ import mlx.core as mx
 from rich.console import Console
 
 from mlx_lattice import segmentation
-from mlx_lattice.cli.commands import _segmentation as shared
+from mlx_lattice.cli.commands import _reports, _segmentation as shared
 from mlx_lattice.segmentation import TrainSettings
+from mlx_lattice.segmentation.scores import report_of
 from mlx_lattice.segmentation.training.batches import WEIGHTINGS
 from mlx_lattice.segmentation.training.loop import stored_settings
 from mlx_lattice.segmentation.training.settings import DTYPES
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **shared.MANY,
     )
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
-    add("--overwrite", action="store_true", help="replace a model that is already in --out")
+    add("--overwrite", action="store_true", help="replace a model or its files in --out")
 
     data = parser.add_argument_group("data")
     add = data.add_argument
@@ -50,6 +51,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **shared.MANY,
     )
     shared.add_label_options(data, "label or classification")
+    add(
+        "--class-map",
+        metavar="FROM=TO",
+        help="merge or renumber classes: 3=5 4=5, or 3,4=5",
+        **shared.MANY,
+    )
+    add(
+        "--noise-classes",
+        metavar="CLASS",
+        help="values of 'classification' whose points are left out as noise, or 'none' "
+        "(default: 7 18)",
+        **shared.MANY,
+    )
     add(
         "--class-names",
         metavar="CLASS=NAME",
@@ -77,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = partial(add, type=int, metavar="N")
     rate = partial(add, type=float, metavar="RATE")
     count("--seed", help=f"of every random choice (default: {default.seed})")
-    count("--steps", help="default: 40 passes over the data, and at least 300")
+    count("--steps", help="default: more for more data, and at least 300")
     count("--batch-size", help=f"crops a step and process (default: {default.batch_size})")
     count("--crop-voxels", help=f"voxels a crop (default: {default.crop_voxels})")
     rate("--learning-rate", "--lr", help=f"AdamW's peak (default: {default.learning_rate})")
@@ -88,18 +102,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of each class's loss by its rarity (default: {default.class_weighting})",
     )
     flag = partial(add, action="store_true")
-    flag("--no-augment", help="do not rotate, mirror, stretch or thin the crops")
+    flag(
+        "--no-augment", help="train on the data only as it is, which suits only files just like it"
+    )
     count("--val-every", help="steps between validations (default: a tenth of all)")
     count("--checkpoint-every", default=25, help="steps between checkpoints (default: 25)")
     flag("--no-plots", help="draw no pictures, so that matplotlib is not needed")
 
 
 def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    labels = shared.label_options(args)
+    noise = [word for word in shared.words(args.noise_classes or []) if word.lower() != "none"]
     given = {field.name: getattr(args, field.name, None) for field in fields(TrainSettings)}
     given.update(
-        ignore_labels=labels.get("ignore"),
-        class_map=labels.get("class_map"),
+        ignore_labels=shared.class_list(args.ignore_label, "--ignore-label") or None,
+        class_map=shared.class_map(args.class_map, "--class-map") or None,
+        noise_classes=args.noise_classes and shared.class_list(noise, "--noise-classes"),
         features=args.features and shared.words(args.features),
         class_names=args.class_names
         and shared.pairs(args.class_names, "--class-names", "2=ground"),
@@ -139,9 +156,10 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
         "seconds": result.seconds,
         "processes": group.size(),
         "scored_on": "validation" if args.val else "training",
-        **result.scores.summary(),
+        **report_of(result.scores, model.names),
+        "class_names": {str(value): name for value, name in model.names.items()},
     }
-    return shared.finish(report, model, group)
+    return report if group.rank() == 0 else None
 
 
 def show(result: dict[str, Any], console: Console) -> None:
@@ -154,4 +172,4 @@ def show(result: dict[str, Any], console: Console) -> None:
     if "accuracy" in result:
         caveat = "" if result["scored_on"] == "validation" else " (use --val for a fair score)"
         console.print(f"On the {result['scored_on']} files{caveat}:")
-        shared.show_scores(result, console)
+        _reports.show_scores(result, console)

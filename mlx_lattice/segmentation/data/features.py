@@ -1,11 +1,13 @@
 """What a network sees of each point, and how those values are scaled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from mlx_lattice.io import PointCloud
+from mlx_lattice.io import METRES_PER_UNIT, PointCloud
+from mlx_lattice.segmentation.data.terrain import CHANNELS
 
 # Features that need no field, with their widths.
 DERIVED = {"ones": 1, "height": 1, "x": 1, "y": 1, "z": 1, "xyz": 3}
@@ -18,6 +20,9 @@ _SYNONYMS = {
 _USEFUL_FIELDS = ("intensity", "number_of_returns", "return_number", "rgb")
 # Intensities of 8 and of 12 bits are 16 times apart.
 _RANGE_FACTOR = 10
+# Buildings set the scale at which the ground is found, unless the voxels say that this is no town.
+_CELL_METRES, _CELL_VOXELS = 1.0, (0.6, 8.0)
+_KNEE_CELLS = 0.15
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,12 @@ class Feature:
         width: The number of channels. By default 3 for ``rgb`` and ``xyz``, otherwise 1.
         knee: If set, the value is first compressed to ``asinh(value / knee)``, which is linear
             below the knee and logarithmic above it.
+        cell: For ``height``, the side of the cells in which the ground is sought. The feature then
+            has 16 channels, which follow slopes and pass over stray points. Without a cell it has
+            one, which suits only level ground.
+        ranked: The value is first replaced by its rank within its file, from 0 to 1.
+        optional: A file may lack the field, or hold one value throughout. The input is then 0, as
+            it is in some of the crops that training draws.
     """
 
     name: str
@@ -39,9 +50,21 @@ class Feature:
     scale: float | tuple[float, ...] = 1.0
     width: int = 0
     knee: float | None = None
+    cell: float | None = None
+    ranked: bool = False
+    optional: bool = False
 
     def __post_init__(self) -> None:
         natural = 3 if self.name == "rgb" else DERIVED.get(self.name, 1)
+        if self.cell is not None:
+            if self.name != "height" or not 0 < self.cell < np.inf:
+                raise ValueError(
+                    f"Feature '{self.name}' has cell {self.cell}; only 'height' takes one, and it "
+                    "must be positive."
+                )
+            natural = len(CHANNELS)
+        if (self.ranked or self.optional) and self.name in DERIVED:
+            raise ValueError(f"Feature '{self.name}' is no field, to be ranked or optional.")
         object.__setattr__(self, "width", self.width or natural)
         if self.width < 1 or (self.width != natural and self.name in DERIVED.keys() - {"ones"}):
             raise ValueError(f"Feature '{self.name}' has width {self.width}; use {natural}.")
@@ -63,6 +86,11 @@ class Feature:
         scaled = ((values - np.array(self.offset)) / np.array(self.scale)).astype(np.float32)
         return np.nan_to_num(scaled, copy=False, posinf=0, neginf=0)
 
+    def raw(self, scaled: np.ndarray) -> np.ndarray:
+        """The values that were scaled to these."""
+        values = scaled * np.array(self.scale, np.float32) + np.array(self.offset, np.float32)
+        return values if self.knee is None else self.knee * np.sinh(values)
+
     def fitted(self, values: np.ndarray, voxel_size: float) -> "Feature":
         """A copy that brings a sample of raw ``(N, width)`` values to mean 0 and variance 1."""
         values = values[np.isfinite(values).all(axis=1)].astype(np.float64)
@@ -70,19 +98,52 @@ class Feature:
             return self
         # Both have long tails, and their telling differences are small.
         knees = {"height": voxel_size, "intensity": float(np.median(np.abs(values))) or None}
-        knee = knees.get(self.name)
+        knee = None if self.ranked else _KNEE_CELLS if self.cell else knees.get(self.name)
         if knee is not None:
             values = np.arcsinh(values / knee)
         spread = values.std(axis=0)
         offset, scale = values.mean(axis=0), np.where(spread > 1e-9, spread, 1.0)
-        return Feature(
-            self.name, offset.squeeze().tolist(), scale.squeeze().tolist(), self.width, knee
+        return replace(
+            self, offset=offset.squeeze().tolist(), scale=scale.squeeze().tolist(), knee=knee
         )
+
+
+def channels_of(features: Sequence[Feature]) -> list[slice]:
+    """Where each feature lies among the channels."""
+    ends = np.cumsum([feature.width for feature in features]).tolist()
+    return [slice(end - f.width, end) for f, end in zip(features, ends, strict=True)]
+
+
+def describe_channels(feature: Feature) -> list[dict[str, Any]]:
+    """The name of each channel, a formula for its value ``v``, and its offset and scale."""
+    numbers = range(feature.width) if feature.width > 1 else [""]
+    value = "rank of v" if feature.ranked else "v"
+    value = f"asinh({value} / {feature.knee:g})" if feature.knee else value
+    parts = zip(
+        CHANNELS if feature.cell else numbers,
+        *(
+            np.broadcast_to(getattr(feature, k), feature.width).tolist()
+            for k in ("offset", "scale")
+        ),
+        strict=True,
+    )
+    suffix = ", optional" if feature.optional else ""
+    return [
+        {
+            "name": f"{feature.name}: {part}".strip(": ") + suffix,
+            "value": value,
+            "offset": o,
+            "scale": s,
+        }
+        for part, o, s in parts
+    ]
 
 
 def field_values(cloud: PointCloud, feature: Feature, where: str) -> np.ndarray:
     """A feature's raw ``(N, width)`` values."""
     name = cloud.find_field(feature.name)
+    if name is None and feature.optional:
+        return np.full((len(cloud), feature.width), np.nan, np.float32)
     if name is None:
         raise ValueError(
             f"{where} has no field '{feature.name}', which the model takes as a feature; it has "
@@ -120,6 +181,15 @@ def choose_features(
     return tuple(dict.fromkeys(features))
 
 
+def for_any_survey(feature: Feature, voxel_size: float, unit: str, *, optional: bool) -> Feature:
+    """The form of a chosen feature that depends least on the landscape and on the sensor."""
+    if feature.name == "height":
+        cell = _CELL_METRES / METRES_PER_UNIT.get(unit, 1.0)
+        return Feature("height", cell=float(np.clip(cell, *np.multiply(_CELL_VOXELS, voxel_size))))
+    is_ranked = feature.name == "intensity" and feature.width == 1
+    return replace(feature, ranked=is_ranked, optional=optional and feature.name in _USEFUL_FIELDS)
+
+
 def _spelled_out(typed: str, cloud: PointCloud) -> list[str]:
     """The features that a user's word stands for."""
     if typed.lower() in DERIVED:
@@ -130,11 +200,19 @@ def _spelled_out(typed: str, cloud: PointCloud) -> list[str]:
     return [typed]
 
 
+def absence_problem(names: Sequence[str]) -> str:
+    """Say that a file has no use of these optional features."""
+    return (
+        f"it has no varying {' or '.join(map(repr, names))}, which the training data had; the "
+        "model does without, and is usually a little less accurate."
+    )
+
+
 def range_problem(feature: Feature, values: np.ndarray) -> str | None:
     """Say so if raw ``(N, width)`` values are of another magnitude than those in training."""
     values = values[np.isfinite(values)].astype(np.float64)
     # Without an offset, the feature was not fitted to data.
-    if not len(values) or not np.any(feature.offset):
+    if not len(values) or not np.any(feature.offset) or feature.ranked:
         return None
     compressed = np.arcsinh(values / feature.knee) if feature.knee else values
     squares = [np.mean(compressed**2), np.mean(np.hypot(feature.offset, feature.scale) ** 2)]
@@ -145,6 +223,12 @@ def range_problem(feature: Feature, values: np.ndarray) -> str | None:
         f"its '{feature.name}' is about {found:.3g}, where the model expects about {expected:.3g}, "
         "so its classes may be wrong; rescale that field, or train without it (--features)."
     )
+
+
+def has_normals(features: Sequence[Feature]) -> bool:
+    """Whether some of the features make up a normal."""
+    names = {feature.name.lower() for feature in features}
+    return any(names.issuperset(parts) for parts in _NORMALS)
 
 
 def turn_normals(feats: np.ndarray, features: Sequence[Feature], matrix: np.ndarray) -> None:

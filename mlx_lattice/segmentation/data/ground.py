@@ -1,4 +1,7 @@
-"""A smooth estimate of the ground, from the lowest point of each column of voxels."""
+"""The ground of the one-channel feature ``height``, from the lowest point of each voxel column.
+
+Version 1 model folders use it. ``terrain.py`` makes the feature that training now chooses.
+"""
 
 import numpy as np
 

@@ -1,21 +1,24 @@
 """Labelling and scoring many files, on one process or several."""
 
 import functools
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlx_lattice._util.files import PathLike, check_writable
+from mlx_lattice._util.files import PathLike, check_outputs
 from mlx_lattice._util.progress import log_line, passing_bar, say
-from mlx_lattice.io import check_predictions, find_point_files, write_predictions
+from mlx_lattice.io import PointCloud, check_predictions, find_point_files, write_predictions
+from mlx_lattice.io.companions import parts_of
 from mlx_lattice.io.finding import with_columns
 from mlx_lattice.io.formats import FORMATS, format_of, las
 from mlx_lattice.io.headings import ColumnNames
-from mlx_lattice.io.predictions import copy_name
+from mlx_lattice.io.predictions import written_files
+from mlx_lattice.segmentation.data.labels import UNLABELLED, set_aside, standard_class_names
+from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.data.sources import (
     Source,
     check_input,
@@ -24,125 +27,160 @@ from mlx_lattice.segmentation.data.sources import (
     first_points,
     name_of,
 )
-from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size, shard
-from mlx_lattice.segmentation.inference.prediction import predict_scene
+from mlx_lattice.segmentation.distributed import (
+    Group,
+    failing_together,
+    gather,
+    rank_and_size,
+    shard,
+)
+from mlx_lattice.segmentation.inference.keeping import Keeping
+from mlx_lattice.segmentation.inference.outputs import destinations, draw_result
+from mlx_lattice.segmentation.inference.prediction import label_scene, scored_labels
 from mlx_lattice.segmentation.inference.tiles import Tiling
 from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.plots.charts import plot_confusion
-from mlx_lattice.segmentation.plots.clouds import MAX_DRAWN_POINTS, plot_segmentation
+from mlx_lattice.segmentation.plots.clouds import Labelled
 from mlx_lattice.segmentation.plots.figures import check_picture_path
-from mlx_lattice.segmentation.scores import summed
+from mlx_lattice.segmentation.scores import ConfusionMatrix, report_of, summed
+
+_COUNTED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
 class _Job:
     source: Source
+    plot: Path | None = None
     out: Path | None = None
     field: str | None = None
-    plot: Path | None = None
 
 
-def _names_a_file(path: PathLike) -> bool:
-    return bool(Path(path).suffix) and not Path(path).is_dir() and not str(path).endswith(os.sep)
+class _Labeller:
+    """A model, and all that is the same for each file that it labels."""
+
+    def __init__(
+        self,
+        model: SegmentationModel,
+        class_map: Mapping[int, int] | None,
+        tiling: Tiling | None,
+        convert_units: bool,
+        *,
+        keep: Collection[int] = (),
+        only: Collection[int] = (),
+        confidence: str | None = None,
+    ) -> None:
+        more = model.labels.still_to_map(class_map or {})
+        self.classes = [more.get(value, value) for value in model.classes]
+        if min(self.classes) < min(0, *model.classes):
+            raise ValueError("A negative class means no label; map predictions to 0 or more.")
+        self.names = {v: name for v, name in model.names.items() if v not in more}
+        noise = model.noise_classes.difference(only)
+        self.keeping = Keeping(model.labels, noise, keep, only)
+        self.model = replace(model, labels=model.labels.followed_by(more))
+        self.tiling, self.convert_units = tiling or Tiling(), convert_units
+        self.confidence = confidence
+
+    def check(self, source: Source) -> PointCloud:
+        """Refuse a source that cannot be labelled, and return its first points."""
+        sample, where, model = first_points(source), name_of(source), self.model
+        check_input(sample, where, model.features, model.unit, convert_units=self.convert_units)
+        model.labels.read(sample, where)
+        # The usual names also cover true classes that the model does not know.
+        usual = standard_class_names(model.labels.find(sample), model.labels.class_map)
+        self.names |= {v: name for v, name in usual.items() if v not in self.names}
+        return sample
+
+    def run(self, jobs: Sequence[_Job], group: Group, progress: bool) -> dict[str, Any]:
+        """Do the jobs, and report on each and on all."""
+        rank, size = rank_and_size(group)
+        # With enough files each process takes whole ones; otherwise they share each file's tiles.
+        file_group, tile_group = (group, None) if len(jobs) >= size else (None, group)
+        own, reports = shard(list(enumerate(jobs)), file_group), []
+        with passing_bar(enabled=progress and rank == 0) as bar:
+            task = bar.add_task("Labelling", total=len(own), status="")
+            for index, job in own:
+                bar.update(task, status=Path(name_of(job.source)).name)
+                heading = f"file {index + 1}/{len(jobs)}" if progress else ""
+                if report := self._do(job, tile_group, bar, heading):
+                    reports.append((index, report))
+                bar.advance(task)
+        files = [report for _, report in sorted(r for part in gather(reports, group) for r in part)]
+        total = summed(files)
+        counts = sum((Counter(report["class_counts"]) for report in files), Counter())
+        met = sorted({*total.classes, *map(int, counts), *self.classes})
+        return {
+            **report_of(total, self.names),
+            **{key: sum(report[key] for report in files) for key in ("points", "dropped", "tiles")},
+            "class_counts": {key: counts[key] for key in sorted(counts, key=int)},
+            "class_names": {str(value): self.names[value] for value in met if value in self.names},
+            "files": files,
+        }
+
+    def _do(self, job: _Job, group: Group, bar: Any, heading: str) -> dict[str, Any] | None:
+        model, (rank, size) = self.model, rank_and_size(group)
+        scene = model.scene(job.source, convert_units=self.convert_units, noise=self.keeping.noise)
+        tiles, warnings = self.tiling.plan(model, scene, at_least=size), model.warnings(scene)
+        if heading and rank == 0:
+            amount = f"{scene.rows:,} points" + f" in {len(tiles)} tiles" * (len(tiles) > 1)
+            log_line(bar, f"{heading}: {scene.name}, {amount}")
+            for warning in warnings:
+                say(bar, f"Warning: {warning}")
+        task = bar.add_task("Tiles", total=len(shard(tiles, group)), status="")
+        classes, confidence, scores = label_scene(
+            model,
+            scene,
+            tiles,
+            self.classes,
+            with_confidence=self.confidence is not None,
+            group=group,
+            on_tile=functools.partial(bar.advance, task),
+        )
+        bar.remove_task(task)
+        if rank:
+            return None
+        kept, memory = 0, self.tiling.tile_memory(model, scene)
+        if scene.set_aside or self.keeping.keep or self.keeping.only:
+            classes, kept = self.keeping.restore(job.source, classes, confidence)
+        # Many raw surveys hold "unclassified" throughout, which is no truth to score against.
+        if job.out and scene.label_field == "classification" and set(scene.class_counts) == {1}:
+            scores = ConfusionMatrix()
+        report = {
+            "input": scene.name,
+            "points": scene.rows,
+            "dropped": scene.dropped,
+            "kept": kept,
+            "class_counts": _class_counts(classes),
+            "tiles": len(tiles),
+            "warnings": warnings,
+            "within_memory": all(tile.memory <= memory for tile in tiles),
+            **report_of(scores, self.names),
+        }
+        if job.out:
+            extra = {} if confidence is None else {str(self.confidence): confidence}
+            assert isinstance(job.source, Path)
+            field = write_predictions(job.source, job.out, classes, field=job.field, fields=extra)
+            report.update(output=str(job.out), field=field)
+        if job.plot:
+            read = functools.partial(self._pieces, job.source, scene, classes)
+            draw_result(job.plot, read, report, self.names)
+            report.update(plot=str(job.plot))
+        return report
+
+    def _pieces(self, source: Source, scene: Scene, classes: np.ndarray) -> Iterator[Labelled]:
+        first = 0
+        for chunk in chunks_of(source):
+            truth = scored_labels(self.classes, scene, self.model.labels.read(chunk))
+            truth[set_aside(chunk, self.keeping.noise)] = UNLABELLED
+            yield Labelled(chunk.xyz, classes[first : first + len(chunk)], truth)
+            first += len(chunk)
 
 
-def _destinations(files: list[Path], target: PathLike, added_suffix: str = "") -> list[Path]:
-    """``target`` itself, or a path under it for each file that mirrors the files' own folders."""
-    if _names_a_file(target):
-        if len(files) > 1:
-            raise ValueError(f"{target} is one file, for {len(files)} inputs; name a folder.")
-        return [Path(target)]
-    if Path(target).is_file():
-        raise ValueError(f"{target} is a file without a suffix; name a folder, or add a suffix.")
-    paths = [Path(os.path.abspath(file)).with_name(copy_name(file)) for file in files]
-    root = os.path.commonpath([path.parent for path in paths])
-    return [Path(target, f"{path.relative_to(root)}{added_suffix}") for path in paths]
-
-
-def _draw(
-    model: SegmentationModel, source: Source, path: Path, predicted: np.ndarray, scores: dict
-) -> None:
-    every, first_row, xyz, truth = len(predicted) // MAX_DRAWN_POINTS + 1, 0, [], []
-    for chunk in chunks_of(source):
-        thin = slice(-first_row % every, None, every)
-        xyz.append(chunk.xyz[thin].copy())
-        truth.append(model.labels.read(chunk)[thin].copy())
-        first_row += len(chunk)
-    title = Path(name_of(source)).name
-    if scores:
-        title += f": accuracy {scores['accuracy']:.3f}, mIoU {scores['miou']:.3f}"
-    plot_segmentation(
-        path,
-        np.concatenate(xyz),
-        predicted[::every],
-        np.concatenate(truth) if scores else None,
-        names=model.names,
-        title=title,
-    )
-
-
-def _write(
-    model: SegmentationModel, job: _Job, predicted: np.ndarray, scores: dict[str, Any]
-) -> dict[str, str]:
-    """Write what a job asks for, and say where it went."""
-    written: dict[str, str] = {}
-    if job.out:
-        assert isinstance(job.source, Path)
-        field = write_predictions(job.source, job.out, predicted, field=job.field)
-        written.update(output=str(job.out), field=field)
-    if job.plot:
-        _draw(model, job.source, job.plot, predicted, scores)
-        written.update(plot=str(job.plot))
-    return written
-
-
-def _run(
-    model: SegmentationModel,
-    jobs: Sequence[_Job],
-    tiling: Tiling,
-    convert_units: bool,
-    group: Group,
-    progress: bool,
-) -> dict[str, Any]:
-    rank, size = rank_and_size(group)
-    # With enough files each process takes whole ones; otherwise they share each file's tiles.
-    file_group, tile_group = (group, None) if len(jobs) >= size else (None, group)
-    tile_rank, tile_processes = rank_and_size(tile_group)
-    own, reports = shard(list(enumerate(jobs)), file_group), []
-    with passing_bar(enabled=progress and rank == 0) as bar:
-        task = bar.add_task("Labelling", total=len(own), status="")
-        for index, job in own:
-            bar.update(task, status=Path(name_of(job.source)).name)
-            scene = model.scene(job.source, convert_units=convert_units)
-            tiles = tiling.plan(model, scene, at_least=tile_processes)
-            if progress and tile_rank == 0:
-                amount = f"{scene.points:,} points" + f" in {len(tiles)} tiles" * (len(tiles) > 1)
-                log_line(bar, f"file {index + 1}/{len(jobs)}: {scene.name}, {amount}")
-                for warning in scene.warnings:
-                    say(bar, f"Warning: {warning}")
-            tile_task = bar.add_task("Tiles", total=len(shard(tiles, tile_group)), status="")
-            advance = functools.partial(bar.advance, tile_task)
-            predicted, scores = predict_scene(
-                model, scene, tiles, group=tile_group, on_tile=advance
-            )
-            bar.remove_task(tile_task)
-            if tile_rank == 0:
-                report = {
-                    "input": scene.name,
-                    **_write(model, job, predicted, scores.summary()),
-                    "points": scene.points,
-                    "dropped": scene.dropped,
-                    "tiles": len(tiles),
-                    "warnings": scene.warnings,
-                    "within_memory": all(
-                        t.memory <= tiling.tile_memory(model, scene) for t in tiles
-                    ),
-                }
-                reports.append((index, report | scores.summary()))
-            bar.advance(task)
-    files = [report for _, report in sorted(r for part in gather(reports, group) for r in part)]
-    counts = {key: sum(report[key] for report in files) for key in ("points", "dropped", "tiles")}
-    return {**summed(files).summary(), **counts, "files": files}
+def _class_counts(classes: np.ndarray) -> dict[str, int]:
+    counts: Counter[int] = Counter()
+    for start in range(0, len(classes), _COUNTED_AT_ONCE):
+        values, found = np.unique(classes[start : start + _COUNTED_AT_ONCE], return_counts=True)
+        counts.update(dict(zip(values.tolist(), found.tolist(), strict=True)))
+    return {str(value): counts[value] for value in sorted(counts)}
 
 
 def segment_files(
@@ -151,7 +189,12 @@ def segment_files(
     out: PathLike,
     *,
     field: str | None = None,
+    keep: Collection[int] = (),
+    only: Collection[int] = (),
+    class_map: Mapping[int, int] | None = None,
+    confidence: str | None = None,
     plot: PathLike | bool = False,
+    overwrite: bool = True,
     tiling: Tiling | None = None,
     convert_units: bool = False,
     group: Group = None,
@@ -165,7 +208,12 @@ def segment_files(
         inputs: Files and folders.
         out: A file, for one input, or a folder.
         field: Where the classes go. By default where the model's training labels were.
+        keep: Points of these classes keep them, as noise and withheld points do.
+        only: Label only the points that now have one of these classes.
+        class_map: Classes to replace with others, in the predictions and in the truth.
+        confidence: A field for each predicted class's probability; 0 where the old one is kept.
         plot: A picture, for one input, or a folder of them. ``True`` puts each beside its output.
+        overwrite: Whether files that exist may be replaced. An input never is.
         tiling: The memory limit and the halo.
         convert_units: Scale a file that declares another length unit, rather than refuse it.
         group: Processes that share the files, or the tiles if there are fewer files than processes.
@@ -173,42 +221,54 @@ def segment_files(
         columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
 
     Returns:
-        ``points``, ``dropped`` and ``tiles``; where there are true classes, the entries of
-        :meth:`ConfusionMatrix.summary`; and under ``files`` the same for each file, with its
-        ``warnings``.
+        ``points``, ``dropped``, ``tiles``, ``class_counts`` and ``class_names``; where there are
+        true classes, the entries of :meth:`ConfusionMatrix.summary`, and the errors for the
+        ``ground``; and under ``files`` the same for each file, with its ``warnings`` and the number
+        of points that ``kept`` their class. Scores are of the predictions, kept or not.
     """
     files = find_point_files(inputs, columns=columns)
     if not files:
         raise ValueError("inputs is empty; name at least one file.")
-    outs = _destinations(files, out)
+    if both := sorted(set(keep) & set(only)):
+        raise ValueError(f"--keep and --only both have class {both[0]}; drop it from one.")
+    labeller = _Labeller(
+        model, class_map, tiling, convert_units, keep=keep, only=only, confidence=confidence
+    )
+    outs = destinations(files, out)
     plots = [path.with_suffix(".png") if plot else None for path in outs]
     if plot and len(set(plots)) < len(plots):
         plots = [Path(f"{path}.png") for path in outs]
     if not isinstance(plot, bool):
-        plots = [*_destinations(files, plot, ".png")]
-    sources, jobs = {file.resolve() for file in files}, []
-    for file, path, picture in zip(files, outs, plots, strict=True):
-        sample = first_points(file)
-        check_input(sample, str(file), model.features, model.unit, convert_units=convert_units)
-        model.labels.read(sample, str(file))
-        if path.resolve() in sources:
-            raise ValueError(f"Writing {path} would overwrite an input; name another place.")
-        check_writable(path)
-        if picture:
-            check_picture_path(picture)
-        becomes_las = FORMATS.get(path.suffix.lower()) is las and format_of(file) is not las
-        trained_on = model.labels.find(sample) if model.labels.field and not becomes_las else None
-        target = trained_on if field is None else sample.find_field(field) or field
-        check_predictions(file, path, model.classes, field=target)
-        jobs.append(_Job(file, path, target, picture))
-    return _run(model, jobs, tiling or Tiling(), convert_units, group, progress)
+        plots = [*destinations(files, plot, ".png")]
+    jobs = []
+    # No process may write before all have looked.
+    with failing_together(group):
+        written = [each for pair in zip(files, outs, strict=True) for each in written_files(*pair)]
+        read = [part for file in files for part in parts_of(file)]
+        check_outputs([*written, *plots], overwrite=overwrite, inputs=read)
+        for file, path, picture in zip(files, outs, plots, strict=True):
+            sample = labeller.check(file)
+            if keep or only:
+                labeller.keeping.old_classes(sample, str(file))
+            if picture:
+                check_picture_path(picture)
+            becomes_las = FORMATS.get(path.suffix.lower()) is las and format_of(file) is not las
+            named = model.labels.find(sample) if model.labels.field and not becomes_las else None
+            target = named if field is None else sample.find_field(field) or field
+            extra = {} if confidence is None else {confidence: np.array([0, 0.5, 1], np.float32)}
+            check_predictions(file, path, labeller.classes, field=target, fields=extra)
+            jobs.append(_Job(file, picture, path, target))
+    return labeller.run(jobs, group, progress)
 
 
 def evaluate(
     model: SegmentationModel,
     inputs: Source | Iterable[Source],
     *,
+    class_map: Mapping[int, int] | None = None,
     plot: PathLike | None = None,
+    error_maps: PathLike | None = None,
+    overwrite: bool = True,
     tiling: Tiling | None = None,
     convert_units: bool = False,
     group: Group = None,
@@ -220,7 +280,10 @@ def evaluate(
     Args:
         model: The model. Its ``labels`` say how the true classes are read.
         inputs: Labelled files, folders or clouds.
+        class_map: Classes to replace with others, in the predictions and in the truth.
         plot: Where to draw the confusion matrix.
+        error_maps: Where to draw each input with its errors: a picture, or a folder of them.
+        overwrite: Whether pictures may replace files that exist.
         tiling: The memory limit and the halo.
         convert_units: Scale a file that declares another length unit, rather than refuse it.
         group: Processes that share the work.
@@ -230,19 +293,20 @@ def evaluate(
     Returns:
         The report that :func:`segment_files` gives.
     """
-    if plot and rank_and_size(group)[0] == 0:
-        check_picture_path(plot)
     sources = with_columns(expand(inputs), columns)
-    for source in sources:
-        sample, where = first_points(source), name_of(source)
-        model.labels.require(sample, where)
-        model.labels.read(sample, where)
-        check_input(sample, where, model.features, model.unit, convert_units=convert_units)
-    report = _run(
-        model, list(map(_Job, sources)), tiling or Tiling(), convert_units, group, progress
-    )
+    labeller = _Labeller(model, class_map, tiling, convert_units)
+    maps: Sequence[Path | None] = [None] * len(sources)
+    if error_maps and sources:
+        maps = destinations(list(map(name_of, sources)), error_maps, ".png")
+    with failing_together(group):
+        for picture in filter(None, (plot, *maps)):
+            check_picture_path(picture)
+        check_outputs([plot, *maps], overwrite=overwrite)
+        for source in sources:
+            model.labels.require(labeller.check(source), name_of(source))
+    report = labeller.run(list(map(_Job, sources, maps)), group, progress)
     if "accuracy" not in report:
         raise ValueError("No point has a label to score; check --label-field and --ignore-label.")
     if plot and rank_and_size(group)[0] == 0:
-        plot_confusion(plot, summed([report]), names=model.names)
+        plot_confusion(plot, summed([report]), names=labeller.names)
     return report

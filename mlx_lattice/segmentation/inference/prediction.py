@@ -1,6 +1,6 @@
 """Labelling clouds of any size, a tile at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,9 +18,13 @@ from mlx_lattice.segmentation.data.voxels import (
     voxel_means,
 )
 from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size, shard, sum_over
+from mlx_lattice.segmentation.inference.keeping import Keeping
 from mlx_lattice.segmentation.inference.tiles import Tile, Tiling
 from mlx_lattice.segmentation.model import SegmentationModel
+from mlx_lattice.segmentation.networks import point_scores, voxel_parts
 from mlx_lattice.segmentation.scores import ConfusionMatrix, summed
+
+_POINTS_AT_ONCE = 100_000
 
 
 class TileResult(NamedTuple):
@@ -50,6 +54,32 @@ def _evaluating(model: SegmentationModel) -> Iterator[None]:
         model.network.train(was_training)
 
 
+def _tile_scores(
+    model: SegmentationModel, scene: Scene, tile: Tile
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The rows, scores and true classes of the tile's own points, in at least one piece."""
+    patch = scene.read([v - tile.halo for v in tile.low], [v + tile.halo for v in tile.high])
+    voxels, inverse = unique_rows(voxel_indices(patch.xyz, model.voxel_size))
+    owned = within(voxels, tile.low, tile.high)[inverse]
+    coords = mx.array(network_coords(voxels, model.network.stride))
+    x = SparseTensor(
+        coords, mx.array(voxel_means(patch.feats, inverse)), batch_counts=(len(coords),)
+    )
+    rows, labels, feats = patch.rows[owned], patch.labels[owned], patch.feats[owned]
+    inverse = inverse[owned].astype(np.int32)
+    del patch, voxels
+    with _evaluating(model):
+        parts = voxel_parts(model.network, x)
+        del x
+        mx.eval(parts)
+        for start in range(0, max(len(rows), 1), _POINTS_AT_ONCE):
+            some = slice(start, start + _POINTS_AT_ONCE)
+            scores = point_scores(
+                model.network, parts, *map(mx.array, (inverse[some], feats[some]))
+            )
+            yield rows[some], np.asarray(scores.astype(mx.float32)), labels[some]
+
+
 def predict_tile(model: SegmentationModel, scene: Scene, tile: Tile) -> TileResult:
     """Run the network on a tile with its halo, and keep the results inside the tile.
 
@@ -58,25 +88,48 @@ def predict_tile(model: SegmentationModel, scene: Scene, tile: Tile) -> TileResu
         scene: From ``model.scene``.
         tile: One of those that :meth:`Tiling.plan` gives for this model and scene.
     """
-    patch = scene.read([v - tile.halo for v in tile.low], [v + tile.halo for v in tile.high])
-    voxels, inverse = unique_rows(voxel_indices(patch.xyz, model.voxel_size))
-    owned = within(voxels, tile.low, tile.high)[inverse]
-    coords = mx.array(network_coords(voxels, model.network.stride))
-    feats = mx.array(voxel_means(patch.feats, inverse))
-    rows, labels, inverse = patch.rows[owned], patch.labels[owned], inverse[owned]
-    del patch, voxels
-    with _evaluating(model):
-        logits = model.network(SparseTensor(coords, feats, batch_counts=(len(coords),))).feats
-        best = np.asarray(logits.astype(mx.float32)).argmax(axis=1)
-    return TileResult(rows, best[inverse], labels)
+    pieces = [(r, scores.argmax(axis=1), t) for r, scores, t in _tile_scores(model, scene, tile)]
+    return TileResult(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
-def _scored_labels(model: SegmentationModel, scene: Scene, labels: np.ndarray) -> np.ndarray:
-    """Class 0 is what files hold before anyone labels them; it counts if the model knows it."""
+def scored_labels(classes: Collection[int], scene: Scene, labels: np.ndarray) -> np.ndarray:
+    """Class 0 is what files hold before anyone labels them; it counts if it can be predicted."""
     is_blank_las = scene.label_field == "classification" and set(scene.class_counts) == {0}
-    if is_blank_las or 0 not in model.classes:
+    if is_blank_las or 0 not in classes:
         return np.where(labels == 0, -1, labels)
     return labels
+
+
+def label_scene(
+    model: SegmentationModel,
+    scene: Scene,
+    tiles: Sequence[Tile],
+    classes: Sequence[int],
+    *,
+    with_confidence: bool = False,
+    group: Group = None,
+    on_tile: Callable[[], None] | None = None,
+) -> tuple[np.ndarray, np.ndarray | None, ConfusionMatrix]:
+    """Each point's class, perhaps that class's probability, and the scores.
+
+    ``classes`` has one for each output of the network. Where several outputs share a class, their
+    probabilities add up.
+    """
+    smallest = np.result_type(*map(np.min_scalar_type, (min(classes), max(classes))))
+    table, own = np.array(classes, smallest), ConfusionMatrix()
+    predicted = np.zeros(scene.rows, smallest)
+    confidence = np.zeros(scene.rows, np.float32) if with_confidence else None
+    for tile in shard(tiles, group):
+        for rows, scores, labels in _tile_scores(model, scene, tile):
+            predicted[rows] = best = table[scores.argmax(axis=1)]
+            own.update(scored_labels(classes, scene, labels), best)
+            if confidence is not None:
+                odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+                confidence[rows] = (odds * (table == best[:, None])).sum(axis=1) / odds.sum(axis=1)
+        if on_tile:
+            on_tile()
+    confidence = None if confidence is None else sum_over(confidence, group)
+    return sum_over(predicted, group), confidence, summed(gather(own.summary(), group))
 
 
 def predict_scene(
@@ -98,21 +151,12 @@ def predict_scene(
 
     Returns:
         Each point's class, in the smallest integer type that holds them all, and the scores.
+        A point that the scene left out, as withheld or as noise, gets 0.
     """
     if tiles is None:
         tiles = Tiling().plan(model, scene, at_least=rank_and_size(group)[1])
-    classes = np.array(model.classes)
-    classes = classes.astype(
-        np.result_type(*map(np.min_scalar_type, (classes.min(), classes.max())))
-    )
-    predicted, own = np.zeros(scene.rows, classes.dtype), ConfusionMatrix()
-    for tile in shard(tiles, group):
-        rows, outputs, labels = predict_tile(model, scene, tile)
-        predicted[rows] = classes[outputs]
-        own.update(_scored_labels(model, scene, labels), classes[outputs])
-        if on_tile:
-            on_tile()
-    return sum_over(predicted, group), summed(gather(own.summary(), group))
+    found = label_scene(model, scene, tiles, model.classes, group=group, on_tile=on_tile)
+    return found[0], found[2]
 
 
 def predict(
@@ -127,17 +171,19 @@ def predict(
 
     Args:
         model: The model.
-        source: A file or a cloud, with the fields that the model takes as features.
+        source: A file or a cloud, with the fields that the model cannot do without.
         tiling: The memory limit and the halo.
         convert_units: Scale a file that declares another length unit, rather than refuse it.
         columns: The columns of .bin files, .npy arrays and tables, as in ``io.read_points``.
 
     Returns:
-        ``(N,)`` int64 classes, one for each point that ``read_points`` gives.
+        ``(N,)`` int64 classes, one for each point that ``read_points`` gives. Noise and
+        withheld points, which the network does not see, have the class that the source gives them.
     """
     source = one_source(source, columns)
     # Without labels, so that a field of some other kind under that name does no harm.
-    scene = Scene(
-        source, model.voxel_size, model.features, unit=model.unit, convert_units=convert_units
-    )
-    return predict_scene(model, scene, (tiling or Tiling()).plan(model, scene))[0].astype(np.int64)
+    scene = model.scene(source, labels=None, convert_units=convert_units)
+    classes = predict_scene(model, scene, (tiling or Tiling()).plan(model, scene))[0]
+    if scene.points < scene.rows:
+        classes = Keeping(model.labels, model.noise_classes).restore(source, classes)[0]
+    return classes.astype(np.int64)

@@ -13,7 +13,7 @@ from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.networks import bytes_per_voxel
 
 # The peak while a tile's points are read, scaled and voxelised.
-_POINT_BYTES = 150
+_POINT_BYTES, _CHANNEL_BYTES = 130, 14
 # Python, the libraries and the chunks of a file in flight.
 _BASE_BYTES = 350_000_000
 
@@ -57,7 +57,7 @@ class Tiling:
 
     def tile_memory(self, model: SegmentationModel, scene: Scene) -> int:
         """The bytes left for one tile, beside the process, the weights and the predictions."""
-        left = self.memory - _BASE_BYTES - 2 * model.nbytes - 4 * scene.points
+        left = self.memory - _BASE_BYTES - 2 * model.nbytes - 6 * scene.points
         return max(left, self.memory // 4, 1)
 
     def plan(self, model: SegmentationModel, scene: Scene, *, at_least: int = 1) -> list[Tile]:
@@ -77,7 +77,8 @@ class Tiling:
         side = math.lcm(COLUMN, network.stride)
         columns, voxels, points = column_sizes(scene)
         blocks, inverse = unique_rows(columns.astype(np.int64) // (side // COLUMN))
-        needed = voxels * float(bytes_per_voxel(network)) + points * float(_POINT_BYTES)
+        per_point = _POINT_BYTES + _CHANNEL_BYTES * model.in_channels
+        needed = voxels * float(bytes_per_voxel(network)) + points * float(per_point)
         costs = np.bincount(inverse, needed)
         margin = -(-halo // side)
 

@@ -24,9 +24,17 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def save_figure(figure: Any, path: PathLike) -> None:
-    """Write a figure atomically, in the format that the suffix names."""
+    """Write a figure atomically, in the format that the suffix names, with its title as a tag."""
+    title = figure.get_suptitle().encode("ascii", "replace")
+    is_jpeg = Path(path).suffix.lower() in (".jpg", ".jpeg")
+    tag = {"pil_kwargs": {"comment": title}} if is_jpeg else {"metadata": {"Title": title.decode()}}
     with atomic_path(path) as scratch:
-        figure.savefig(scratch, dpi=110)
+        figure.savefig(scratch, dpi=110, **tag if Path(path).suffix.lower() in _SUFFIXES else {})
+
+
+def has_title(path: PathLike, title: str) -> bool:
+    """Whether ``path`` is a picture that :func:`save_figure` wrote with this in its title."""
+    return Path(path).is_file() and title.encode() in Path(path).read_bytes()
 
 
 def literal(text: str) -> str:

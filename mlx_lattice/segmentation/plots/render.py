@@ -14,7 +14,7 @@ def _axes(turn: float, tilt: float) -> np.ndarray:
 
 VIEWS = {"top": _axes(0, 90), "side": _axes(0, 0), "oblique": _axes(30, 36)}
 
-_PIXELS = 1000
+_PIXELS = 800
 _MARGIN = 12
 
 
@@ -37,14 +37,19 @@ def render(xyz: np.ndarray, view: str) -> tuple[np.ndarray, np.ndarray, tuple[fl
     centres = np.full(shape, -1, np.int32)
     np.maximum.at(centres, (row[order], column[order]), np.arange(len(xyz), dtype=np.int32))
     radius = float(np.clip(1.05 * np.sqrt(centres.size / len(xyz)), 1.5, 6))
-    ranks = centres.copy()
-    for shift in np.indices((13, 13)).reshape(2, -1).T - 6:
-        if np.hypot(*shift) <= radius:
-            np.maximum(ranks, np.roll(centres, shift, (0, 1)), out=ranks)
+    # A disc is a stack of lines, which grow wider towards its middle.
+    ranks, line, reach = centres.copy(), centres.copy(), 0
+    for dy in range(int(radius), -1, -1):
+        while np.hypot(reach + 1, dy) <= radius:
+            reach += 1
+            np.maximum(line[:, reach:], centres[:, :-reach], out=line[:, reach:])
+            np.maximum(line[:, :-reach], centres[:, reach:], out=line[:, :-reach])
+        np.maximum(ranks[dy:], line[: shape[0] - dy], out=ranks[dy:])
+        np.maximum(ranks[: shape[0] - dy], line[dy:], out=ranks[: shape[0] - dy])
     shown = np.where(ranks < 0, -1, order[ranks])
     # Eye-dome lighting: a pixel is darker the more its neighbours stand in front of it.
-    nearness = np.where(shown < 0, -np.inf, projected[shown, 2] / pixel)
-    shadow = np.zeros(shape)
+    nearness = np.where(shown < 0, -np.inf, projected[shown, 2] / pixel).astype(np.float32)
+    shadow = np.zeros(shape, np.float32)
     for shift in np.array([[0, 3], [3, 0], [0, -3], [-3, 0]]):
         step = np.roll(nearness, shift, (0, 1)) - np.where(shown < 0, 0, nearness)
         shadow += np.log1p(step.clip(0, 60) / 4)

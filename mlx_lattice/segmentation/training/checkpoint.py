@@ -8,12 +8,19 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice._util.files import PathLike, atomic_path
+from mlx_lattice._util.files import PathLike
+from mlx_lattice._util.tensor_files import write_tensors
 from mlx_lattice.segmentation.distributed import Group, gather_bytes, rank_and_size
-from mlx_lattice.segmentation.model_folder import check_version, reading
+from mlx_lattice.segmentation.integrity import (
+    check_finite,
+    check_not_blanked,
+    check_version,
+    checksum,
+    reading,
+)
 
 _FORMAT = "mlx-lattice training checkpoint"
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +36,11 @@ class Checkpoint:
     state: dict[str, Any]
 
     def save(self, path: PathLike) -> None:
-        """Write a safetensors file, atomically."""
+        """Write a safetensors file with a checksum, atomically."""
         flat = {f"{g}/{name}": v for g, arrays in self.arrays.items() for name, v in arrays.items()}
         header = {"format": _FORMAT, "version": _VERSION, "state": self.state}
-        with atomic_path(path) as scratch, scratch.open("wb") as file:
-            mx.save_safetensors(file, flat, {"checkpoint": json.dumps(header)})
+        header["sha256"] = checksum(self.state, flat)
+        write_tensors(path, flat, {"checkpoint": json.dumps(header)})
 
     @classmethod
     def load(cls, path: PathLike, group: Group = None) -> "Checkpoint | None":
@@ -56,4 +63,10 @@ class Checkpoint:
                 group_name, _, name = key.partition("/")
                 arrays.setdefault(group_name, {})[name] = array
             mx.eval(arrays)
+            weights = {k: v for k, v in flat.items() if k.startswith(("weights/", "best/"))}
+            check_finite(weights)
+            if header["version"] == 1:
+                check_not_blanked(weights)
+            elif header["sha256"] != checksum(header["state"], flat):
+                raise ValueError("its checksum fails, so it is damaged; copy it again")
             return cls(arrays, header["state"])

@@ -1,33 +1,31 @@
 """Training from files into a model folder, with its checkpoints, log and pictures."""
 
 import json
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlx_lattice._util.extras import require
-from mlx_lattice._util.files import PathLike, check_writable, write_text
-from mlx_lattice._util.folders import CONFIG
+from mlx_lattice._util.files import PathLike, check_outputs, check_writable, write_text
+from mlx_lattice._util.folders import CONFIG, WEIGHTS, check_model_folder, locked
 from mlx_lattice._util.progress import log_line, progress_bar, say
+from mlx_lattice._util.signals import Stopped, stops_deferred
 from mlx_lattice.io.finding import with_columns
 from mlx_lattice.io.headings import ColumnNames
 from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.data.sources import Source, expand
-from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size
+from mlx_lattice.segmentation.distributed import Group, failing_together, gather, rank_and_size
 from mlx_lattice.segmentation.inference.prediction import predict_scene
 from mlx_lattice.segmentation.inference.tiles import Tiling
 from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.model_folder import (
     CHECKPOINT,
-    artifact_conflict,
     model_from_config,
-    save_model,
+    write_model,
 )
 from mlx_lattice.segmentation.plots.charts import plot_confusion, plot_curves
 from mlx_lattice.segmentation.scores import ConfusionMatrix
@@ -38,7 +36,7 @@ from mlx_lattice.segmentation.training.run import Run
 from mlx_lattice.segmentation.training.settings import TrainSettings
 
 _LOG, _CURVES, _CONFUSION = "metrics.jsonl", "curves.png", "confusion.png"
-_SHOWN_WARNINGS = 5
+_SHOWN_WARNINGS, _CHECKED_FILES = 5, 200
 # Without validation files, the final table scores about this many training voxels.
 _REPORT_VOXELS = 1_000_000
 
@@ -92,19 +90,21 @@ def _check_same_run(checkpoint: Checkpoint, settings: TrainSettings, out: Path) 
             )
 
 
-def _check_folder(out: Path, *, may_exist: bool, group: Group) -> None:
-    problem = ""
-    if rank_and_size(group)[0] == 0:
-        if out.exists() and not out.is_dir():
-            problem = f"{out} is a file; name a folder for the model."
-        elif not may_exist and (out / CHECKPOINT).exists():
-            problem = f"{out} already holds a run; pass --resume or --overwrite."
-        elif not may_exist and (out / CONFIG).exists():
-            problem = f"{out} already holds a model, and no checkpoint; pass --overwrite."
-        elif not (problem := artifact_conflict(out)):
-            check_writable(out / CONFIG)
-    if problem := gather(problem, group)[0]:
-        raise ValueError(problem)
+def _claim_folder(
+    out: Path, stack: ExitStack, *, resume: bool, overwrite: bool, plots: bool
+) -> None:
+    """Lock the folder until ``stack`` closes, and refuse to replace what is not this run's."""
+    check_model_folder(out)
+    check_writable(out / CONFIG)
+    stack.enter_context(locked(out))
+    if (out / CHECKPOINT).exists():
+        if not (resume or overwrite):
+            raise ValueError(f"{out} already holds a run; pass --resume or --overwrite.")
+        overwrite = True
+    elif (out / CONFIG).exists() and not overwrite:
+        raise ValueError(f"{out} already holds a model, and no checkpoint; pass --overwrite.")
+    names = (CONFIG, WEIGHTS, CHECKPOINT, _LOG, *[_CURVES, _CONFUSION] * plots)
+    check_outputs([out / name for name in names], overwrite=overwrite)
 
 
 def _check_same_data(run: Run, stored: Checkpoint | None, out: Path) -> None:
@@ -126,33 +126,39 @@ def _split(files: list[Source], val: list[Source]) -> list[Source]:
     return [s for s in files if not isinstance(s, Path) or s.resolve() not in held_out] or files
 
 
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn a first Ctrl-C into a flag, so that the step in hand ends. A second is not held back."""
-    interrupted = threading.Event()
-
-    def note(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    is_ours = threading.current_thread() is threading.main_thread() and (
-        signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if is_ours:
-        signal.signal(signal.SIGINT, note)
-    try:
-        yield interrupted
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+def _start(
+    files: list[Source],
+    val: list[Source],
+    settings: TrainSettings | None,
+    stored: Checkpoint | None,
+    out: Path,
+    group: Group,
+    progress: bool,
+) -> Run:
+    """A new run, or the stored one at the step where it stopped."""
+    if stored:
+        settings = settings or TrainSettings.from_dict(stored.state["settings"])
+        _check_same_run(stored, settings, out)
+    settings = settings or TrainSettings()
+    resumed = model_from_config(stored.state["model"]) if stored else None
+    model, scenes, val_scenes = prepare(files, val, settings, resumed=resumed, progress=progress)
+    run = Run(model, scenes, val_scenes, settings, group)
+    _check_same_data(run, stored, out)
+    if stored:
+        run.restore(stored)
+    return run
 
 
 def _introduction(run: Run) -> str:
-    model = run.model
-    warnings = [w for scene in (*run.sampler.scenes, *run.val_scenes) for w in scene.warnings]
+    model, scenes = run.model, [*run.sampler.scenes, *run.val_scenes]
+    warnings = [w for scene in scenes[:_CHECKED_FILES] for w in scene.warnings]
     lines = [f"Warning: {warning}" for warning in warnings[:_SHOWN_WARNINGS]]
     if warnings[_SHOWN_WARNINGS:]:
         lines.append(f"There are {len(warnings) - _SHOWN_WARNINGS} more such warnings.")
+    if left_out := sum(scene.rows - scene.points for scene in scenes):
+        noise = " or ".join(map(str, sorted(model.noise_classes)))
+        also = f", or noise of class {noise} (see --noise-classes)" if model.noise and noise else ""
+        lines.append(f"Left out {left_out:,} points that are withheld{also}.")
     lines.append(
         f"{f'Resuming after step {run.step}' if run.step else 'A new run'}: voxel size "
         f"{model.voxel_size:g} ({model.unit}); features "
@@ -186,24 +192,31 @@ def _record_steps(
 ) -> None:
     """Keep the folder up to date as the steps are taken."""
     checkpoint = out / CHECKPOINT
-    with _deferred_interrupt() as interrupted:
+    with stops_deferred() as signals:
+        # The pictures of a run that this one replaces, and what a killed write left behind.
+        is_replacing = checkpoint.exists() and not run.step
         run.checkpoint().save(checkpoint)
-        # What a killed write left behind, and the pictures of an earlier run.
-        unfinished = checkpoint.parent.glob(f".*.{checkpoint.name}")
-        for leftover in (*unfinished, *([] if run.step else [out / _CURVES, out / _CONFUSION])):
-            leftover.unlink(missing_ok=True)
+        leftovers = [out / _CURVES, out / _CONFUSION] * is_replacing
+        for path in (checkpoint, out / WEIGHTS, out / CONFIG):
+            leftovers += path.parent.glob(f".{'[0-9a-f]' * 8}.{path.name}")
+        for leftover in leftovers:
+            if not leftover.is_symlink():
+                leftover.unlink(missing_ok=True)
         write_text(out / _LOG, "".join(json.dumps(record) + "\n" for record in run.history))
         with (out / _LOG).open("a", buffering=1) as log:
             for record in steps:
                 if run.history and run.history[-1] is record:
                     log.write(json.dumps(record) + "\n")
                 if run.best and run.best["step"] == run.step:
-                    save_model(run.kept_model(), out)
-                must_stop = interrupted.is_set()
+                    write_model(run.kept_model(), out)
+                must_stop = bool(signals)
                 if must_stop or run.step % checkpoint_every == 0 or run.step == run.steps:
                     run.checkpoint().save(checkpoint)
                 if must_stop:
-                    raise KeyboardInterrupt(f"Step {run.step} is saved; add --resume to go on.")
+                    raise Stopped(signals[0], f"Step {run.step} is saved; add --resume to go on.")
+        write_model(run.kept_model(), out)
+        if signals:
+            raise Stopped(signals[0], f"The model is saved in {out}.")
 
 
 def train(
@@ -229,8 +242,8 @@ def train(
         val: Labelled files on which the best weights are chosen.
         resume: Go on from the checkpoint in ``out``, if there is one. The result is that of an
             unbroken run.
-        overwrite: Replace a model that is already in ``out``.
-        checkpoint_every: Steps between checkpoints. One is also written on Ctrl-C.
+        overwrite: Replace a model, or other files of the same names, in ``out``.
+        checkpoint_every: Steps between checkpoints. One is also written on Ctrl-C or SIGTERM.
         plots: Draw ``curves.png`` and ``confusion.png``.
         group: Processes to train on. Each needs the files; only the first writes.
         progress: Show bars on stderr.
@@ -245,33 +258,26 @@ def train(
     sources = _split(expand(files), val)
     named = with_columns([*sources, *val], columns)
     sources, val = named[: len(sources)], named[len(sources) :]
-    stored = Checkpoint.load(out / CHECKPOINT, group) if resume else None
-    _check_folder(out, may_exist=overwrite or stored is not None, group=group)
-    if stored:
-        settings = settings or TrainSettings.from_dict(stored.state["settings"])
-        _check_same_run(stored, settings, out)
-    settings, progress = settings or TrainSettings(), progress and is_writer
-    resumed = model_from_config(stored.state["model"]) if stored else None
-    model, scenes, val_scenes = prepare(sources, val, settings, resumed=resumed, progress=progress)
-    run = Run(model, scenes, val_scenes, settings, group)
-    _check_same_data(run, stored, out)
-    if stored:
-        run.restore(stored)
-    with closing(_steps(run, progress)) as steps:
-        if is_writer:
-            _record_steps(run, steps, out, checkpoint_every)
+    with ExitStack() as stack:
+        with failing_together(group):
+            if is_writer:
+                _claim_folder(out, stack, resume=resume, overwrite=overwrite, plots=plots)
+        stored = Checkpoint.load(out / CHECKPOINT, group) if resume else None
+        progress = progress and is_writer
+        run = _start(sources, val, settings, stored, out, group, progress)
+        with closing(_steps(run, progress)) as steps:
+            if is_writer:
+                _record_steps(run, steps, out, checkpoint_every)
+            else:
+                deque(steps, maxlen=0)
+        model = run.kept_model()
+        if run.best:
+            scores = ConfusionMatrix().add_summary(run.best)
         else:
-            deque(steps, maxlen=0)
-
-    model = run.kept_model()
-    if is_writer:
-        save_model(model, out)
-    scores = (
-        ConfusionMatrix().add_summary(run.best) if run.best else _training_scores(model, scenes)
-    )
-    if is_writer and plots:
-        plot_curves(out / _CURVES, run.history)
-        plot_confusion(out / _CONFUSION, scores, names=model.names)
+            scores = _training_scores(model, run.sampler.scenes)
+        if is_writer and plots:
+            plot_curves(out / _CURVES, run.history)
+            plot_confusion(out / _CONFUSION, scores, names=model.names)
     best_step = run.best["step"] if run.best else run.steps
     seconds = time.perf_counter() - started
     return TrainResult(model, run.steps, best_step, scores, run.history, seconds)

@@ -9,8 +9,10 @@ import mlx.core as mx
 
 from mlx_lattice._util.progress import passing_bar
 from mlx_lattice.io import PointCloud
-from mlx_lattice.segmentation.data.features import Feature, choose_features
+from mlx_lattice.models import MinkUNet
+from mlx_lattice.segmentation.data.features import Feature, choose_features, for_any_survey
 from mlx_lattice.segmentation.data.labels import standard_class_names
+from mlx_lattice.segmentation.data.likeness import ranges_of
 from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.data.sources import Source, check_input, first_points, name_of
 from mlx_lattice.segmentation.data.survey import choose_voxel_size
@@ -82,12 +84,20 @@ def prepare(
                 )
         voxel_size = settings.voxel_size or (base.voxel_size if base else None)
         voxel_size = voxel_size or choose_voxel_size(files, unit=unit)
+        if base is None:
+            optional = bool(settings.augmentation and settings.augmentation.drop)
+            features = tuple(
+                for_any_survey(f, voxel_size, unit, optional=optional) for f in features
+            )
+        labels, noise = settings.labels, resumed.noise if resumed else _noise(settings, base)
         options: dict[str, Any] = {"unit": unit, "convert_units": settings.convert_units}
+        options["noise"] = noise or ()
         scenes: list[Scene] = []
         for source in tracked("Reading"):
             # Validation sees what 'evaluate' would see.
-            options.update(keep_withheld=len(scenes) >= len(files), beside=next(iter(scenes), None))
-            scenes.append(Scene(source, voxel_size, features, settings.labels, **options))
+            sees_all = noise is None and len(scenes) >= len(files)
+            options.update(keep_withheld=sees_all, beside=next(iter(scenes), None))
+            scenes.append(Scene(source, voxel_size, features, labels, **options))
     train_scenes, val_scenes = scenes[: len(files)], scenes[len(files) :]
     if val and not count_classes(val_scenes):
         raise ValueError("No point of the validation files has a label.")
@@ -102,7 +112,7 @@ def prepare(
     known = base.names if base and base.classes == classes else {}
     if base is None:
         channels = sum(feature.width for feature in features)
-        network = build_network(settings.model_size, channels, len(classes))
+        network: MinkUNet = build_network(settings.model_size, channels, len(classes))
     else:
         network = (
             base.network if base.classes == classes else with_new_head(base.network, len(classes))
@@ -113,10 +123,18 @@ def prepare(
         **known,
         **settings.class_names,
     }
-    model = SegmentationModel(network, voxel_size, features, classes, None, unit, settings.labels)
+    facts = ranges_of(train_scenes[:: -(-len(train_scenes) // _SAMPLED_FILES)])
+    model = SegmentationModel(
+        network, voxel_size, features, classes, None, unit, labels, noise, facts
+    )
     if names.keys() & set(classes):
         model = replace(model, class_names=tuple(names.get(value, "") for value in classes))
     return model, train_scenes, val_scenes
+
+
+def _noise(settings: TrainSettings, base: SegmentationModel | None) -> tuple[int, ...]:
+    meant = {*settings.class_map, *settings.class_names, *(base.classes if base else ())}
+    return tuple(value for value in settings.noise_classes if value not in meant)
 
 
 def _classes(scenes: Sequence[Scene]) -> tuple[int, ...]:

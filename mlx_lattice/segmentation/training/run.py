@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.optimizers as optim
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
-from mlx_lattice.nn import SyncBatchNorm
+from mlx_lattice.nn import BatchNorm, SyncBatchNorm
 from mlx_lattice.segmentation.data.scene import Scene
 from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size, shard
 from mlx_lattice.segmentation.inference.prediction import predict_scene
@@ -27,8 +27,11 @@ from mlx_lattice.segmentation.training.settings import TrainSettings
 from mlx_lattice.segmentation.training.step import LossScale, loss_and_gradients
 
 _PASSES, _MIN_STEPS, _MAX_STEPS = 40, 300, 100_000
+# Less data than this needs more passes, to be seen in enough of the disturbances of its sites.
+_AMPLE_VOXELS = 1_750_000
 _VALIDATIONS = 10
 _WARM_UP = 0.1
+_NORM_WINDOWS, _LEAST_MOMENTUM = 6, 0.01
 _MAX_GRADIENT_NORM = 2.0
 # Longer runs log every n-th step, since each checkpoint carries the whole log.
 _MAX_RECORDS = 2000
@@ -69,7 +72,11 @@ class Run:
         counts = count_classes(scenes)
         self.weights = class_weights([counts[c] for c in model.classes], settings.class_weighting)
         per_step = settings.batch_size * settings.crop_voxels * processes
-        wanted = _PASSES * sum(scene.voxels for scene in scenes) // per_step
+        voxels = sum(scene.voxels for scene in scenes)
+        wanted = _PASSES * voxels // per_step
+        self._has_sites = any(feature.cell for feature in model.features)
+        if self._has_sites:
+            wanted = max(wanted, int(_PASSES * math.sqrt(voxels * _AMPLE_VOXELS)) // per_step)
         self.steps = settings.steps or min(max(wanted, _MIN_STEPS), _MAX_STEPS)
         self.optimizer = optim.AdamW(
             0.0, betas=[0.9, 0.99], weight_decay=settings.weight_decay, bias_correction=True
@@ -124,6 +131,10 @@ class Run:
 
     def _update(self, batch: Batch) -> dict[str, Any]:
         network, step = self.model.network, self.step + 1
+        if self._has_sites:
+            # Sites differ widely and each serves several steps, so the norms must average longer.
+            for norm in (module for module in network.modules() if isinstance(module, BatchNorm)):
+                norm.momentum = min(max(_NORM_WINDOWS / step, _LEAST_MOMENTUM), norm.momentum)
         result = loss_and_gradients(
             network,
             batch,

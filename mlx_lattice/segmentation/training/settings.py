@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from mlx_lattice.segmentation.data.labels import LabelScheme
+from mlx_lattice.segmentation.data.labels import NOISE, LabelScheme
 from mlx_lattice.segmentation.networks import MODEL_SIZES
 from mlx_lattice.segmentation.training.augmentation import Augmentation
 from mlx_lattice.segmentation.training.batches import WEIGHTINGS
@@ -31,15 +31,17 @@ class TrainSettings:
         init: A model folder to fine-tune. It sets the architecture and the features.
         dtype: Of the activations: ``float32``, ``float16`` or ``bfloat16``.
         seed: Of the initial weights, the crops and the augmentation.
-        steps: By default enough to see each voxel 40 times, from 300 to 100,000.
+        steps: By default more for more voxels, from 300 to 100,000.
         batch_size: Crops in a step, for each process.
         crop_voxels: Voxels in a crop.
         learning_rate: AdamW's peak, after a warm-up and before a cosine decay.
         weight_decay: AdamW's.
-        class_weighting: ``sqrt`` of inverse frequency, ``inverse`` or ``none``.
+        class_weighting: ``rare``, ``sqrt``, ``inverse`` or ``none``, as in :func:`class_weights`.
         augmentation: ``None`` turns it off.
         val_every: Steps between validations. By default there are ten.
         convert_units: Scale files that declare another length unit, rather than refuse them.
+        noise_classes: The values of the field ``classification`` that mark noise, which is left
+            out. A class that ``class_map`` or ``class_names`` mentions is never noise.
     """
 
     voxel_size: float | None = None
@@ -57,10 +59,11 @@ class TrainSettings:
     crop_voxels: int = 4000
     learning_rate: float = 0.006
     weight_decay: float = 0.05
-    class_weighting: str = "sqrt"
+    class_weighting: str = "rare"
     augmentation: Augmentation | None = field(default_factory=Augmentation)
     val_every: int | None = None
     convert_units: bool = False
+    noise_classes: tuple[int, ...] = NOISE
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:
@@ -85,6 +88,7 @@ class TrainSettings:
             "ignore_labels": self.labels.ignore,
             "class_map": self.labels.class_map,
             "class_names": {int(value): name for value, name in self.class_names.items()},
+            "noise_classes": tuple(sorted(map(int, self.noise_classes))),
             "init": self.init and str(self.init),
         }
         for name, value in normal.items():

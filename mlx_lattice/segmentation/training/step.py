@@ -9,7 +9,11 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 from mlx_lattice.segmentation.distributed import Group, rank_and_size, sum_over
+from mlx_lattice.segmentation.networks import PointUNet, point_scores, voxel_parts
 from mlx_lattice.segmentation.training.batches import Batch
+
+# The share of the loss that keeps the voxels' own scores useful, where points have theirs.
+_VOXEL_LOSS = 0.2
 
 
 class StepResult(NamedTuple):
@@ -43,23 +47,28 @@ def loss_and_gradients(
     all the batches joined, whatever their sizes. A batch may be empty.
 
     Args:
-        network: Maps a sparse tensor to one with a channel for each class.
+        network: Maps a sparse tensor to one with a channel for each class. A `PointUNet` is
+            also trained on the batch's points.
         batch: This process's batch.
         weights: One for each class.
         dtype: Of the activations. Parameters, gradients and the loss stay float32.
         loss_scale: Multiplies the loss and divides the gradients, to keep float16 from underflow.
         group: The processes to average over. All of them must make this call.
     """
-    targets = batch.targets if weights is None else batch.targets * weights
-    mass, points = sum_over(np.array([targets.sum(), batch.targets.sum()], np.float32), group)
-    x, shares = batch.tensor(dtype), mx.array(targets / (mass or 1))
-    size = rank_and_size(group)[1]
+    points = batch.points if isinstance(network, PointUNet) else None
+    counts = batch.targets if points is None else points.targets
+    x, size = batch.tensor(dtype), rank_and_size(group)[1]
+    voxel_shares = _shares(batch.targets, weights, group)
+    point_shares = points and _shares(points.targets, weights, group)
 
     def scaled_loss() -> tuple[mx.array, mx.array, mx.array]:
-        logits = network(x).feats.astype(mx.float32)
-        # Written out, since mx.logsumexp refuses an empty batch.
-        shifted = logits - mx.stop_gradient(logits.max(axis=1, keepdims=True))
-        loss = (shares * (mx.exp(shifted).sum(axis=1, keepdims=True).log() - shifted)).sum()
+        parts = voxel_parts(network, x)
+        logits = parts[0].astype(mx.float32)
+        loss = _cross_entropy(logits, voxel_shares)
+        if points:
+            feats = mx.array(points.feats).astype(dtype)
+            logits = point_scores(network, parts, mx.array(points.voxels), feats).astype(mx.float32)
+            loss = _VOXEL_LOSS * loss + (1 - _VOXEL_LOSS) * _cross_entropy(logits, point_shares)
         # Each process holds its part of a sum, and the gradients are averaged below.
         return loss * (loss_scale * size), loss, logits
 
@@ -75,9 +84,22 @@ def loss_and_gradients(
     norm = mx.sqrt(mx.stack(squares).sum())
     mx.eval(gradients, norm)
     predicted = np.asarray(logits).argmax(axis=1)
-    right = batch.targets[np.arange(len(predicted)), predicted].sum()
-    total_loss, right = sum_over(np.array([loss.item(), right], np.float32), group)
-    return StepResult(float(total_loss), float(right / (points or 1)), gradients, float(norm))
+    right = counts[np.arange(len(predicted)), predicted].sum()
+    totals = np.array([loss.item(), right, counts.sum()], np.float32)
+    total_loss, right, scored = sum_over(totals, group)
+    return StepResult(float(total_loss), float(right / (scored or 1)), gradients, float(norm))
+
+
+def _shares(counts: np.ndarray, weights: np.ndarray | None, group: Group) -> mx.array:
+    """What each row and class contributes to the mean over all processes."""
+    weighted = counts if weights is None else counts * weights
+    return mx.array(weighted / (sum_over(np.array([weighted.sum()], np.float32), group)[0] or 1))
+
+
+def _cross_entropy(logits: mx.array, shares: Any) -> mx.array:
+    # Written out, since mx.logsumexp refuses an empty batch.
+    shifted = logits - mx.stop_gradient(logits.max(axis=1, keepdims=True))
+    return (shares * (mx.exp(shifted).sum(axis=1, keepdims=True).log() - shifted)).sum()
 
 
 @dataclass
