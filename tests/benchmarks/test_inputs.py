@@ -37,7 +37,7 @@ def test_the_generated_scans_are_as_dense(name):
 
 def test_every_benchmark_imports():
     for path in ROOT.glob("benchmarks/**/*.py"):
-        if path.stem != "spconv_peer":
+        if not path.stem.endswith("_peer"):  # Those need spconv.
             importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
 
 

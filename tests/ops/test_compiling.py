@@ -138,7 +138,7 @@ def summed(coords, **options):
             COORDS + 1,
         ),
         ("int32", lambda c: ops.subdivide(SparseTensor(c, FEATS, 2)).coords, COORDS, COORDS << 29),
-        ("Morton", ops.morton_codes, COORDS, -COORDS),
+        ("outside the range of a code.*morton_order", ops.morton_codes, COORDS, -COORDS),
         (
             "outside",
             lambda c: spconv.SparseConvTensor(FEATS, c, [4] * 3, 1).dense(),
