@@ -63,16 +63,26 @@ class NarrowGradient {
     const int64_t tap_size = height_ * width_, size = volume * tap_size;
     const int64_t slabs =
         std::min(blocks, std::clamp<int64_t>(kPartialBytes / 4 / size, 1, kMostSlabs));
+    const auto first_of = [&](int64_t slab) { return blocks * slab / slabs; };
     const int64_t groups = std::min(volume, ceil_div(2 * machine_.threads - 1, slabs));
     const Scratch workspace(thread_workspace(), slabs * size * sizeof(float));
     float* partials = reinterpret_cast<float*>(workspace.data());
 
+    // The slabs with the most links go first, so that the threads end together.
+    std::vector<std::pair<int64_t, int64_t>> turns;
+    for (int64_t slab = 0; slab < slabs; ++slab) {
+      int64_t links = 0;
+      for (int64_t block = first_of(slab); block < first_of(slab + 1); ++block)
+        links += plan_.blocks[block].link_count();
+      turns.emplace_back(-links, slab);
+    }
+    std::sort(turns.begin(), turns.end());
     machine_.for_each(slabs * groups, [&](int64_t task) {
-      const int64_t slab = task / groups, group = task % groups;
+      const int64_t slab = turns[task / groups].second, group = task % groups;
       const int first_tap = volume * group / groups, last_tap = volume * (group + 1) / groups;
       float* sums = partials + slab * size;
       std::fill(sums + first_tap * tap_size, sums + last_tap * tap_size, 0.0f);
-      for (int64_t block = blocks * slab / slabs; block < blocks * (slab + 1) / slabs; ++block) {
+      for (int64_t block = first_of(slab); block < first_of(slab + 1); ++block) {
         add_block(block, first_tap, last_tap, sums);
       }
     });

@@ -58,7 +58,7 @@ Plan::Plan(int64_t n_out, int volume, std::shared_ptr<Buffer<int32_t>> given)
 
 int64_t Plan::link_count() const {
   int64_t count = 0;
-  for (const Block& block : blocks) count += block.sources.capacity();
+  for (const Block& block : blocks) count += block.link_count();
   return count;
 }
 

@@ -26,6 +26,7 @@ struct Plan {
     Buffer<int32_t> sources;
     Buffer<uint16_t> slots;
 
+    int64_t link_count() const { return sources.capacity(); }
     Links links(int tap) const {
       return {sources.data() + taps[tap].first, slots.data() + taps[tap].first, taps[tap].count};
     }

@@ -172,6 +172,21 @@ void check_choices(const Machine& machine) {
   }
 }
 
+void check_that_the_fullest_slab_goes_first(const Machine& machine) {
+  static std::vector<int> batches;
+  batches.clear();
+  MicroKernels spy = *machine.simd;
+  spy.multiply_narrow_outer = [](const NarrowOuterProduct& product) {
+    batches.push_back(product.count);
+  };
+  Ints table(2 * kBlockRows, -1);
+  table[0] = table[kBlockRows] = 0, table[kBlockRows + 1] = 1;
+  const Array feats(2, 1), cotangent(table.size(), 1), gradient(1, 1);
+  weight_gradient({&spy, 1}, feats, cotangent,
+                  {plan_from_table(machine, table.data(), table.size(), 1)}, gradient.floats());
+  expect(batches == std::vector{2, 1}, "the slab with the most links goes first");
+}
+
 }  // namespace
 
 void check_products(const Machine& machine) {
@@ -198,6 +213,7 @@ void check_products(const Machine& machine) {
   }
   check_floats(machine, Relation(machine, 17000, 0), 2, 3, Dtype::float32);
   check_choices(machine);
+  check_that_the_fullest_slab_goes_first(machine);
 }
 
 }  // namespace lattice::selftest
