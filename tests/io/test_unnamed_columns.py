@@ -127,3 +127,43 @@ def test_a_transposed_array_is_refused(tmp_path, rows):
     np.save(tmp_path / "a.npy", np.zeros((rows, 50)))
     with pytest.raises(ValueError, match="transpose"):
         io.read_points(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize("side", [3, 4, 5, 6, 11])
+@pytest.mark.parametrize("parts", [(), ("fraction",), ("zero",), ("colour",), ("byte", "ring")])
+def test_the_period_of_a_grid_is_not_the_length_of_a_row(tmp_path, side, parts):
+    grid = np.indices((side,) * 3).reshape(3, -1).T * 0.1
+    values = np.hstack([grid, *(scan(len(grid), part) for part in parts)]).astype("f4")
+    values.tofile(tmp_path / "a.bin")
+    try:
+        np.testing.assert_array_equal(io.read_points(tmp_path / "a.bin").xyz, values[:, :3])
+    except ValueError as error:
+        assert "--columns" in str(error) and values.shape[1] not in (4, 5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[0, 0, 0, 0.5]],
+        [[0, 1, 0, 0.5], [2, 1, 2, 0.25]],
+        [[0, 0, 0, 0.5], [1, 0, 0, 0.25], [0, 1, 0, 0.75]],
+        [[1, 2, 3, 0.5], [4, 5, 6, 0], [7, 8, 9, 1]],
+        [[2, 2, 2, 2]] * 4,
+    ],
+)
+def test_a_sweep_that_was_typed_by_hand(tmp_path, rows, dtype):
+    np.array(rows, dtype).tofile(tmp_path / "a.bin")
+    assert io.read_points(tmp_path / "a.bin").xyz.tolist() == [row[:3] for row in rows]
+
+
+def test_a_few_fractions_in_the_fourth_place_may_be_chance(tmp_path):
+    rows = [[-1.5, 0.25, 2.5, 0.5, 0.25, 0.75], [0.5, 0.75, -0.5, 0.25, 0.5, 0.125]]
+    np.array(rows, "f4").tofile(tmp_path / "a.bin")
+    with pytest.raises(ValueError, match="--columns"):
+        io.read_points(tmp_path / "a.bin")
+
+
+def test_a_few_points_with_many_features_are_not_transposed(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((10, 20)))
+    assert len(io.read_points(tmp_path / "a.npy")) == 10

@@ -56,7 +56,7 @@ def check_matrix(array: np.ndarray) -> None:
 
 def matrix_names(shape: tuple[int, ...], values: Sequence[np.ndarray]) -> list[str]:
     """Names for the columns of a matrix that comes without any."""
-    if 3 <= shape[0] <= _USUAL_COLUMNS < shape[1]:
+    if 3 <= shape[0] <= _USUAL_COLUMNS < shape[1] and 4 * shape[0] < shape[1]:
         raise ValueError(
             f"its array has shape {shape}; transpose it to a row for each point, or "
             f"{ASK_FOR_COLUMNS}"

@@ -18,6 +18,7 @@ _SAMPLED_RUNS, _RUN = 4, 3000
 # In standard deviations of a file whose columns are all alike.
 _CLEAR = 6
 _FEWEST_ROWS = 12
+_CHANCE = 0.02
 
 
 def _sample(path: Path, kind: str) -> tuple[np.ndarray, np.ndarray]:
@@ -28,22 +29,26 @@ def _sample(path: Path, kind: str) -> tuple[np.ndarray, np.ndarray]:
     return np.array(np.memmap(path, kind, "r", shape=count)[places]), places
 
 
-def _is_measured(values: np.ndarray) -> bool:
-    """Bytes of another type, taken as floats, are mostly absurdly large or small."""
+def _are_within(values: np.ndarray, least: float, most: float) -> bool:
+    """Whether nearly all values but the zeros have such a size."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return bool(np.count_nonzero((sizes < 1e-18) | (sizes > 1e18)) <= len(sizes) / 25)
+    return bool(np.count_nonzero((sizes < least) | (sizes > most)) <= len(sizes) / 25)
 
 
 def _value_type(path: Path) -> str | None:
-    """float32 or float64, whichever the bytes are."""
-    singles, places = _sample(path, "<f4")
-    # A double that a float32 could hold has zeros in all but three bits of its first half.
-    halves = singles[places % 2 == 0].view(np.uint32) << 3
-    if _is_measured(singles) and (halves.any() or not singles.any()):
-        return "<f4"
-    if path.stat().st_size % 8 == 0 and _is_measured(_sample(path, "<f8")[0]):
-        return "<f8"
-    return "<f4" if _is_measured(singles) else None
+    """float32 or float64, whichever the bytes are.
+
+    Bytes of another type, taken as floats, are mostly absurdly large or small.
+    """
+    size, (singles, places) = path.stat().st_size, _sample(path, "<f4")
+    doubles = _sample(path, "<f8")[0] if size % 8 == 0 and size >= 24 else None
+    if not _are_within(singles, 1e-18, 1e18):
+        return "<f8" if doubles is not None and _are_within(doubles, 1e-18, 1e18) else None
+    # A round double passes for two floats, of which the first is 0 or 2.
+    halves = np.abs(singles[places % 2 == 0])
+    is_float = ((halves > 1e-4) & (halves < 1e7) & (halves != 2)).any() or (halves == 2).all()
+    is_round = doubles is not None and doubles.any() and _are_within(doubles, 0.01, 1e8)
+    return "<f8" if is_round and not is_float else "<f4"
 
 
 def _period(values: np.ndarray, places: np.ndarray) -> int | None:
@@ -72,11 +77,41 @@ def _period(values: np.ndarray, places: np.ndarray) -> int | None:
     if clarity[best] < _CLEAR:
         return None
     # A scanner's beams take turns, so a multiple of the width may tell a little more.
-    return next(w for w in _WIDTHS if best % w == 0 and evidence[w] >= 0.7 * evidence[best])
+    width = next(w for w in _WIDTHS if best % w == 0 and evidence[w] >= 0.7 * evidence[best])
+    return None if _is_contradicted(width, values, places) else width
+
+
+def _is_contradicted(width: int, values: np.ndarray, places: np.ndarray) -> bool:
+    """Whether values resemble one another at some other distance than ``width``.
+
+    In a grid an axis repeats after a few rows, and that period is not the length of a row.
+    """
+    ranks = np.searchsorted(np.sort(values), values) / len(values)
+    changes = {}
+    for step in (step for step in _WIDTHS if step < len(values) / 2):
+        is_pair = places[step:] - places[:-step] == step
+        changes[step] = np.abs(ranks[step:] - ranks[:-step])[is_pair].mean()
+    noise, least = 1 / np.sqrt(len(values)), min(changes.values())
+    parts = [changes[step] for step in changes if step < width and width % step == 0]
+    usual = np.median(list(changes.values()))
+    is_multiple = bool(parts) and usual - min(parts) > max((usual - least) / 3, noise)
+    is_unrelated = any(changes[step] + noise < changes[width] for step in changes if step % width)
+    return bool(is_multiple or is_unrelated)
 
 
 def _has_rings(values: np.ndarray, places: np.ndarray) -> bool:
     return holds(np.uint8, values[places % 5 == 4])
+
+
+def _is_intensity(fourth: np.ndarray, rest: np.ndarray) -> bool:
+    """Whether these values are of one kind, which chance would seldom draw from the rest."""
+
+    def kinds(values: np.ndarray) -> list[np.ndarray]:
+        is_whole, is_fraction = values == np.rint(values), (values >= 0) & (values <= 1)
+        return [is_fraction, is_fraction & ~is_whole, is_whole & (values >= 0), values == fourth[0]]
+
+    pairs = zip(kinds(fourth), kinds(rest), strict=True) if len(fourth) else ()
+    return any(own.all() and others.mean() ** len(own) < _CHANCE for own, others in pairs)
 
 
 def _conventional_width(path: Path, values: np.ndarray, places: np.ndarray) -> int | None:
@@ -85,18 +120,15 @@ def _conventional_width(path: Path, values: np.ndarray, places: np.ndarray) -> i
     possible = [width for width in _USUAL_WIDTHS if count % width == 0]
     if path.name.lower().endswith(".pcd.bin"):
         return 5
-    fourth, rest = values[places % 4 == 3], values[places % 4 < 3]
     if 5 in possible and _has_rings(values, places) and not holds(np.int32, values):
         return 5
-    fractions = [bool(((v >= 0) & (v <= 1)).all()) for v in (fourth, rest)]
     labels = path.with_suffix(".label")
     is_kitti = (
         possible == [4]
         or path.absolute().parent.name.startswith("velodyne")
         or (labels.is_file() and labels.stat().st_size == count)
-        or (fractions[0] and not fractions[1])
-        or (holds(np.uint16, fourth) and not holds(np.int32, rest))
-        or not fourth.any()
+        or _is_intensity(values[places % 4 == 3], values[places % 4 < 3])
+        or not values.any()
     )
     return 4 if is_kitti else None
 
