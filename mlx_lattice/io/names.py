@@ -17,11 +17,13 @@ _STANDARD = (
     "gps_time", "class",
 )  # fmt: skip
 _KNOWN = {name.replace("_", ""): name for name in _STANDARD}
-_HEIGHTS = ("elevation", "elev", "height", "altitude", "alt", "h", "rl")
+_HEIGHTS = ("elevation", "elev", "elev.", "el", "height", "ht", "altitude", "alt", "h", "rl")
 # Each of these is taken as a set, and only where the standard names are absent.
 _SYNONYMS = (
     (("east", "north", "up"), AXES),
     (("e", "n", "u"), AXES),
+    (("e", "n", "h"), AXES),
+    (("pointx", "pointy", "pointz"), AXES),
     (("easting", "northing"), AXES[:2]),
     (("east", "north"), AXES[:2]),
     (("e", "n"), AXES[:2]),

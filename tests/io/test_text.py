@@ -198,3 +198,44 @@ def test_a_labelled_table_keeps_its_cells_titles_and_comments(tmp_path):
 def test_fields_that_differ_only_in_case_both_reach_a_table(tmp_path):
     io.write_points(tmp_path / "a.csv", np.ones((1, 3)), {"intensity": [1], "Intensity": [2]})
     assert io.read_points(tmp_path / "a.csv").fields == {"intensity": [1], "intensity_5": [2]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1001,500000.12,4000000.34,12.5\n1005,500001.12,4000002.34,12.7\n",
+        "1,500000,4000000,12\n5,500001,4000002,13\n",
+        "P1,10.5,20.5,3.5\nP7,11.5,21.5,3.25\n",
+    ],
+)
+def test_two_numbered_or_named_rows_need_names(tmp_path, text):
+    with pytest.raises(ValueError, match=r"point number.*--columns"):
+        read(tmp_path, text)
+    assert len(read(tmp_path, text, columns="id,x,y,z")) == 2
+
+
+@pytest.mark.parametrize("rest", ["0.25", "40", "0 2 1"])
+def test_point_numbers_that_are_written_as_floats(tmp_path, rest):
+    rows = (f"{n:e} {n / 7 + 0.5} {n / 3 + 0.1} {rest}\n" for n in (1, 2, 5, 9))
+    with pytest.raises(ValueError, match="point number"):
+        read(tmp_path, "".join(rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "first"), [("a.xyz", "", [-2, -1, 0, 1]), ("a.pts", "4\n", [0, 1, 2, 5])]
+)
+def test_a_whole_x_is_no_point_number(tmp_path, name, header, first):
+    rows = (f"{x} {i / 7 + 0.5} {i / 3 + 0.1} 40\n" for i, x in enumerate(first))
+    assert read(tmp_path, header + "".join(rows), name).xyz[:, 0].tolist() == first
+
+
+@pytest.mark.parametrize("row", ["#DIV/0!,,", "#DIV/0!,5,", "#N/A,-,NA", "#DIV/0,5,6"])
+def test_a_failed_formula_beside_empty_cells_is_counted(tmp_path, row):
+    assert read(tmp_path, f"x,y,z\n1,2,3\n{row}\n####,,\n").dropped == 1
+
+
+@pytest.mark.parametrize(
+    "header", ["E,N,H,height", "E,N,El,a", "East,North,Elev.,a", "POINT_X,POINT_Y,POINT_Z,a"]
+)
+def test_further_names_of_the_axes(tmp_path, header):
+    assert read(tmp_path, f"{header}\n1,2,3,4\n").xyz.tolist() == [[1, 2, 3]]

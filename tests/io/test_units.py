@@ -102,6 +102,7 @@ def test_a_vertical_unit_in_the_keys_completes_a_wkt_and_yields_to_it(tmp_path, 
         ('"X\n(in)","Y\n(in)","Z\n(in)"', ("inch", "inch")),
         ("x,y,z (NAVD88 feet)", (METRE, FOOT)),
         ("x (°),y (°),z (m)", ("degree", METRE)),
+        ("x (miles),y (miles),z (ft)", ("mile", FOOT)),
         ("x,y,z\nft,ft,m", (FOOT, METRE)),
         ("# Units: US survey feet\nx,y,z", (US_FOOT, US_FOOT)),
         ("# x y z in cm", ("centimetre", "centimetre")),
@@ -146,3 +147,26 @@ def test_longitudes_and_latitudes_named_x_and_y(tmp_path, suffix, corner, size, 
     assert io.read_points(path).units == next(io.iter_points(path, 1)).units == expected
     if suffix in (".csv", ".npy"):
         assert io.read_points(path, columns="x (m),y (m),z").units == (METRE, METRE)
+
+
+@pytest.mark.parametrize(
+    ("corner", "size", "places", "is_degrees"),
+    [
+        ((4.9, 52.3, 0), (0.05, 0.05, 5), (7, 7, 2), True),
+        ((8, 45, 400), (3, 3, 3000), (6, 6, 1), True),
+        ((4.9, 52.3, 0), (0.002, 0.002, 5), (4, 4, 1), True),
+        ((4.9, 52.3, 0), (0.002, 0.002, 5), (4, 4, 4), True),
+        ((-122.3, 47.6, 0), (0.1, 0.1, 10), (7, 7, 7), True),
+        ((12, 30, 0), (0.5, 0.5, 25), (3, 3, 3), False),  # A tree.
+    ],
+)
+def test_decimal_places_tell_degrees_from_lengths(tmp_path, corner, size, places, is_degrees):
+    xyz = np.random.default_rng(0).random((50, 3)) * size + corner
+    np.savetxt(path := tmp_path / "a.xyz", xyz, [f"%.{count}f" for count in places])
+    expected = ("degree", METRE) if is_degrees else None
+    assert io.read_points(path).units == next(io.iter_points(path, 1)).units == expected
+
+
+def test_an_axis_that_is_called_a_longitude_is_in_degrees(tmp_path):
+    (tmp_path / "a.csv").write_text("X (longitude),Y (latitude),Z (m)\n4.9,52.3,1\n")
+    assert io.read_points(tmp_path / "a.csv").units == ("degree", METRE)

@@ -52,7 +52,10 @@ def unit_factors(cloud: PointCloud, unit: str, where: str, *, convert: bool) -> 
     factors = []
     for declared in cloud.units or (unit, unit):
         if declared == "degree":
-            raise ValueError(f"{where} is in degrees; reproject it to a system in metres or feet.")
+            raise ValueError(
+                f"{where} is in degrees; reproject it to a system in metres or feet. If it is a "
+                "table of lengths after all, give their unit in its header, as in 'x (m)'."
+            )
         if declared == unit:
             factors.append(1.0)
         elif convert and {declared, unit} <= METRES_PER_UNIT.keys():

@@ -14,7 +14,7 @@ _MISSING = {"", "na", "n/a", "null", "none", "-"}
 # What spreadsheets, in any language, and C libraries write for a number that they do not have.
 _ERROR = re.compile(
     r"#[¡¿\udca1\udcbf]?[^\s\d,;|\"#!?][^\s,;|\"!?]{1,20}[!?]|#(?:N/?[AVDB]|Н/Д|N\.A\.|GETTING_DATA)|"
-    r"#{3,}|Err:\d{3}|[-+]?1[.,]#[A-Z]+0*|[-+]?nan\(\w*\)",
+    r"#DIV/0|#{3,}|Err:\d{3}|[-+]?1[.,]#[A-Z]+0*|[-+]?nan\(\w*\)",
     re.IGNORECASE,
 )
 _SPACES = re.compile(r'(?<!\S)("[^"]*(?:""[^"]*)*")(?!\S)|\s+')
@@ -60,14 +60,20 @@ def is_value(cell: str) -> bool:
     return is_number(cell) or is_error(cell) or cell.lower() in ("na", "n/a", "null")
 
 
+def _is_failed_row(cells: list[str]) -> bool:
+    if len(cells) < 2 or not is_error(cells[0]):
+        return False
+    values = [is_value(cell.strip()) for cell in cells if cell.strip().lower() not in _MISSING]
+    return sum(values) >= 3 or (all(values) and bool("".join(cells).strip("# ")))
+
+
 def is_comment(line: str) -> bool:
     """Whether a line starts as a comment does, and not as a row with a failed formula."""
     if not line.lstrip(' \t"').startswith(COMMENT_MARKS):
         return False
-    # Between spaces, nothing but hashes is a banner.
+    # Nothing but hashes is a banner, unless they fill the cells of a row.
     separators = SEPARATORS if line.strip("# ") else ()
-    rows = (filled_cells(line, separator) for separator in separators)
-    return not any(row and is_error(row[0]) and sum(map(is_value, row)) >= 3 for row in rows)
+    return not any(_is_failed_row(split(line, separator)) for separator in separators)
 
 
 class Numbers:

@@ -210,6 +210,14 @@ class _Preamble:
         return Dialect(separator, width, headings, header_line, first_row, self.claimed, units)
 
 
+def numbered_rows_error(number: int, line: str) -> ValueError:
+    """For a table without a header whose rows start with a point's number or name."""
+    return ValueError(
+        f"line {number} ({line[:60]!r}) seems to start with a point number; name the columns in a "
+        "header or with --columns, such as id,x,y,z or id,northing,easting,elevation"
+    )
+
+
 def filled_lines(path: Path) -> Iterator[_Line]:
     """The lines that hold more than separators."""
     return ((number, line) for number, line in read_lines(path) if line.strip(BLANK))
@@ -225,6 +233,9 @@ def find_dialect(path: Path, given: Headings | None) -> Dialect:
             return preamble.dialect((number, line), separator)
         preamble.add(number, line)
     title = preamble.title
+    cells = (filled_cells(title[1], separator) for separator in SEPARATORS) if title else ()
+    if title and not preamble.headings and any(sum(map(is_number, c[1:4])) == 3 for c in cells):
+        raise numbered_rows_error(*title)
     if next(lines, None) or (title and not preamble.headings):
         where = f", and line {title[0]} reads {title[1][:60]!r}" if title else ""
         raise ValueError(f"no row of three numbers is in its first {_PREAMBLE_LINES} lines{where}")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mlx_lattice.io.formats.text._cells import Numbers, is_number, split
-from mlx_lattice.io.formats.text._dialect import Dialect, find_dialect
+from mlx_lattice.io.formats.text._dialect import Dialect, find_dialect, numbered_rows_error
 from mlx_lattice.io.formats.text._rows import data_blocks, is_pts, plain_columns, split_rows
 from mlx_lattice.io.headings import Headings
 from mlx_lattice.io.lines import Block
@@ -103,17 +103,24 @@ def _starts_with_numbering(columns: list[np.ndarray]) -> bool:
     The numbers may have gaps, start anew or be out of order. A coordinate that is whole where the
     next two are not would come from a grid, and there it or the next one repeats.
     """
-    rows = np.stack(columns[:3], axis=1)
-    rows = rows[np.isfinite(rows).all(axis=1)]
-    if len(rows) < 2 or not holds(np.int64, rows[:, 0]):
+    rows = np.stack(columns[:4], axis=1)
+    rows = rows[np.isfinite(rows[:, :3]).all(axis=1)]
+    if len(rows) < 2 or not holds(np.uint64, rows[:, 0]):
         return False
-    steps = np.diff(rows, axis=0)
-    counts_up, second_counts_up = (steps[:, :2] > 0).all(axis=0)
+    # In map coordinates the third column would be an impossible height.
+    if np.abs(rows[:, 1:3]).min() > max(1e4, 10 * rows[:, 0].max()):
+        return True
+    # Two rows tell little, and need a height in the fourth column to bear them out.
+    fourth = rows[:, 3]
+    if len(rows) == 2 and (holds(np.int32, fourth) or ((fourth >= 0) & (fourth <= 1)).all()):
+        return False
+    steps = np.diff(rows[:, :2], axis=0)
     if any(holds(np.int64, rows[:, axis]) for axis in (1, 2)):
+        counts_up, second_counts_up = (steps > 0).all(axis=0)
         return bool(counts_up and not second_counts_up and len(rows) >= 8)
-    changes = (steps[:, :2] != 0).mean(axis=0)
-    is_ordered = len(rows) > 2 and (counts_up or (steps[:, 0] < 0).all())
-    return bool(is_ordered or (changes[0] >= 0.9 and changes[1] >= 0.5 and len(rows) > 3))
+    changes = (steps != 0).mean(axis=0)
+    is_distinct = len(np.unique(rows[:, 0])) >= 0.9 * len(rows)
+    return bool(is_distinct or (changes[0] >= 0.9 and changes[1] >= 0.5))
 
 
 def _check_last_row(path: Path, found: _Pass, dialect: Dialect, names: dict[int, str]) -> None:
@@ -123,9 +130,7 @@ def _check_last_row(path: Path, found: _Pass, dialect: Dialect, names: dict[int,
     standard = standard_names(names.values())
     axes = [index for index, name in names.items() if standard[name] in AXES]
     last, others = found.last[axes], found.sums[axes] - found.last[axes]
-    is_sum = np.count_nonzero(last != np.rint(last)) > 1 and np.allclose(
-        last, others, rtol=1e-9, atol=0
-    )
+    is_sum = np.allclose(last, others, rtol=1e-9, atol=0) and (last != np.rint(last)).sum() > 1
     end = Block(found.last_block.numbers[-_LAST_LINES:], found.last_block.lines[-_LAST_LINES:])
     rows = split_rows(end, dialect, pts=is_pts(path))
     named = [any(_TOTAL.fullmatch(cell.strip()) for cell in row) for row in rows.cells]
@@ -144,15 +149,13 @@ def _names(path: Path, found: _Pass, dialect: Dialect, values: list[np.ndarray])
     # A table may start in column B.
     first = next((i for i in range(len(values) - 3) if not is_empty[i]), len(values) - 3)
     has_fourth = len(values) > first + 3 and found.kinds[first + 3] != "U"
-    if dialect.first_row and has_fourth and _starts_with_numbering(found.first[first:]):
-        number, line = dialect.first_row
-        raise ValueError(
-            f"line {number} ({line[:60]!r}) seems to start with a point number; name the columns "
-            "in a header or with --columns, such as id,x,y,z or id,northing,easting,elevation"
-        )
+    # Semantic3D has the columns of a .pts file, and neither numbers its points.
+    is_scan = path.with_suffix(".labels").is_file() or (is_pts(path) and bool(dialect.claimed))
+    may_be_numbered = has_fourth and not is_scan
+    if dialect.first_row and may_be_numbered and _starts_with_numbering(found.first[first:]):
+        raise numbered_rows_error(*dialect.first_row)
     values = values[first : first + 3 if "U" in found.kinds else None]
-    # Semantic3D has the columns of a .pts file.
-    named = positional_names(values, pts=is_pts(path) or path.with_suffix(".labels").is_file())
+    named = positional_names(values, pts=is_scan or is_pts(path))
     others = (i for i in range(first + len(named), dialect.width) if not is_empty[i])
     return dict(enumerate(named, first)) | {i: f"column_{i - first + 1}" for i in others}
 
