@@ -76,7 +76,7 @@ def test_predictions_go_into_a_field_under_any_spelling_but_never_into_an_axis(t
     assert out.read_text() == "x,y,elevation,tree kind\n1,2,3,9\n"
     with pytest.raises(ValueError, match="coordinates"):
         io.write_predictions(source, out, [9], field="elevation")
-    source.write_text("E,N,H\n1,2,3\n")
+    source.write_text("X,Y,H\n1,2,3\n")
     with pytest.raises(ValueError, match="read as a coordinate"):
         io.check_predictions(source, out, [9], field="height")
 
