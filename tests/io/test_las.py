@@ -11,7 +11,7 @@ import pytest
 
 from mlx_lattice import io
 from mlx_lattice.io.predictions import written_files
-from tests.io.samples import make_las
+from tests.io.samples import FEET, make_las
 
 SIZES = {0: 20, 1: 28, 4: 57, 6: 30, 9: 59}
 COUNT = 6
@@ -109,7 +109,9 @@ def test_bytes_after_the_points_are_no_points(tmp_path, tail):
 
 
 @pytest.mark.parametrize(("form", "place"), [(3, 107), (7, 247)])
-@pytest.mark.parametrize(("count", "claimed"), [(60, 0), (50_020, 0), (50_020, 40)])
+@pytest.mark.parametrize(
+    ("count", "claimed"), [(60, 0), (60, 1), (60, 59), (50_020, 0), (50_020, 40), (50_020, 50_010)]
+)
 def test_compressed_points_that_the_header_does_not_count(tmp_path, form, place, count, claimed):
     path = make_las(tmp_path / "a.laz", count, form)
     expected, data = laspy.read(path).xyz, bytearray(path.read_bytes())
@@ -295,3 +297,8 @@ in_child(ours)
 
 def test_a_forked_worker_reads_and_writes_laz(tmp_path):
     subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, check=True)
+
+
+def test_the_wkt_of_liblas(tmp_path):
+    source = build(tmp_path / "a.las", records=[record(b"liblas", 2112, FEET.encode())])
+    assert io.read_points(source).units == ("foot", "foot")

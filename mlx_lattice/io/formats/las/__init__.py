@@ -28,8 +28,7 @@ class _Source(NamedTuple):
 
     @classmethod
     def open(cls, path: Path) -> "_Source":
-        header, end = read_header(path)
-        return cls(path, Fields(header), *point_extent(path, header, end))
+        return cls(path, Fields(read_header(path)[0]), *point_extent(path))
 
     def records(self) -> Iterator[np.ndarray]:
         return read_points(self.path, self.fields.header, self.fields.dtype, self.points, self.end)

@@ -11,6 +11,8 @@ from mlx_lattice.io.formats.las._header import Header, Record
 from mlx_lattice.io.units import FEET, METRES_PER_UNIT, Units, both_units, unit_named, unit_of_size
 
 _USER = b"LASF_Projection"
+# libLAS wrote its WKT under a name of its own.
+_LIBLAS = b"liblas"
 _WKT, _KEYS, _DOUBLES, _TEXTS = 2112, 34735, 34736, 34737
 # GeoTIFF's keys.
 _MODEL_TYPE, _CITATION, _GEODETIC_SYSTEM, _GEODETIC_UNIT = 1024, 1026, 2048, 2052
@@ -112,7 +114,8 @@ def _of_geo_keys(keys: dict[int, Any]) -> tuple[list[_Found | None], list[_Found
 
 def declared_units(header: Header) -> Units | None:
     """The horizontal and the vertical unit. Each comes from the first record that states it."""
-    wkts = [_text(data).partition("\0")[0] for data in header.find((_USER, _WKT))][::-1]
+    records = header.find((_LIBLAS, _WKT)) + header.find((_USER, _WKT))
+    wkts = [_text(data).partition("\0")[0] for data in reversed(records)]
     stated, mentioned = _of_geo_keys(_geo_keys(header))
     unread = [_of_words(wkt) for wkt in wkts if _of_system(wkt) is None]
     found = list(filter(None, [*map(_of_system, wkts), *stated, *unread, *mentioned]))

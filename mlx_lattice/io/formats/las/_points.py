@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mlx_lattice._util.extras import require
-from mlx_lattice.io.formats.las._header import COMPRESSED, LASZIP, Header
-from mlx_lattice.io.pieces import read_records, spans
+from mlx_lattice.io.formats.las._header import COMPRESSED, LASZIP, Header, read_header
+from mlx_lattice.io.pieces import read_records, remembered, spans
 from mlx_lattice.io.table import require_bytes
 
 # LASzip's kinds of compressor: its first, which has no chunks, and that for LAS 1.4's formats.
@@ -101,6 +101,19 @@ def _count_by_decoding(chunk: bytes, settings: bytes, most: int) -> int | None:
     return counts[0] if len(counts) == 1 else None
 
 
+def _holds_more(chunk: bytes, settings: bytes, count: int) -> bool:
+    """Whether more than ``count`` points are in these bytes: the last one needs the last byte."""
+    lazrs = _lazrs()
+    size = lazrs.LazVlr(settings).item_size()
+    try:
+        reader = lazrs.LasZipDecompressor(io.BytesIO(chunk[:-1]), _as_one_chunk(settings))
+        for rows in spans(count):
+            reader.decompress_many(bytearray((rows.stop - rows.start) * size))
+    except lazrs.LazrsError:
+        return False
+    return True
+
+
 def _compressed_extent(file: BinaryIO, header: Header, end: int, claimed: int) -> tuple[int, int]:
     settings, start = _settings(header), header["points_start"]
     if not claimed and end - start <= 8:
@@ -118,11 +131,13 @@ def _compressed_extent(file: BinaryIO, header: Header, end: int, claimed: int) -
             count = before + most
         elif settings[0] == _LAYERED:
             count = before + int.from_bytes(file.read(header["point_size"] + 4)[-4:], "little")
-        elif claimed <= before:
-            last = _count_by_decoding(file.read(size), settings, most)
-            count = last and before + last
+        elif claimed >= before + most:
+            count = before + most
         else:
-            count = min(claimed, before + most)
+            chunk = file.read(size)
+            if claimed <= before or _holds_more(chunk, settings, claimed - before):
+                last = _count_by_decoding(chunk, settings, most)
+                count = last and before + last
     if count is None:
         raise ValueError(
             f"its header counts {claimed} points, and its compressed data hold more; correct the "
@@ -155,8 +170,10 @@ def _plain_extent(file: BinaryIO, header: Header, end: int, claimed: int) -> tup
     return present if is_undercounted else claimed, end
 
 
-def point_extent(path: Path, header: Header, end: int) -> tuple[int, int]:
+@remembered
+def point_extent(path: Path) -> tuple[int, int]:
     """How many points a file has, and where they end. A writer that stops early counts too few."""
+    header, end = read_header(path)
     extent = _compressed_extent if header["format"] & COMPRESSED else _plain_extent
     with path.open("rb") as file:
         return extent(file, header, end, header["count"] or header["legacy_count"])
