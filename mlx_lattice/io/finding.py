@@ -19,7 +19,7 @@ _NOT_CLOUDS = {"calib.txt", "poses.txt", "readme.txt", "license.txt", "metrics.c
 
 def _is_cloud(path: Path) -> bool:
     suffix = path.suffix.lower()
-    if suffix not in FORMATS or path.name.lower() in _NOT_CLOUDS or pointcept.is_array(path):
+    if suffix not in FORMATS or path.name.lower() in _NOT_CLOUDS or pointcept.is_in_scene(path):
         return False
     return suffix not in (".txt", ".csv", ".tsv", ".asc") or text.is_table(path)
 

@@ -18,12 +18,15 @@ from mlx_lattice.io.table import Table, holds, is_near_float32
 LINE_LIMIT = 1 << 16
 # Bytes that are not UTF-8 become lone surrogates, which are written back as the same bytes.
 KEEP_BYTES = "surrogateescape"
+# As C libraries on Windows print a number that is not finite.
+WINDOWS_NAN = r"[-+]?1[.,]#[A-Z]+0*|[-+]?nan\(\w*\)"
 
 _BLOCK = 1 << 17
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 # A quote that opens a cell, and one that closes it before the same kind of separator.
 _QUOTED_CELL = rf"(?<!\S){_QUOTED}(?![^,;|\s])|(?<=[,;|]){_QUOTED}(?! *[^,;|\s])"
 _ROW = re.compile(rf'([ \t]*(?:#\s|//|%)[^\r\n]*|(?:{_QUOTED_CELL}|[^\r\n"]+|")*)(?:\r\n?|\n|\Z)')
+_WINDOWS_NAN = re.compile(WINDOWS_NAN)
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -100,7 +103,7 @@ def number_rows(block: Block, widths: Sequence[int]) -> np.ndarray:
     rows = []
     for number, line in zip(*block, strict=True):
         try:
-            row = [float(cell) for cell in line.split()]
+            row = [float(cell) for cell in _WINDOWS_NAN.sub("nan", line).split()]
         except ValueError:
             raise ValueError(f"line {number} is no row of numbers: {line[:80]!r}") from None
         if row and len(row) not in widths:
@@ -128,7 +131,7 @@ def typed_rows(block: Block, dtype: np.dtype) -> np.ndarray:
             row = next(index for index, row in enumerate(values) if not holds(kind, row))
             number = [n for n, line in zip(*block, strict=True) if line.strip()][row]
             raise ValueError(
-                f"line {number} has {values[row, 0]:g} for a value of type {kind.name}"
+                f"line {number} has {values[row, 0]:.15g} for a value of type {kind.name}"
             )
         with np.errstate(over="ignore"):
             records[name] = values.reshape(-1, *dtype[name].shape)

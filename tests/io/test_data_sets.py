@@ -50,6 +50,12 @@ def test_a_pointcept_scene_is_one_cloud(tmp_path, colour, classes):
             np.testing.assert_array_equal(values, wanted)
 
 
+def test_a_scene_s_unknown_arrays_are_not_listed_as_clouds(tmp_path):
+    scene = save_scene(tmp_path / "scene", color=RGB, grid_coord=RGB, time=LABELS)
+    assert io.find_point_files(tmp_path) == [scene]
+    assert io.find_point_files(other := scene.with_name("grid_coord.npy")) == [other]
+
+
 def test_an_array_of_a_scene_is_no_cloud_and_no_output(tmp_path):
     scene = save_scene(tmp_path / "scene", color=RGB, segment=LABELS[:-1])
     with pytest.raises(ValueError, match=r"read .*coord\.npy"):
@@ -69,6 +75,8 @@ def test_an_s3dis_room_gets_the_classes_of_its_objects(tmp_path, has_table):
     formats = ["%.3f"] * 3 + ["%d"] * 3
     for name, part in zip(objects, np.split(rows, 4), strict=True):
         np.savetxt(room / f"Annotations/{name}.txt", part, formats)
+    ceiling = room / "Annotations/ceiling_1.txt"
+    ceiling.write_text(ceiling.read_text().replace(" ", "\x10", 1))  # As in Area_5/hallway_6.
     (room.parent / "Area_1_alignmentAngle.txt").write_text("## Global alignment ##\noffice_1 0\n")
     order = np.append(np.arange(11), np.arange(39, 10, -1)) if has_table else np.arange(40)
     if has_table:

@@ -40,6 +40,7 @@ def labelled(source, labels=(7, 8)):
         (b"ply\n", b"ply \n"),
         (b"ply\n", b"\xef\xbb\xbfply\n"),
         (b"\n", b"\n\n"),
+        (b"\n", b"\r\n\r\n"),
         (b"\n", b" \t\n"),
         (b"\n", b"\r\n"),
         (b"\n", b"\r"),
@@ -49,7 +50,7 @@ def labelled(source, labels=(7, 8)):
     ],
 )
 def test_header_as_it_is_written(tmp_path, encoding, old, new):
-    header = HEADER.format(encoding).encode().replace(old, new).replace(b"er\n\n", b"er\n")
+    header = HEADER.format(encoding).encode().replace(old, new)
     (source := tmp_path / "a.ply").write_bytes(header + BODIES[encoding])
     for path in (source, labelled(source)):
         cloud = io.read_points(path)
@@ -147,3 +148,16 @@ def test_pcd_fields_may_have_any_name(tmp_path, name, end):
     )
     fields = io.read_points(labelled(source)).fields
     assert fields[name.decode(errors="surrogateescape")].tolist() == [255, 1] and len(fields) == 2
+
+
+@pytest.mark.parametrize("gap", ["-nan(ind)", "1.#QNAN", "-1.#IND00"])
+def test_nan_as_windows_prints_it(tmp_path, gap):
+    (tmp_path / "a.ply").write_text(HEADER.format("ascii") + f"{gap} 2 3 10\n4 5 6 255\n")
+    cloud = io.read_points(tmp_path / "a.ply")
+    assert (cloud.xyz.tolist(), cloud.dropped) == (XYZ[1:], 1)
+
+
+def test_rows_that_start_with_the_byte_of_a_line_end(tmp_path):
+    rows = b"\n" + BODIES["binary_little_endian"][1:]
+    (tmp_path / "a.ply").write_bytes(HEADER.format("binary_little_endian").encode() + rows + b"\n")
+    np.testing.assert_allclose(io.read_points(tmp_path / "a.ply").xyz, XYZ, atol=1e-5)

@@ -26,6 +26,13 @@ def field_files(positions: Path) -> list[Path]:
     return [path for path in arrays if path.stem != "pose"]
 
 
+def is_in_scene(path: Path) -> bool:
+    """Whether this is any array beside a scene's positions, even one that we do not know."""
+    positions = path.with_name(POSITIONS)
+    is_beside = path.suffix == ".npy" and path != positions and positions.is_file()
+    return is_beside and any(map(is_array, path.parent.iterdir()))
+
+
 def read_field(path: Path) -> Pieces:
     """One array, as columns under our names."""
     shape = load_array(path).shape

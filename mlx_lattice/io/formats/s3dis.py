@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_lattice.io.lines import number_rows, read_blocks
+from mlx_lattice.io.lines import Block, number_rows, read_blocks
 from mlx_lattice.io.names import AXES, CHANNELS
 from mlx_lattice.io.pieces import Pieces
 from mlx_lattice.io.table import Layout, Table, standard_columns
@@ -18,6 +18,7 @@ _CLASSES = (
     "bookcase", "board", "clutter",
 )  # fmt: skip
 _OBJECT = re.compile(r"([a-z]+)_\d+\.txt", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 def object_files(folder: Path) -> list[Path]:
@@ -47,8 +48,10 @@ def _objects(folder: Path) -> Iterator[Table]:
         name = _class_name(path)
         label = _CLASSES.index(name if name in _CLASSES else "clutter")
         try:
-            for block in read_blocks(path):
-                yield table(number_rows(block, [6]), label, instance)
+            for numbers, lines in read_blocks(path):
+                # The published Area_5/hallway_6 has a control character in place of a space.
+                lines = [line if line.isprintable() else _CONTROL.sub(" ", line) for line in lines]
+                yield table(number_rows(Block(numbers, lines), [6]), label, instance)
         except ValueError as error:
             raise ValueError(f"in {path.name}, {error}") from None
 

@@ -83,6 +83,18 @@ def _text_end(path: Path, start: int, element: Element) -> int:
     return start
 
 
+def _after_empty_line(path: Path, start: int, spare: int) -> int:
+    """Where binary rows start, if the ``spare`` bytes are a line end before them and not after."""
+    if spare not in (1, 2):
+        return start
+    line_end = b"\r\n"[-spare:]
+    with path.open("rb") as file:
+        file.seek(start)
+        before = file.read(spare)
+        file.seek(-spare, 2)
+        return start + spare if before == line_end != file.read() else start
+
+
 @remembered
 def find_body(path: Path) -> Body:
     """Walk through the elements, and refuse a file that has other rows than its header counts."""
@@ -98,6 +110,7 @@ def find_body(path: Path) -> Body:
         for element in header.elements
     )
     require_bytes(size - start + header.is_text, least, vertex.count)
+    start = start if header.is_text else _after_empty_line(path, start, size - start - least)
     places = [start]
     for element in header.elements:
         places.append((_text_end if header.is_text else _binary_end)(path, places[-1], element))

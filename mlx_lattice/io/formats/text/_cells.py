@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlx_lattice.io.lines import WINDOWS_NAN
+
 SEPARATORS = (";", "\t", "|", ",", " ")
 BLANK = ' \t\r\n,;|"\x1a\xa0\ufeff'
 COMMENT_MARKS = ("#", "//", "%")
@@ -14,7 +16,7 @@ _MISSING = {"", "na", "n/a", "null", "none", "-"}
 # What spreadsheets, in any language, and C libraries write for a number that they do not have.
 _ERROR = re.compile(
     r"#[¡¿\udca1\udcbf]?[^\s\d,;|\"#!?][^\s,;|\"!?]{1,20}[!?]|#(?:N/?[AVDB]|Н/Д|N\.A\.|GETTING_DATA)|"
-    r"#DIV/0|#{3,}|Err:\d{3}|[-+]?1[.,]#[A-Z]+0*|[-+]?nan\(\w*\)",
+    r"#DIV/0|#{3,}|Err:\d{3}|" + WINDOWS_NAN,
     re.IGNORECASE,
 )
 _SPACES = re.compile(r'(?<!\S)("[^"]*(?:""[^"]*)*")(?!\S)|\s+')
