@@ -65,15 +65,25 @@ KERNEL(hash_insert, inputs(rows, mask), sizes(masked, last_slot), atomic_outputs
 }
 
 // One thread per query.
-KERNEL(hash_find, inputs(slots, rows, queries, mask), sizes(masked, last_slot), outputs(found)) {
+KERNEL(hash_find, inputs(slots, rows, queries), sizes(last_slot), outputs(found)) {
   const int query = thread_position_in_grid.x;
   int key[WIDTH];
   load_key<WIDTH>(key, queries, query);
-  found[query] = masked && !mask[query] ? -1 : find_row<WIDTH>(slots, last_slot, rows, key);
+  found[query] = find_row<WIDTH>(slots, last_slot, rows, key);
 }
 
-// One thread per row. `firsts` is the first row equal to each, and `seen` counts the distinct rows
-// up to each.
+// One thread per row: the first row equal to it, and whether that is itself.
+KERNEL(
+    find_firsts, inputs(slots, rows, mask), sizes(masked, last_slot), outputs(firsts, is_first)) {
+  const int row = thread_position_in_grid.x;
+  int key[WIDTH];
+  load_key<WIDTH>(key, rows, row);
+  const int first = masked && !mask[row] ? -1 : find_row<WIDTH>(slots, last_slot, rows, key);
+  firsts[row] = first;
+  is_first[row] = int(first == row);
+}
+
+// One thread per row. `seen` counts the distinct rows up to each.
 KERNEL(number_rows, inputs(firsts, seen), sizes(n_rows), outputs(first_rows, inverse, count)) {
   const int row = thread_position_in_grid.x;
   const int first = firsts[row], total = seen[n_rows - 1];
@@ -131,6 +141,12 @@ KERNEL(invert_links, inputs(links, taps), sizes(width, has_taps, volume), atomic
   if (other < 0) return;
   const int tap = has_taps ? taps[row] : column;
   atomic_fetch_max_explicit(&table[offset_of(other, volume, tap)], row, memory_order_relaxed);
+}
+
+// One thread per tap and row: the table in which each row reads its one parent.
+KERNEL(spread_parents, inputs(parents, taps), sizes(volume), outputs(table)) {
+  const int tap = thread_position_in_grid.x, row = thread_position_in_grid.y;
+  table[offset_of(row, volume, tap)] = taps[row] == tap ? parents[row] : -1;
 }
 
 // One thread per entry or offset, whichever are more. `order` sorts the keys as unsigned numbers,

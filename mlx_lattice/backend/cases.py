@@ -185,7 +185,7 @@ def lookup_rows(sample: Sample, n_rows: int = 45, width: int = 4) -> Arguments:
 
 
 @_case(INTEGERS, (300, 4))
-def count_distinct(sample: Sample, n_rows: int, width: int) -> Arguments:
+def count_distinct(sample: Sample, n_rows: int = 45, width: int = 4) -> Arguments:
     for index in (RowIndex, _padded):
         yield (index(sample.rows(n_rows, width)),)
 
@@ -216,10 +216,10 @@ def neighbor_table(
     places = sample.rng.permutation(n_rows).astype(np.int32) - 4
     links = ParentLinks(mx.array(places >> 2), mx.array(places & 3))
     merging = KernelMap(links, n_rows, n_rows // 4 + 1, 4, False)
-    yield from ((merging,), (sample.kernel_map(3, n_rows).T,))
+    yield from ((merging,), (merging.T,), (sample.kernel_map(3, n_rows).T,))
     for kind in kinds:
         kernel_map = sample.kernel_map(kind, n_rows, *shape)
-        yield from ((kernel_map,), (kernel_map.T,), (merging.T,))
+        yield from ((kernel_map,), (kernel_map.T,))
 
 
 @_case(INTEGERS, (7, 2), (3000, 300))

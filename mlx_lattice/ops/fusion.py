@@ -1,6 +1,7 @@
 """Running a convolution with its norm, residual and activation as one kernel."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -68,7 +69,7 @@ def fused(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Re
         result = resolved(result)
         # Tensors that the function stored elsewhere come last, and readers before what they read,
         # so that keeping one changes no other.
-        for slot in filter(None, (reference() for reference in reversed(slots))):
+        for slot in filter(None, map(operator.call, reversed(slots))):
             slot.filled()
         return result
 

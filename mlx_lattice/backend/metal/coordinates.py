@@ -18,10 +18,12 @@ from mlx_lattice.backend.structures import (
 
 _INSERT = Shader("coordinates", "hash_insert")
 _FIND = Shader("coordinates", "hash_find")
+_FIRSTS = Shader("coordinates", "find_firsts")
 _NUMBER = Shader("coordinates", "number_rows")
 _DIVIDE = Shader("coordinates", "divide_rows")
 _SEARCH = Shader("coordinates", "search_neighbors")
 _INVERT = Shader("coordinates", "invert_links")
+_SPREAD = Shader("coordinates", "spread_parents")
 _GROUP = Shader("coordinates", "group_sorted")
 
 _MAX_HASHED_ROWS = 1 << 29
@@ -49,25 +51,21 @@ def _index_table(index: RowIndex) -> mx.array:
     return _hash_table(index.rows, index.mask)
 
 
-def _find(slots: mx.array, rows: mx.array, queries: mx.array, mask: mx.array | None) -> mx.array:
-    return _FIND(
-        inputs=[slots, rows, queries, optional(mask, mx.bool_)],
+def _firsts(slots: mx.array, rows: mx.array, mask: mx.array | None) -> list[mx.array]:
+    return _FIRSTS(
+        inputs=[slots, rows, optional(mask, mx.bool_)],
         sizes=[mask is not None, slots.size - 1],
         template={"WIDTH": rows.shape[1]},
-        threads=queries.shape[:1],
-        outputs=[(queries.shape[:1], mx.int32)],
-    )[0]
-
-
-def _is_first(firsts: mx.array) -> mx.array:
-    return mx.equal(firsts, mx.arange(firsts.size, dtype=mx.int32)).astype(mx.int32)
+        threads=rows.shape[:1],
+        outputs=[(rows.shape[:1], mx.int32)] * 2,
+    )
 
 
 def _unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
-    firsts = _find(_hash_table(rows, mask), rows, rows, mask)
+    firsts, is_first = _firsts(_hash_table(rows, mask), rows, mask)
     return Unique(
         *_NUMBER(
-            inputs=[firsts, mx.cumsum(_is_first(firsts))],
+            inputs=[firsts, mx.cumsum(is_first)],
             sizes=firsts.shape,
             threads=firsts.shape,
             outputs=[(firsts.shape, mx.int32), (firsts.shape, mx.int32), ((1,), mx.int32)],
@@ -76,12 +74,19 @@ def _unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
 
 
 def unique_rows(rows: mx.array, mask: mx.array | None) -> Unique:
-    shaders = (_INSERT, _FIND, _NUMBER)
+    shaders = (_INSERT, _FIRSTS, _NUMBER)
     return trusted("unique_rows", shaders, _unique_rows, width=rows.shape[1])(rows, mask)
 
 
 def _lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
-    return _find(index.cached(_index_table), index.rows, queries, None)
+    slots = index.cached(_index_table)
+    return _FIND(
+        inputs=[slots, index.rows, queries],
+        sizes=[slots.size - 1],
+        template={"WIDTH": queries.shape[1]},
+        threads=queries.shape[:1],
+        outputs=[(queries.shape[:1], mx.int32)],
+    )[0]
 
 
 def lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
@@ -89,9 +94,14 @@ def lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
     return run(index, queries)
 
 
-def count_distinct(index: RowIndex) -> mx.array:
+def _count_distinct(index: RowIndex) -> mx.array:
     # The index keeps the hash table, for the searches that follow.
-    return _is_first(lookup_rows(index, index.rows)).sum(keepdims=True)
+    return _firsts(index.cached(_index_table), index.rows, index.mask)[1].sum(keepdims=True)
+
+
+def count_distinct(index: RowIndex) -> mx.array:
+    width = index.rows.shape[1]
+    return trusted("count_distinct", (_FIRSTS, _INSERT), _count_distinct, width=width)(index)
 
 
 def _coarsen(index: RowIndex, stride: tuple[int, ...]) -> Coarsened:
@@ -139,8 +149,14 @@ def search_table(kernel_map: KernelMap) -> mx.array:
     return trusted("search_table", (_SEARCH, _INSERT), _search_table, width=width)(kernel_map)
 
 
-def _inverted_table(kernel_map: KernelMap) -> mx.array:
+def _derived_table(kernel_map: KernelMap) -> mx.array:
+    outputs = [((kernel_map.n_out, kernel_map.volume), mx.int32)]
     if isinstance(kernel_map.links, ParentLinks):
+        if kernel_map.transposed:
+            threads = (kernel_map.volume, kernel_map.n_out)
+            return _SPREAD(
+                inputs=kernel_map.links, sizes=threads[:1], threads=threads, outputs=outputs
+            )[0]
         (links, taps), width = kernel_map.links, 1
     else:
         links, taps, width = kernel_map.T.cached(neighbor_table), None, kernel_map.volume
@@ -148,7 +164,7 @@ def _inverted_table(kernel_map: KernelMap) -> mx.array:
         inputs=[links, optional(taps, mx.int32)],
         sizes=[width, taps is not None, kernel_map.volume],
         threads=(width, kernel_map.n_in),
-        outputs=[((kernel_map.n_out, kernel_map.volume), mx.int32)],
+        outputs=outputs,
         fill=-1,
     )[0]
 
@@ -163,13 +179,9 @@ def neighbor_table(kernel_map: KernelMap) -> mx.array:
     links = kernel_map.links
     if is_flipped(kernel_map):
         return kernel_map.T.cached(neighbor_table)[:, ::-1]
-    if isinstance(links, ParentLinks):
-        if kernel_map.transposed:
-            taps = mx.arange(kernel_map.volume, dtype=mx.int32)
-            return mx.where(links.taps[:, None] == taps, links.parents[:, None], -1)
-    elif not kernel_map.transposed:
+    if not (kernel_map.transposed or isinstance(links, ParentLinks)):
         return links.table if isinstance(links, TableLinks) else search_table(kernel_map)
-    return trusted("neighbor_table", (_INVERT,), _inverted_table)(kernel_map)
+    return trusted("neighbor_table", (_INVERT, _SPREAD), _derived_table)(kernel_map)
 
 
 def _group_by(keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:

@@ -52,7 +52,7 @@ def submit_when_worthwhile(result: mx.array, work: int) -> None:
     MLX runs nothing until it is asked to, so the GPU would otherwise idle until the graph is whole.
     """
     global _work_waiting
-    _work_waiting += max(work, _WORK_PER_SUBMISSION // _PRODUCTS_PER_SUBMISSION)
+    _work_waiting += work + _WORK_PER_SUBMISSION // _PRODUCTS_PER_SUBMISSION
     if _work_waiting >= _WORK_PER_SUBMISSION:
         _work_waiting = 0
         mx.async_eval(result)

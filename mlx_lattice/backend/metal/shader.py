@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +37,12 @@ _KERNEL = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 
-_size_of = attrgetter("size")
 _absent_ids: dict[int, mx.array] = {}
 
 Outputs = Sequence[tuple[Sequence[int], mx.Dtype]]
+Template = Mapping[str, mx.Dtype | int | bool]
+Settings = tuple[list[mx.array], dict[str, Any]]
+"""The buffers of a launch's sizes, and MLX's other arguments."""
 
 
 def ceil_div(total: int, step: int) -> int:
@@ -122,10 +123,35 @@ def _load(folder: Path, family: str, name: str, swap: tuple[str, str] | None) ->
 
 
 def _in_device_memory(arrays: Sequence[mx.array]) -> list[mx.array]:
-    if not all(map(_size_of, arrays)):
+    if not all(array.size for array in arrays):
         raise ValueError("An input of a shader is empty; return before launching.")
     least = SMALLEST_DEVICE_INPUT
     return [x if x.size >= least else mx.broadcast_to(x, (least, *x.shape)) for x in arrays]
+
+
+def launch_settings(
+    sizes: Sequence[int],
+    threads: Sequence[int],
+    outputs: Outputs,
+    template: Template | None = None,
+    group: int | None = None,
+    fill: int | None = None,
+) -> Settings:
+    """All of a launch but its inputs. `Shader.__call__` describes the arguments."""
+    width, height = threads if len(threads) > 1 else (threads[0], 1)
+    across = group or (width if width < MAX_THREADS_PER_GROUP else MAX_THREADS_PER_GROUP)
+    shapes, dtypes = [], []
+    for shape, dtype in outputs:
+        shapes.append(shape)
+        dtypes.append(dtype)
+    return _size_buffers(*sizes), {
+        "template": [*template.items()] if template else [],
+        "grid": (width, height, 1),
+        "threadgroup": (across, 1 if group else MAX_THREADS_PER_GROUP // across, 1),
+        "output_shapes": shapes,
+        "output_dtypes": dtypes,
+        "init_value": fill,
+    }
 
 
 class Shader:
@@ -153,7 +179,7 @@ class Shader:
         sizes: Sequence[int],
         threads: Sequence[int],
         outputs: Outputs,
-        template: Mapping[str, mx.Dtype | int | bool] | None = None,
+        template: Template | None = None,
         group: int | None = None,
         fill: int | None = None,
     ) -> list[mx.array]:
@@ -168,26 +194,20 @@ class Shader:
             group: Threads per group, along x. By default a group takes whole lines of x.
             fill: What the outputs hold first. Without it the kernel must write all of them.
         """
+        return self.run(inputs, launch_settings(sizes, threads, outputs, template, group, fill))
+
+    def run(self, inputs: Sequence[mx.array], settings: Settings) -> list[mx.array]:
+        """Launch the kernel with settings that are kept from call to call."""
         if self._folder is not FOLDER:
             self._kernel, self._folder = _load(FOLDER, self.family, self.name, self.swap), FOLDER
         if in_transform():
             # A kernel has no derivative of its own, so no transform may find a path through it.
             inputs = [x if id(x) in _absent_ids else mx.stop_gradient(x) for x in inputs]
-        if min(map(_size_of, inputs)) < SMALLEST_DEVICE_INPUT:
-            inputs = _in_device_memory(inputs)
-        width, height = threads if len(threads) > 1 else (threads[0], 1)
-        across = group or (width if width < MAX_THREADS_PER_GROUP else MAX_THREADS_PER_GROUP)
-        shapes, dtypes = zip(*outputs)  # noqa: B905
-        return launch(
-            self._kernel,
-            inputs=[*inputs, *_size_buffers(*sizes)],
-            template=[*template.items()] if template else [],
-            grid=(width, height, 1),
-            threadgroup=(across, 1 if group else MAX_THREADS_PER_GROUP // across, 1),
-            output_shapes=shapes,
-            output_dtypes=dtypes,
-            init_value=fill,
-        )
+        for array in inputs:
+            if array.size < SMALLEST_DEVICE_INPUT:
+                inputs = _in_device_memory(inputs)
+                break
+        return launch(self._kernel, inputs=[*inputs, *settings[0]], **settings[1])
 
     def by_simd_groups(self, count: int, **arguments: Any) -> list[mx.array]:
         """Launch ``count`` whole SIMD groups, `SIMDS_PER_GROUP` to a threadgroup."""

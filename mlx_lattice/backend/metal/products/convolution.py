@@ -16,7 +16,14 @@ from mlx_lattice.backend.metal.products import weights
 from mlx_lattice.backend.metal.products.weight_gradient import prepare_gradient
 from mlx_lattice.backend.metal.schedule import SLAB, joined, launch_ranges, table_of
 from mlx_lattice.backend.metal.selfcheck import Check, Kernel
-from mlx_lattice.backend.metal.shader import NARROW_BYTES, SIMD_WIDTH, Shader, absent, ceil_div
+from mlx_lattice.backend.metal.shader import (
+    NARROW_BYTES,
+    SIMD_WIDTH,
+    Shader,
+    absent,
+    ceil_div,
+    launch_settings,
+)
 from mlx_lattice.backend.metal.tiles import Tile, tile_for
 from mlx_lattice.backend.mlx_internals import can_see_graph, in_transform, is_differentiated
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
@@ -109,14 +116,12 @@ def _convolve(
         else:
             operands += (*schedule.slabs_of(kernel_map, rows), table_of(kernel_map)[0])
             sizes += (kernel_map is not None,)
-        pieces += layer.shader(
-            inputs=operands + tail,
-            sizes=sizes,
-            template=layer.template,
-            threads=(layer.across, ceil_div(len(rows), height)),
-            group=group,
-            outputs=[((len(rows), layer.out_channels), layer.dtype)],
+        threads, shape = (
+            (layer.across, ceil_div(len(rows), height)),
+            (len(rows), layer.out_channels),
         )
+        settings = launch_settings(sizes, threads, [(shape, layer.dtype)], layer.template, group)
+        pieces += layer.shader.run(operands + tail, settings)
     return joined(pieces)
 
 

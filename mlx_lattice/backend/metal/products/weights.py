@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Outputs, Shader, ceil_div
+from mlx_lattice.backend.metal.shader import (
+    SIMD_WIDTH,
+    Outputs,
+    Settings,
+    Shader,
+    ceil_div,
+    launch_settings,
+)
 from mlx_lattice.backend.structures import PackedWeight, Weight
 
 SHADERS = _FLOATS, _CODES = Shader("weights", "arrange_floats"), Shader("weights", "arrange_codes")
@@ -23,11 +30,12 @@ class Arrangement(NamedTuple):
     sizes: tuple[int, ...]
     threads: tuple[int, int]
     outputs: Outputs
+    for_floats: Settings
 
     def __call__(self, weight: Weight) -> mx.array:
-        sizes, threads, outputs = self
         if not isinstance(weight, PackedWeight):
-            return _FLOATS(inputs=[weight], sizes=sizes, threads=threads, outputs=outputs)[0]
+            return _FLOATS.run([weight], self.for_floats)[0]
+        sizes, threads, outputs, _ = self
         scales, n_groups = weight.scales, weight.scales.shape[2 if weight.shape[1] == 1 else 1]
         return _CODES(
             inputs=[weight.words, scales, weight.biases.astype(scales.dtype)],
@@ -61,8 +69,18 @@ def arrangement(
     out_channels, volume, _ = shape
     n_steps, n_blocks = ceil_div(volume * pitch, BLOCK), columns // BLOCK
     all_blocks = ceil_div(out_channels, columns) * n_blocks
-    return Arrangement(
-        (out_channels, volume, flipped, pitch, n_steps * BLOCK, n_blocks, for_tensor_ops, *widths),
-        (n_steps * SIMD_WIDTH, all_blocks),
-        [((all_blocks, n_steps, BLOCK * BLOCK), dtype)],
+    sizes = (
+        out_channels,
+        volume,
+        flipped,
+        pitch,
+        n_steps * BLOCK,
+        n_blocks,
+        for_tensor_ops,
+        *widths,
     )
+    threads, outputs = (
+        (n_steps * SIMD_WIDTH, all_blocks),
+        [((all_blocks, n_steps, BLOCK**2), dtype)],
+    )
+    return Arrangement(sizes, threads, outputs, launch_settings(sizes, threads, outputs))
