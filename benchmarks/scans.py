@@ -2,6 +2,7 @@
 
 The generated scans come from casting a sensor's rays at a scene of boxes. Their constants give the
 real scans' rows and links per row to within 2%, and those of a U-Net's coarser levels roughly.
+Their rows' taps are about as varied too, which decides how much work a GPU wastes.
 """
 
 import argparse
@@ -41,11 +42,16 @@ def _turned(rays: np.ndarray, angle: float) -> np.ndarray:
     return rays @ np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
 
 
+def _tilted(points: np.ndarray, angle: float) -> np.ndarray:
+    """Forwards, so that the ground does not lie along the voxel grid either."""
+    return np.roll(_turned(np.roll(points, 1, axis=1), angle), -1, axis=1)
+
+
 def street() -> np.ndarray:
     """One turn of a 64-beam LiDAR on a car, between houses, cars and bushes."""
     rng = np.random.default_rng(0)
     up, around = np.meshgrid(
-        np.radians(np.linspace(-25, 2, 64)), np.linspace(0.001, 2 * np.pi, 2000)
+        np.radians(np.linspace(-21.65, 2, 64)), np.linspace(0.001, 2 * np.pi, 1710)
     )
     rays = np.stack([np.cos(around), np.sin(around), np.tan(up)], axis=-1).reshape(-1, 3)
     rays /= np.linalg.norm(rays, axis=1, keepdims=True)
@@ -55,7 +61,8 @@ def street() -> np.ndarray:
     ranges, boxes = _ranges(_turned(rays, 0.1), *scene)
     # Every second box is a bush, which a ray enters some way.
     ranges = ranges + boxes % 2 * rng.exponential(0.32, len(rays)) + rng.normal(0, 0.022, len(rays))
-    return (rays * ranges[:, None])[ranges < 80]
+    points = _tilted(rays * ranges[:, None], 0.03) + rng.normal(0, 0.0115, rays.shape)
+    return points[ranges < 80]
 
 
 def office() -> np.ndarray:
@@ -68,7 +75,10 @@ def office() -> np.ndarray:
     scene = _scene(room, places, rng.uniform(0.1, [0.8, 0.8, 2], (20, 3)))
     depths, _ = _ranges(_turned(rays, 0.11), *scene)
     disparities = np.round(340 / depths + rng.normal(0, 0.15, len(rays)))
-    return rays * (340 / disparities)[:, None]
+    points = _tilted(rays * (340 / disparities)[:, None], 0.12)
+    # Some patches of the image have no depth.
+    has_depth = np.kron(rng.random((145, 196)) > 0.085, np.ones((3, 3), bool))
+    return points[has_depth[: up.shape[0], : up.shape[1]].ravel()]
 
 
 class Scan(NamedTuple):
