@@ -4,7 +4,7 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx_lattice._util.progress import progress_bar
 from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck, tiles, tuning
-from mlx_lattice.backend.metal.matrix_unit import at_most, units
+from mlx_lattice.backend.metal.matrix_unit import at_most, matrix_unit, units
 from mlx_lattice.cli import workloads
 from mlx_lattice.cli.machine import describe_machine
 from mlx_lattice.cli.workloads import Shell, Work, Workload
@@ -58,17 +58,17 @@ class _Clock:
         gflops = work.flops / seconds / 1e9 if work.flops else None
         return {"voxels": shell.voxels, "ms": 1e3 * seconds, "gflops": gflops}
 
-    def measure_within(self, build: Callable[[Shell], Work], side: int) -> Record:
-        """As `measure`, on the largest shell up to ``side`` whose run takes about ``seconds``."""
-        tried = min(side, _SMALLEST_SIDE)
+    def measure_within(self, build: Callable[[Shell], Work], shell: Shell) -> Record:
+        """As `measure`, on the largest shell up to this one whose run takes about ``seconds``."""
+        side, tried = shell.side, min(shell.side, _SMALLEST_SIDE)
         while True:
-            record = _Clock(0).measure(build, Shell(tried))
+            record = _Clock(0).measure(build, Shell(tried, shell.rough))
             # Twice the side has four times the voxels.
             if tried == side or 4e-3 * record["ms"] > self.seconds:
                 break
             tried = min(side, 2 * tried)
         is_noisy = 2e-3 * record["ms"] < self.seconds and tried == side
-        return self.measure(build, Shell(tried)) if is_noisy else record
+        return self.measure(build, shell) if is_noisy else record
 
 
 def _clock(quick: bool) -> _Clock:
@@ -76,50 +76,65 @@ def _clock(quick: bool) -> _Clock:
 
 
 def benchmark(side: int, quick: bool) -> Record:
-    """Time every workload on the shell of this side."""
-    clock, shell, results = _clock(quick), Shell(side), []
+    """Time every workload on the shells of this side, and on each path that it can take."""
+    clock, on_metal = _clock(quick), current_route().name == "metal"
+    results: list[Record] = []
+    shells = {rough: Shell(side, rough) for rough in (False, True)}
+    chosen = [each for each in workloads.WORKLOADS if on_metal or not each.only_on_metal]
     with progress_bar(enabled=sys.stderr.isatty()) as bar:
-        task = bar.add_task("timing", total=len(workloads.WORKLOADS), status="")
-        for workload in workloads.WORKLOADS:
+        task = bar.add_task("timing", total=len(chosen), status="")
+        for workload in chosen:
             bar.update(task, status=workload.name)
-            results.append(_compare(workload, clock, shell))
+            results += _compare(workload, clock, shells[workload.rough])
             bar.advance(task)
     return {
         "machine": describe_machine(),
-        "shell": shell.describe(),
+        "shell": shells[False].describe(),
+        "rough_shell": shells[True].describe(),
         "results": results,
         "published": _PUBLISHED,
         "fell_back": sorted(selfcheck.failures()),
     }
 
 
-def _compare(workload: Workload, clock: _Clock, shell: Shell) -> Record:
-    on_reference = current_route().name == "reference"
+def _compare(workload: Workload, clock: _Clock, shell: Shell) -> Iterator[Record]:
+    route = current_route().name
     # A GPU earns the time for a comparison at the full size.
     patient = _Clock(clock.seconds * (5 if mx.default_device() == mx.gpu else 1))
     with using_route("reference"):
-        reference = patient.measure_within(workload.build, shell.side)
-    mx.clear_cache()
-    return {
-        "workload": workload.name,
-        "channels": workload.channels,
-        "dtype": workload.dtype,
-        **(reference if on_reference else clock.measure(workload.build, shell)),
-        "matmul": workload.dense and patient.measure_within(workload.dense, shell.side),
-        "reference": reference,
-    }
+        reference = patient.measure_within(workload.build, shell)
+    matmul = workload.dense and patient.measure_within(workload.dense, shell)
+    multiplies = route == "metal" and workload.dtype != "int32"
+    dtype = getattr(mx, workload.dtype)
+    for unit in units(dtype if multiplies else mx.float32):
+        mx.clear_cache()
+        with at_most(unit):
+            ours = reference if route == "reference" else clock.measure(workload.build, shell)
+            # A unit that has failed its check has given way by now.
+            path = matrix_unit(dtype) if multiplies else route
+        yield {
+            "workload": workload.name,
+            "channels": workload.channels,
+            "dtype": workload.dtype,
+            "rough": workload.rough,
+            "path": path,
+            **ours,
+            "share": matmul and ours["gflops"] / matmul["gflops"],
+            "matmul": matmul,
+            "reference": reference,
+        }
 
 
 def tune(side: int, quick: bool) -> Record:
-    """Time every candidate of the tile table on the shell of this side, and store the fastest."""
+    """Time every candidate tile on a rough shell of this side, and store the fastest."""
     route = current_route().name
     if route != "metal":
         raise ValueError(
             f"--tune chooses tiles for the Metal shaders, but the route in use is {route!r}, "
             "which has nothing to tune; run it on a Mac's GPU, or leave out --tune."
         )
-    clock, shell, cases = _Clock(_clock(quick).seconds / 2), Shell(side), []
-    usable = {name: case for name, case in tiles.CASES.items() if case.unit in units()}
+    clock, shell, cases = _Clock(_clock(quick).seconds / 2), Shell(side, rough=True), []
+    usable = {name: case for name, case in tiles.CASES.items() if case.unit in units(case.dtype)}
     with progress_bar(enabled=sys.stderr.isatty()) as bar:
         task = bar.add_task("tuning", total=len(usable), status="")
         for name, case in usable.items():
@@ -158,6 +173,7 @@ def _choose(case: str, times: dict[tiles.Tile, float | None]) -> Record:
     return {
         "case": case,
         "tile": best,
+        "name": best and str(best),
         "ms": best and times[best],
         "default_ms": times[default],
         "candidates": [{"tile": tile, "ms": ms} for tile, ms in times.items()],

@@ -1,5 +1,6 @@
 """What `mlx-lattice bench` times."""
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.backend.cases import cube_map
+from mlx_lattice.backend.metal import tiles
 from mlx_lattice.backend.primitives.products import weight_gradient
-from mlx_lattice.core import SparseTensor
+from mlx_lattice.core import SparseTensor, quantize_weight
 from mlx_lattice.models import MinkUNet18
 from mlx_lattice.ops import subm_conv3d
 
@@ -21,9 +23,12 @@ _INPUTS, _CLASSES = 4, 20
 
 
 class Shell:
-    """The cells of a ``side``³ grid within 1.25 of the inscribed sphere, inside it, shuffled."""
+    """The cells of a ``side``³ grid within 1.25 of the inscribed sphere, inside it, shuffled.
 
-    def __init__(self, side: int) -> None:
+    A rough shell lacks a quarter of them. Its rows' taps are then as varied as a LiDAR sweep's.
+    """
+
+    def __init__(self, side: int, rough: bool = False) -> None:
         squares = (np.arange(side) + 0.5 - side / 2) ** 2
         plane = squares[:, None] + squares
         inner, outer = (side / 2 - _THICKNESS) ** 2, (side / 2) ** 2
@@ -34,8 +39,9 @@ class Shell:
             ]
         )
         shuffled = np.random.default_rng(0).permutation(cells)
-        self.side = side
-        self.voxels = len(cells)
+        shuffled = shuffled[: len(cells) * 3 // 4] if rough else shuffled
+        self.side, self.rough = side, rough
+        self.voxels = len(shuffled)
         self.coords = mx.array(np.pad(shuffled, ((0, 0), (1, 0))).astype(np.int32))
 
     def kernel_map(self) -> backend.KernelMap:
@@ -67,6 +73,8 @@ class Workload(NamedTuple):
     dtype: str
     build: Callable[[Shell], Work]
     dense: Callable[[Shell], Work] | None = None
+    rough: bool = False
+    only_on_metal: bool = False
 
 
 def _random(dtype: mx.Dtype, *shape: int) -> mx.array:
@@ -85,16 +93,21 @@ def _downsampling(shell: Shell) -> Work:
     return Work(lambda: backend.coarsen(backend.RowIndex(shell.coords), (2, 2, 2)))
 
 
-def _convolution(channels: int, dtype: mx.Dtype, backward: bool, shell: Shell) -> Work:
+def _convolution(form: str, channels: int, dtype: mx.Dtype, shell: Shell) -> Work:
+    if form == "weight gradient":
+        work = product("weight_gradient", channels, dtype, shell.kernel_map())
+        return Work(work.run, 2 * shell.pairs * channels**2)
     feats = _random(dtype, shell.voxels, channels)
-    weight = _random(dtype, channels, 3, 3, 3, channels)
+    weight: Any = _random(dtype, channels, 3, 3, 3, channels)
+    weight = quantize_weight(weight, bits=4) if form == "int4 convolution" else weight
     x = SparseTensor(shell.coords, feats)
     flops = 2 * shell.pairs * channels**2
 
     def convolve(feats: mx.array, weight: mx.array) -> mx.array:
-        return subm_conv3d(x.replace(feats=feats), weight, kernel_size=3).feats
+        with tiles.in_slabs() if form == "convolution in slabs" else contextlib.nullcontext():
+            return subm_conv3d(x.replace(feats=feats), weight, kernel_size=3).feats
 
-    if backward:
+    if form == "conv 3³ + backward":
         return Work(lambda: mx.vjp(convolve, [feats, weight], [feats]), 3 * flops)
     return Work(lambda: convolve(feats, weight), flops)
 
@@ -133,15 +146,12 @@ def product(operation: str, channels: int, dtype: mx.Dtype, kernel_map: backend.
     return Work(lambda: backend.gather_gemm([feats], weight, kernel_map))
 
 
-def _convolution_row(channels: int, dtype_name: str, backward: bool = False) -> Workload:
+def _convolution_row(
+    channels: int, dtype_name: str, form: str = "convolution 3³", **options: bool
+) -> Workload:
     dtype = getattr(mx, dtype_name)
-    return Workload(
-        "conv 3³ + backward" if backward else "convolution 3³",
-        channels,
-        dtype_name,
-        partial(_convolution, channels, dtype, backward),
-        partial(_matmul, channels, dtype),
-    )
+    build, dense = partial(_convolution, form, channels, dtype), partial(_matmul, channels, dtype)
+    return Workload(form, channels, dtype_name, build, dense, **options)
 
 
 WORKLOADS = (
@@ -151,8 +161,22 @@ WORKLOADS = (
     _convolution_row(128, "float32"),
     _convolution_row(64, "float16"),
     _convolution_row(256, "float16"),
-    _convolution_row(64, "float32", backward=True),
+    _convolution_row(64, "float32", "conv 3³ + backward"),
+    _convolution_row(32, "float16", rough=True),
+    _convolution_row(96, "float16", rough=True),
+    _convolution_row(96, "float16", "convolution in slabs", rough=True, only_on_metal=True),
+    _convolution_row(96, "float16", "weight gradient", rough=True),
+    _convolution_row(96, "float16", "conv 3³ + backward", rough=True),
+    _convolution_row(128, "bfloat16", rough=True),
+    _convolution_row(128, "float16", "int4 convolution", rough=True),
     Workload("MinkUNet18", None, "float32", partial(_network, mx.float32, False)),
     Workload("MinkUNet18 + backward", None, "float32", partial(_network, mx.float32, True)),
     Workload("MinkUNet18", None, "float16", partial(_network, mx.float16, False)),
+    Workload(
+        "MinkUNet18 + backward",
+        None,
+        "float16",
+        partial(_network, mx.float16, True),
+        only_on_metal=True,
+    ),
 )

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -32,14 +33,35 @@ def test_every_workload_is_timed_beside_its_comparisons(command):
     assert all(row["ms"] > 0 and row["reference"]["ms"] > 0 for row in rows.values())
     row = rows["convolution 3³", 256, "float16"]
     assert row["gflops"] * row["ms"] * 1e6 == pytest.approx(2 * result["shell"]["pairs"] * 256**2)
-    assert row["matmul"]["gflops"] > 0
+    assert row["share"] == row["gflops"] / row["matmul"]["gflops"] > 0
+
+
+@pytest.mark.parametrize("gpu", ["m5"])
+def test_an_m5_times_both_paths_in_a_report_that_pastes(device, command, monkeypatch):
+    if device is None:
+        pytest.skip("only the emulator can be an M5")
+    rows = [row for row in workloads.WORKLOADS if row.channels == 32]
+    monkeypatch.setattr(workloads, "WORKLOADS", rows)
+    case = {"channels": 32, "voxels": workloads.Shell(4, rough=True).voxels}
+    monkeypatch.setattr(timing, "_PUBLISHED", timing._PUBLISHED | case)
+    monkeypatch.setenv("COLUMNS", "40")
+    status, text = command("bench")
+    table = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("|")]
+    assert status == 0 and {len(row) for row in table} == {8}
+    assert [(row[1].strip(), row[2].strip()) for row in table[2:]] == [
+        ("float32", "simdgroup"),
+        ("float16", "tensor_ops"),
+        ("float16", "simdgroup"),
+    ]
+    assert re.search(r"19.6 ms .* Here: \S+ ms \(tensor_ops\) and \S+ ms \(simdgroup\)", text)
+    assert "matrix_unit tensor_ops" in text and device.tensor_ops > 0
 
 
 def test_a_comparison_on_a_smaller_shell_says_so(command, monkeypatch):
     monkeypatch.setattr(workloads, "WORKLOADS", workloads.WORKLOADS[:3])
     status, text = command("bench", "--quick", "--size", "16")
     assert status == 0
-    for fragment in ("shell of 848 voxels", "(192)", "smaller shell", "19.6 ms"):
+    for fragment in ("shell has 848 voxels", "(192)", "smaller shell", "19.6 ms"):
         assert fragment in text
 
 

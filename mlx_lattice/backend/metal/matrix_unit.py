@@ -22,9 +22,10 @@ def on_each_unit(family: str, name: str) -> dict[MatrixUnit, Shader]:
     return {"simdgroup": Shader(family, name), "tensor_ops": swapped}
 
 
-def units() -> list[MatrixUnit]:
-    """Those that the GPU and its system have, the faster first."""
-    return ["tensor_ops", "simdgroup"] if current_gpu().has_tensor_ops else ["simdgroup"]
+def units(dtype: mx.Dtype) -> list[MatrixUnit]:
+    """Those that could multiply features of ``dtype`` on this GPU, the faster first."""
+    has_both = dtype != mx.float32 and current_gpu().has_tensor_ops
+    return ["tensor_ops", "simdgroup"] if has_both else ["simdgroup"]
 
 
 def matrix_unit(dtype: mx.Dtype = mx.float16) -> MatrixUnit:
