@@ -67,6 +67,33 @@ KERNEL(
   store_row_quad(partials, 2 * split + 1, channels, channel, spread);
 }
 
+// One SIMD group per quad. From the partial sums of a batch norm's cotangent, makes the gradients
+// of its scale and shift, and the vectors with which channel_combine makes that of its values.
+KERNEL(
+    merge_norm_sums, inputs(partials, variance, scale),
+    sizes(n_rows, channels, n_splits, scaled, eps_bits),
+    outputs(of_scale, of_shift, gains, slopes, shifts)) {
+  const int lane = thread_index_in_simdgroup;
+  const int channel = 4 * (threadgroup_position_in_grid.x * 4 + simdgroup_index_in_threadgroup);
+  float4 total = float4(0.0f), spread = float4(0.0f);
+  for (int split = lane; split < n_splits; split += 32) {
+    total += row_quad<float>(partials, 2 * split, channels, channel);
+    spread += row_quad<float>(partials, 2 * split + 1, channels, channel);
+  }
+  total = simd_sum(total);
+  spread = simd_sum(spread);
+  if (lane != 0) return;
+  const float4 inverse =
+      precise::rsqrt(channel_quad(variance, channels, channel) + as_type<float>(eps_bits));
+  const float4 gain = scaled ? inverse * channel_quad(scale, channels, channel) : inverse;
+  spread *= inverse;
+  store_row_quad(of_scale, 0, channels, channel, spread);
+  store_row_quad(of_shift, 0, channels, channel, total);
+  store_row_quad(gains, 0, channels, channel, gain);
+  store_row_quad(slopes, 0, channels, channel, -gain * spread * (inverse / float(n_rows)));
+  store_row_quad(shifts, 0, channels, channel, -gain * total / float(n_rows));
+}
+
 // One thread per quad and split: Welford's running mean and sum of squared deviations. Values are
 // measured from the first row, which keeps them small and a constant channel exact.
 KERNEL(split_moments, inputs(values), sizes(n_rows, channels, n_splits), outputs(partials)) {

@@ -436,11 +436,18 @@ def channel_combine(
 
 
 @_case(FLOATS, (150, 21))
-def batch_norm_gradient(sample: Sample, n_rows: int = 5, channels: int = 7) -> Arguments:
-    cotangent, values = (sample.floats(n_rows, channels) for _ in range(2))
+def batch_norm_gradient(
+    sample: Sample, n_rows: int = 50, channels: int = 7, others: Sequence[Any] = (None, None)
+) -> Arguments:
+    cotangent, values = (sample.floats(n_rows, channels, dtype=d) for d in (None, others[1]))
     scale, shift, wide = sample.vector(channels), sample.vector(channels), values.astype(mx.float32)
     mean, variance = wide.mean(axis=0), wide.var(axis=0)
     output = mx.maximum((wide - mean) * mx.rsqrt(variance + 0.1) * scale + shift, 0)
     norm = Epilogue(center=mean, variance=variance, eps=0.1)
-    yield cotangent, output.astype(values.dtype), values, norm._replace(scale=scale, shift=shift)
+    yield (
+        cotangent,
+        output.astype(others[0] or values.dtype),
+        values,
+        norm._replace(scale=scale, shift=shift),
+    )
     yield cotangent, None, values, norm

@@ -1,6 +1,8 @@
 """Per-channel maps and statistics, by the shaders of ``channels.metal``."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +15,7 @@ from mlx_lattice.backend.structures import Epilogue
 _AFFINE = Shader("channels", "channel_affine")
 _COMBINE = Shader("channels", "channel_combine")
 _SUMS = Shader("channels", "channel_sums")
+_NORM = Shader("channels", "merge_norm_sums")
 _MOMENTS = _SPLIT, _MERGE = Shader("channels", "split_moments"), Shader("channels", "merge_moments")
 
 # With a bit for each of `Epilogue.arrays`, these are the shaders' EpilogueStep.
@@ -96,32 +99,47 @@ def channel_moments(values: mx.array) -> tuple[mx.array, mx.array]:
     return trusted("channel_moments", _MOMENTS, _moments, values.dtype)(values)
 
 
-def _dtypes(cotangent: mx.array, *others: MaybeArray) -> tuple[mx.Dtype, ...]:
-    """The dtype of each operand; an absent one takes the cotangent's."""
-    return cotangent.dtype, *((cotangent if x is None else x).dtype for x in others)
+def _rows(cotangent: mx.array, gate: MaybeArray, values: MaybeArray) -> list[mx.array]:
+    """The operands to bind; an absent one takes the cotangent's dtype."""
+    spare = absent(cotangent.dtype)
+    return [cotangent, spare if gate is None else gate, spare if values is None else values]
 
 
-def _sums(
+def _other_dtypes(*operands: Any) -> tuple[mx.Dtype, mx.Dtype]:
+    _, gate, values = _rows(*operands)
+    return gate.dtype, values.dtype
+
+
+def _partial_sums(
     cotangent: mx.array, gate: MaybeArray, values: MaybeArray, center: MaybeArray
-) -> tuple[mx.array, mx.array]:
+) -> mx.array:
     n_rows, channels = cotangent.shape
     quads = ceil_div(channels, 4)
     n_splits = _count_splits(n_rows, quads)
-    rows = map(optional, (cotangent, gate, values), _dtypes(cotangent, gate, values))
-    (partials,) = _SUMS(
-        inputs=[*rows, optional(center, mx.float32)],
-        sizes=[n_rows, channels, n_splits, *(x is not None for x in (gate, values, center))],
+    return _SUMS(
+        inputs=[*_rows(cotangent, gate, values), optional(center, mx.float32)],
+        sizes=(
+            n_rows,
+            channels,
+            n_splits,
+            gate is not None,
+            values is not None,
+            center is not None,
+        ),
         threads=(quads, n_splits),
         outputs=[((n_splits, 2, channels), mx.float32)],
-    )
-    total, spread = mx.split(sum_in_fixed_order(partials).flatten(), 2)
+    )[0]
+
+
+def _sums(*operands: Any) -> tuple[mx.array, mx.array]:
+    total, spread = mx.split(sum_in_fixed_order(_partial_sums(*operands)).flatten(), 2)
     return total, spread
 
 
 def channel_sums(
     cotangent: mx.array, gate: MaybeArray, values: MaybeArray, center: MaybeArray
 ) -> tuple[mx.array, mx.array]:
-    others = _dtypes(cotangent, gate, values)[1:]
+    others = _other_dtypes(cotangent, gate, values)
     run = trusted("channel_sums", (_SUMS,), _sums, cotangent.dtype, others=others)
     return run(cotangent, gate, values, center)
 
@@ -136,10 +154,10 @@ def _combine(
     shift: MaybeArray,
 ) -> mx.array:
     n_rows, channels = cotangent.shape
-    rows = map(optional, (cotangent, gate, values), _dtypes(cotangent, gate, values))
+    vectors = [optional(vector, mx.float32) for vector in (scale, center, slope, shift)]
     return _COMBINE(
-        inputs=[*rows, *(optional(x, mx.float32) for x in (scale, center, slope, shift))],
-        sizes=[channels, *(x is not None for x in (gate, scale, values, center))],
+        inputs=_rows(cotangent, gate, values) + vectors,
+        sizes=[channels, *[x is not None for x in (gate, scale, values, center)]],
         threads=(ceil_div(channels, 4), n_rows),
         outputs=[(cotangent.shape, cotangent.dtype)],
     )[0]
@@ -154,6 +172,28 @@ def channel_combine(
     slope: MaybeArray,
     shift: MaybeArray,
 ) -> mx.array:
-    others = _dtypes(cotangent, gate, values)[1:]
+    others = _other_dtypes(cotangent, gate, values)
     run = trusted("channel_combine", (_COMBINE,), _combine, cotangent.dtype, others=others)
     return run(cotangent, gate, scale, values, center, slope, shift)
+
+
+def _norm_gradient(
+    cotangent: mx.array, gate: MaybeArray, values: mx.array, norm: Epilogue
+) -> Sequence[mx.array]:
+    (n_rows, channels), center = values.shape, norm.center
+    partials = _partial_sums(cotangent, gate, values, center)
+    of_scale, of_shift, gain, slope, shift = _NORM.by_simd_groups(
+        ceil_div(channels, 4),
+        inputs=[partials, optional(norm.variance, mx.float32), optional(norm.scale, mx.float32)],
+        sizes=(n_rows, channels, len(partials), norm.scale is not None, _bits_of(norm.eps)),
+        outputs=[((channels,), mx.float32)] * 5,
+    )
+    return _combine(cotangent, gate, gain, values, center, slope, shift), of_scale, of_shift
+
+
+def batch_norm_gradient(
+    cotangent: mx.array, gate: MaybeArray, values: mx.array, norm: Epilogue
+) -> Sequence[mx.array]:
+    shaders, others = (_NORM, _SUMS, _COMBINE), _other_dtypes(cotangent, gate, values)
+    run = trusted("batch_norm_gradient", shaders, _norm_gradient, cotangent.dtype, others=others)
+    return run(cotangent, gate, values, norm)

@@ -49,6 +49,7 @@ class MetalRoute(Route):
     channel_moments = staticmethod(channels.channel_moments)
     channel_sums = staticmethod(channels.channel_sums)
     channel_combine = staticmethod(channels.channel_combine)
+    batch_norm_gradient = staticmethod(channels.batch_norm_gradient)
 
     def describe(self) -> dict[str, Any]:
         gpu = current_gpu()
