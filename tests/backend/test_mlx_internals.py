@@ -339,3 +339,10 @@ def test_an_offset_leads_to_borrowed_memory_which_is_never_donated():
     doubled = 2 * internals.borrow(values.ctypes.data, (2, 3), mx.float32, values)
     values[0] = 9
     assert (doubled.T.tolist(), values[1]) == ([[18, 6], [2, 8], [4, 10]], 1)
+
+
+def test_each_row_of_the_longest_single_sort_is_sorted_alone_and_stably():
+    shape = (3, internals.LONGEST_SINGLE_SORT)
+    keys = mx.random.randint(0, 4, shape, mx.uint32, key=mx.random.key(0))
+    for row, order in zip(keys.tolist(), mx.argsort(keys, axis=1).tolist(), strict=True):
+        assert order == sorted(range(len(row)), key=row.__getitem__)

@@ -1,5 +1,8 @@
 """Choosing the tensor operations, and doing without them where they fail."""
 
+import re
+from pathlib import Path
+
 import mlx.core as mx
 import pytest
 
@@ -8,7 +11,7 @@ from metal.emulator.errors import BuildFault
 from mlx_lattice import backend
 from mlx_lattice.backend import NO_EPILOGUE
 from mlx_lattice.backend.cases import Sample
-from mlx_lattice.backend.metal import device as metal_device, selfcheck
+from mlx_lattice.backend.metal import device as metal_device, selfcheck, shader
 from mlx_lattice.backend.metal.device import Gpu
 from mlx_lattice.backend.metal.products import convolution
 from tests.backend.agreement import agree
@@ -89,3 +92,16 @@ def test_an_older_system_could_not_compile_their_header(monkeypatch):
     monkeypatch.setattr(convolution, "matrix_unit", lambda _: "tensor_ops")
     with emulated(gpu="m1"), selfcheck.disabled(), pytest.raises(BuildFault, match="macOS has no"):
         multiply("gather_gemm")
+
+
+def test_the_calls_and_the_lanes_are_those_of_the_installed_mlx():
+    def squeezed(path):
+        return re.sub(r"//.*|\s", "", path.read_text(encoding="utf-8"))
+
+    kernels = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
+    theirs, ours = squeezed(kernels / "steel/gemm/nax.h"), squeezed(shader.FOLDER / "tensor_ops.h")
+    names = set(re.findall(r"(?:mpp|metal)::[\w:]+|get_\w+|#include<.*?>", ours))
+    assert len(names) >= 8 and [name for name in names if name not in theirs] == []
+    assert "descriptor(16,32,16,transpose_a,transpose_b,true," in theirs
+    assert "fm=((qid&4)|((simd_lane_id>>1)&3))+(idx>>2)*8" in theirs
+    assert "fn=((qid&2)|(simd_lane_id&1))*4+idx%4" in theirs
