@@ -398,7 +398,7 @@ def backend_info() -> dict[str, Any]:
     Returns:
         ``version``, ``capabilities`` (``cpu``, ``metal`` and ``mlir``, which says that artifacts
         run), ``route``, ``device``, ``mlx_version``, and the route's own facts, such as ``isa``
-        and ``threads`` on the CPU.
+        and ``threads`` on the CPU, or ``gpu`` and ``matrix_unit`` on Metal.
     """
     route = current_route()
     return {

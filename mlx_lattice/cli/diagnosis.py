@@ -15,6 +15,7 @@ from mlx_lattice.backend import current_route, reference
 from mlx_lattice.backend.cases import CASES, Sample, solve
 from mlx_lattice.backend.comparison import compare, evaluated
 from mlx_lattice.backend.metal import selfcheck, tiles
+from mlx_lattice.backend.metal.matrix_unit import matrix_unit
 from mlx_lattice.backend.route import ROUTE_VARIABLE
 from mlx_lattice.cli._layer_checks import feature_operations, small_unet
 from mlx_lattice.cli.machine import describe_machine
@@ -56,6 +57,9 @@ def diagnose() -> Record:
         for name, dtype, check in PLAN:
             bar.update(task, status=f"{name}, {dtype}")
             checks.append({"kernel": name, "dtype": dtype, **_judge(check)})
+            if "matrix_unit" in machine and matrix_unit() == "simdgroup":
+                # A program that had met this check's failure would do without the other unit.
+                machine["matrix_unit"] = "simdgroup"
             bar.advance(task)
 
     problems = []

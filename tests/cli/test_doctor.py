@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_lattice
+from metal.emulator import emulated
 from mlx_lattice.backend import reference, route
 from mlx_lattice.backend.cases import CASES
 from mlx_lattice.backend.metal import selfcheck, shader
@@ -83,6 +84,23 @@ def test_a_shader_that_fails_only_its_first_use_check_fails(device, only, comman
     monkeypatch.setattr(selfcheck, "_find_fault", lambda *_: "disagrees.")
     code, result = command("doctor", "--json")
     assert (code, statuses(result)) == (1, {"lookup_rows": "fell back"})
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "unit"), [("m5", "ok", "tensor_ops"), ("m4", "mismatch", "simdgroup")]
+)
+def test_the_matrix_unit_is_the_one_that_programs_get(
+    device, command, monkeypatch, name, status, unit
+):
+    if device is None:
+        pytest.skip("only the emulator can be each GPU")
+    plan = [row for row in diagnosis.PLAN if row[:2] == ("weight_gradient", "float16")]
+    monkeypatch.setattr(diagnosis, "PLAN", plan)
+    monkeypatch.setenv("MLX_METAL_GPU_ARCH", "applegpu_g17g")
+    with emulated(gpu=name):
+        _, result = command("doctor", "--json")
+    assert statuses(result) == {"weight_gradient": status}
+    assert result["machine"]["matrix_unit"] == unit
 
 
 def test_a_missing_extension_fails(cpu_route, only, command, monkeypatch):
