@@ -42,3 +42,13 @@ def test_a_name_that_is_not_utf_8_is_printed(tmp_path, capsys):
     (tmp_path / "a.csv").write_bytes(b"x,y,z,h\xf6he\n1,2,3,4\n")
     assert main(["info", str(tmp_path / "a.csv")]) == 0
     assert r"h\udcf6he" in capsys.readouterr().out
+
+
+def test_a_las_copy_is_scored_by_its_predictions_and_not_by_the_truth_that_it_keeps(cli, tmp_path):
+    truth, copy = tmp_path / "truth.ply", tmp_path / "copy.laz"
+    io.write_points(truth, np.eye(4, 3), {"label": [1, 1, 2, 2]})
+    io.write_predictions(truth, copy, [1, 2, 2, 2])
+    assert cli("evaluate", copy, "--truth", truth)["accuracy"] == 0.75
+    for labels, accuracy in (([1, 1, 2, 2], 1), ([2, 2, 2, 2], 0.5)):
+        io.write_points(copy, np.eye(4, 3), {"label": labels})
+        assert cli("evaluate", copy, "--truth", truth)["accuracy"] == accuracy

@@ -80,6 +80,22 @@ def _pieces(file: Path, truth: Path, guessed: LabelScheme, true: LabelScheme) ->
         yield Labelled(ours.xyz, guessed.read(ours, str(file)), labels)
 
 
+def _predicted_field(file: Path, truth: Path) -> str | None:
+    """The field of predictions, if it is not the one that usually holds classes.
+
+    A LAS copy gets them in ``classification``, and keeps the true ``label`` of its source too.
+    """
+    ours, theirs = next(_side_by_side(file, truth), None) or (first_points(file),) * 2
+    usual = ours.label_field
+    if named := ours.find_field("prediction"):
+        return named
+    if file.samefile(truth) or usual is None or "classification" not in ours.fields:
+        return None
+    is_kept = np.array_equal(ours.fields[usual], theirs.fields.get(usual, ()))
+    is_filled = (chunk.fields["classification"].any() for chunk in chunks_of(file))
+    return "classification" if is_kept and any(is_filled) else None
+
+
 def compare_files(
     labelled: PathLike | Iterable[PathLike],
     truth: PathLike | Iterable[PathLike] | None = None,
@@ -125,7 +141,7 @@ def compare_files(
     names: dict[int, str] = {}
     for file, partner in zip(files, truths, strict=True):
         sample = first_points(file)
-        guessed = LabelScheme(field or sample.find_field("prediction"), (), class_map or {})
+        guessed = LabelScheme(field or _predicted_field(file, partner), (), class_map or {})
         own_field = guessed.require(sample, str(file), "--prediction-field")
         true_field = true.require(first_points(partner), str(partner))
         if own_field == true_field and file.samefile(partner):
