@@ -167,3 +167,10 @@ def test_a_few_fractions_in_the_fourth_place_may_be_chance(tmp_path):
 def test_a_few_points_with_many_features_are_not_transposed(tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((10, 20)))
     assert len(io.read_points(tmp_path / "a.npy")) == 10
+
+
+@pytest.mark.parametrize("parts", [("zero", "street", "fraction"), ("ring", "room", "rgb")])
+def test_a_sweep_that_starts_with_an_index_needs_names(tmp_path, parts):
+    scan(100, *parts).astype("f4").tofile(tmp_path / "a.bin")
+    with pytest.raises(ValueError, match=r"first column.*--columns"):
+        io.read_points(tmp_path / "a.bin")

@@ -133,6 +133,13 @@ def _conventional_width(path: Path, values: np.ndarray, places: np.ndarray) -> i
     return 4 if is_kitti else None
 
 
+def _starts_with_numbers(width: int, values: np.ndarray, places: np.ndarray) -> bool:
+    """Whether whole numbers, such as a batch index, stand before three columns of positions."""
+    first, *others = (values[places % width == column] for column in range(min(width, 4)))
+    is_whole = len(first) >= _FEWEST_ROWS and holds(np.uint32, first)
+    return is_whole and len(others) == 3 and not any(holds(np.int64, v) for v in others)
+
+
 def _row_type(path: Path, headings: Headings | None) -> np.dtype:
     size = path.stat().st_size
     names = headings.filled() if headings else None
@@ -146,6 +153,10 @@ def _row_type(path: Path, headings: Headings | None) -> np.dtype:
         width = _period(values, places) or _conventional_width(path, values, places)
         if width is None:
             raise ValueError(f"its values do not show how long a row is; {ASK_FOR_COLUMNS}")
+        if _starts_with_numbers(width, values, places):
+            raise ValueError(
+                f"its first column seems to hold numbers or classes; {ASK_FOR_COLUMNS}"
+            )
         names = positional_names([values[:0]] * width)
         if width == 5 and _has_rings(values, places):
             names = list(_NUSCENES)
