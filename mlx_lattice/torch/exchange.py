@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from mlx_lattice.backend.mlx_internals import borrow, return_borrowed
 from mlx_lattice.compat.arrays import dtype_name
@@ -38,8 +37,18 @@ def _borrowed(tensor: torch.Tensor) -> mx.array:
     return mx.asarray(tensor, dtype) if array is None else array
 
 
+def _unreversed(array: mx.array) -> mx.array:
+    """PyTorch has no negative strides, which a reversed view has."""
+    if min(memoryview(array).strides or [0]) >= 0:  # type: ignore[arg-type]
+        return array
+    # `mx.contiguous` would keep such a stride on an axis of length 1.
+    places = mx.array(np.arange(array.size).reshape(array.shape))
+    return mx.take(array, places, stream=mx.cpu)
+
+
 def _on_host(array: mx.array) -> torch.Tensor:
     """An array as a CPU tensor in the same memory."""
+    array = _unreversed(array)
     if array.dtype != mx.bfloat16:
         return torch.from_numpy(np.asarray(array))
     bits = np.asarray(array.view(mx.int16, stream=mx.cpu))
@@ -82,23 +91,25 @@ class Exchange:
 
 
 class SharedBuffers(Exchange):
-    """Passes Metal buffers by DLPack, which orders nothing between the two libraries' queues."""
+    """Passes Metal buffers by DLPack, which orders nothing between the two libraries' queues.
+
+    MLX reads PyTorch's buffers where they lie, but PyTorch copies each result on the GPU. It counts
+    on Metal's hazard tracking to order its kernels, and MLX allocates without that. So a write in
+    place to one of MLX's buffers, as by ``relu_``, could race with the kernel that reads it next.
+    """
 
     def __init__(self, device: torch.device, synchronize: Callable[[], None]) -> None:
         super().__init__(device)
         self._synchronize = synchronize
-        self._lent: dict[StorageWeakRef, mx.array] = {}
+        # MLX would reuse a freed result's buffer at once, while its copy may still be queued.
+        self._being_copied: list[mx.array] = []
 
     def prepare(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         ready = [tensor.detach().resolve_neg().contiguous() for tensor in tensors]
         # Not every release of PyTorch exports the offset of a view into a Metal buffer.
         ready = [tensor.clone() if tensor.storage_offset() else tensor for tensor in ready]
-        # PyTorch frees a tensor while queued kernels still use it, and MLX would reuse its buffer
-        # at once. So we hold each result until it has been freed and the queue has drained.
-        freed = [storage for storage in list(self._lent) if storage.expired()]
         self._synchronize()
-        for storage in freed:
-            self._lent.pop(storage, None)
+        self._being_copied.clear()
         return ready
 
     def to_mlx(self, prepared: torch.Tensor) -> mx.array:
@@ -108,26 +119,26 @@ class SharedBuffers(Exchange):
     def to_torch(self, array: mx.array, taken: Sequence[torch.Tensor]) -> torch.Tensor:
         if not array.size:
             return self.copied(array)
-        tensor = torch.from_dlpack(array)
-        storage = tensor.untyped_storage()
-        self._lent[StorageWeakRef(storage)] = array
-        is_taken = any(storage.data_ptr() == each.untyped_storage().data_ptr() for each in taken)
-        return tensor.contiguous().clone() if is_taken else tensor.contiguous()
+        array = _unreversed(array)
+        tensor = torch.from_dlpack(array).clone(memory_format=torch.contiguous_format)
+        self._being_copied.append(array)
+        return tensor
 
 
 def fault_of(exchange: Exchange) -> str | None:
     """What goes wrong when values cross both ways, with work queued on either side."""
     try:
-        for dtype in (torch.float32, torch.float16):
-            wanted = (torch.arange(4096) % 251).to(dtype).reshape(64, 64)
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            # Small enough for every result to be exact in bfloat16.
+            wanted = (torch.arange(4096, device=CPU) % 61).to(dtype).reshape(64, 64)
             tensors = [wanted.to(exchange.device) + 1 for _ in range(2)]
             prepared = exchange.prepare([tensors[0][3:].T, tensors[1].mul_(2)])
             first, second = map(exchange.to_mlx, prepared)
-            arrays = [first + 1, (second - 1)[5:], second]
+            arrays = [(first + 1).T, (second - 1)[5:], second]
             mx.eval(arrays)
             results = [exchange.to_torch(array, prepared).add_(1) for array in arrays]
             doubled = 2 * wanted + 2
-            right = [wanted[3:].T + 3, doubled[5:], doubled + 1, doubled]
+            right = [wanted[3:] + 3, doubled[5:], doubled + 1, doubled]
             for found, values in zip([*results, tensors[1]], right, strict=True):
                 if found.device != tensors[0].device or not torch.equal(found.cpu(), values):
                     return f"{dtype} values did not arrive intact"
@@ -164,7 +175,7 @@ def describe_devices() -> str:
     mps = "MPS is not available"
     if torch.backends.mps.is_available():
         mps = f"MPS tensors are {exchange_for(torch.device('mps', 0)).describe()}"
-    values = torch.ones(1 << 16)
+    values = torch.ones(1 << 16, device=CPU)
     is_shared = np.asarray(_borrowed(values)).ctypes.data == values.data_ptr()
     cpu = "shared with" if is_shared else "copied to"
     return f"PyTorch {torch.__version__}: CPU tensors are {cpu} MLX, and {mps}."

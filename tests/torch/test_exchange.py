@@ -1,7 +1,10 @@
 """Memory that the two libraries share. Off a Mac, the CPU stands in for MPS."""
 
 import gc
+import operator
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import mlx.core as mx
 import numpy as np
@@ -49,6 +52,15 @@ def test_views_cross_both_ways_and_a_result_never_aliases_an_operand(view, funct
     assert torch.equal(values, before)
 
 
+@without_metal
+@pytest.mark.parametrize("way", [Exchange(CPU), SharedBuffers(CPU, lambda: None)])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_a_reversed_array_reaches_pytorch(way, dtype):
+    values = mx.arange(12).reshape(4, 3).astype(dtype)
+    for array in (values[::-1], values[::-1, ::-1], values[2:1:-1], values[0, 2:1:-1]):
+        assert way.to_torch(array, []).tolist() == way.copied(array).tolist() == array.tolist()
+
+
 def test_mlx_holds_a_tensor_as_long_as_it_needs_it_and_never_writes_to_it():
     values, host = torch.ones(1000), Exchange(CPU)
     array, alive = host.to_mlx(values), weakref.ref(values.untyped_storage())
@@ -71,13 +83,19 @@ def test_shared_buffers_wait_for_pytorch_and_outlive_its_queue():
     held = []
     shared = SharedBuffers(CPU, lambda: held.append(array() is not None))
     result = mx.ones(8)
-    array, kept = weakref.ref(result), shared.to_torch(result, [])
+    array = weakref.ref(result)
+    shared.to_torch(result, [])
     del result
-    shared.prepare([])
-    del kept
     for _ in range(2):
         shared.prepare([])
-    assert held == [True, True, False]
+    assert held == [True, False]
+
+
+@without_metal
+def test_pytorch_never_writes_to_a_metal_buffer_of_mlx():
+    result = mx.ones(8)
+    SharedBuffers(CPU, lambda: None).to_torch(result, []).zero_()
+    assert result.sum().item() == 8
 
 
 class Stale(SharedBuffers):
@@ -94,7 +112,8 @@ class Unsupported(SharedBuffers):
 @pytest.mark.parametrize(("kind", "reason"), [(Stale, "intact"), (Unsupported, "no Metal")])
 def test_sharing_that_fails_its_check_gives_way_to_copying(kind, reason):
     sound = SharedBuffers(CPU, lambda: None)
-    assert exchange.checked(sound) is sound
+    with torch.device("meta"), torch.inference_mode():
+        assert exchange.checked(sound) is sound
     with pytest.warns(UserWarning, match=reason):
         fallback = exchange.checked(kind(CPU, lambda: None))
     assert type(fallback) is Exchange and reason in fallback.describe()
@@ -114,6 +133,19 @@ def test_a_network_trains_alike_on_shared_buffers(library, monkeypatch):
         shared = SharedBuffers(CPU, lambda: None)
         monkeypatch.setattr(adapter, "exchange_for", lambda device: shared)
     torch.testing.assert_close(gradient().cpu(), wanted, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("library", NETWORKS)
+def test_the_backward_pass_may_run_on_another_thread_as_it_does_for_mps(library, route):
+    net = NETWORKS[library]()
+
+    def gradient(run):
+        loss = features(net(tensor(library))).square().mean()
+        return run(torch.autograd.grad, loss, next(net.parameters()))[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        found = gradient(lambda *call: pool.submit(copy_context().run, *call).result())
+    torch.testing.assert_close(found, gradient(operator.call))
 
 
 @without_metal
