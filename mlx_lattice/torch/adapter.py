@@ -5,13 +5,14 @@ is lazy and the kernel maps are cached, so that computes only what the gradient 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from mlx_lattice.backend import current_route
 from mlx_lattice.backend.mlx_internals import retry_on_cpu
@@ -65,17 +66,18 @@ class _Place:
     dress: Callable[[mx.array], Any] | None
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Lists, tuples and dicts, with ``function`` applied to everything else in them."""
     if type(tree) in (list, tuple):
-        return type(tree)(_mapped(function, each) for each in tree)
+        return type(tree)(mapped(function, each) for each in tree)
     if type(tree) is dict:
-        return {key: _mapped(function, each) for key, each in tree.items()}
+        return {key: mapped(function, each) for key, each in tree.items()}
     return function(tree)
 
 
 def _arrays_in(result: Any) -> list[mx.array]:
     leaves: list[Any] = []
-    _mapped(leaves.append, result)
+    mapped(leaves.append, result)
     arrays = (x.native.feats if isinstance(x, Ported) else x for x in leaves)
     return [x for x in arrays if isinstance(x, mx.array)]
 
@@ -113,6 +115,7 @@ def _differentiated(
     function: Callable[[Arrays], Arrays],
     tensors: Sequence[torch.Tensor],
     first: Callable[[Arrays], Arrays] | None = None,
+    is_linear: bool = False,
 ) -> list[torch.Tensor]:
     """``function`` of tensors. ``first`` takes its place in the forward pass."""
     exchange = exchange_for(device)
@@ -121,7 +124,8 @@ def _differentiated(
     finally:
         exchange.finish()
     if computed and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        attached = _Gradient.apply(function, {n: results[n] for n in computed}, *tensors)
+        known = {number: results[number] for number in computed}
+        attached = _Gradient.apply(function, known, is_linear, *tensors)
         for number, tensor in zip(computed, attached, strict=True):
             results[number] = tensor
     return results
@@ -131,16 +135,19 @@ class _Gradient(torch.autograd.Function):
     """Attaches results that are already known to the tensors that they came from."""
 
     @staticmethod
-    def forward(ctx: Any, function: Any, results: dict[int, Any], *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, function: Any, results: dict[int, Any], is_linear: bool, *tensors: Any
+    ) -> Any:
         ctx.function, ctx.computed = function, list(results)
-        ctx.save_for_backward(*tensors)
+        # Autograd does not watch `data` for writes.
+        ctx.save_for_backward(*(tensor.data if is_linear else tensor for tensor in tensors))
         return tuple(results.values())
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:
         function, computed, tensors = ctx.function, ctx.computed, ctx.saved_tensors
         count = len(tensors)
-        wanted = [number for number in range(count) if ctx.needs_input_grad[2 + number]]
+        wanted = [number for number in range(count) if ctx.needs_input_grad[3 + number]]
 
         def gradients(arrays: Arrays) -> Arrays:
             def of_wanted(*primals: mx.array) -> Arrays:
@@ -152,7 +159,8 @@ class _Gradient(torch.autograd.Function):
 
         # Going through the adapter again gives derivatives of any order.
         found = _differentiated(cotangents[0].device, gradients, [*tensors, *cotangents])
-        return None, None, *map(dict(zip(wanted, found, strict=True)).get, range(count))
+        by_number = dict(zip(wanted, found, strict=True))
+        return None, None, None, *(by_number.get(number) for number in range(count))
 
 
 def _device_of(tensors: Sequence[torch.Tensor], default: torch.device) -> torch.device:
@@ -163,6 +171,19 @@ def _device_of(tensors: Sequence[torch.Tensor], default: torch.device) -> torch.
             f"them to one, with .to(device)."
         )
     return devices.pop()
+
+
+def _refuse_recording(tensors: Sequence[torch.Tensor]) -> None:
+    """These follow only PyTorch's own operations, and would take our results for constants."""
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record a sparse layer, which runs in MLX. Run the model as it "
+            "is, or port it to MLX and export it from there."
+        )
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise RuntimeError(
+            "Sparse layers have no forward-mode derivative; use torch.autograd.functional.jvp."
+        )
 
 
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
@@ -179,6 +200,7 @@ def call(
     *,
     device: torch.device = CPU,
     is_product: bool = False,
+    is_linear: bool = False,
 ) -> Any:
     """Call a function of MLX arrays and compat's tensors with PyTorch's, and get those back.
 
@@ -188,11 +210,14 @@ def call(
         kwargs: Its keyword arguments, likewise.
         device: Where the results go, if no operand tells.
         is_product: Whether autocast lowers its precision, as for PyTorch's own convolutions.
+        is_linear: Whether its gradient is the same for any values of the operands. A program may
+            then overwrite them before the backward pass, as it may in the original libraries.
     """
     if torch.compiler.is_dynamo_compiling():
         # As a decorator, this would import the compiler, which takes seconds.
-        uncompiled = torch.compiler.disable(call)
-        return uncompiled(function, args, kwargs, device=device, is_product=is_product)
+        return torch.compiler.disable(call)(
+            function, args, kwargs, device=device, is_product=is_product, is_linear=is_linear
+        )
     tensors: list[torch.Tensor] = []
     sources: list[Sparse] = []
 
@@ -207,17 +232,17 @@ def call(
             return _Place(len(tensors) - 1, leaf.dress)
         return on_host(leaf).copy() if isinstance(leaf, torch.Tensor) else leaf
 
-    traced = _Traced(function, *_mapped(take, (tuple(args), kwargs or {})))
-    results: Iterator[torch.Tensor] = iter(
-        _differentiated(_device_of(tensors, device), traced.again, tensors, traced.first)
-    )
+    traced = _Traced(function, *mapped(take, (tuple(args), kwargs or {})))
+    _refuse_recording(tensors)
+    device = _device_of(tensors, device)
+    results = iter(_differentiated(device, traced.again, tensors, traced.first, is_linear))
 
     def give(leaf: Any) -> Any:
         if isinstance(leaf, Ported):
             return raised(leaf, next(results), sources[0] if sources else None)
         return next(results) if leaf is _ARRAY else leaf
 
-    return _mapped(give, traced.outline)
+    return mapped(give, traced.outline)
 
 
 _ARRAY = object()
@@ -237,7 +262,7 @@ class _Traced:
                 return leaf
             return leaf.dress(arrays[leaf.number]) if leaf.dress else arrays[leaf.number]
 
-        args, kwargs = _mapped(put, self.arguments)
+        args, kwargs = mapped(put, self.arguments)
         return self.function(*args, **kwargs)
 
     def first(self, arrays: Arrays) -> Arrays:
@@ -247,7 +272,7 @@ class _Traced:
             return _ARRAY if isinstance(leaf, mx.array) else leaf
 
         result = self._result(arrays)
-        self.outline = _mapped(emptied, result)
+        self.outline = mapped(emptied, result)
         return _arrays_in(result)
 
     def again(self, arrays: Arrays) -> Arrays:
@@ -258,12 +283,12 @@ def operand(tensor: torch.Tensor | None) -> Operand | None:
     return None if tensor is None else Operand(tensor)
 
 
-def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+def lifted(function: Callable[..., Any], *, is_linear: bool = False) -> Callable[..., Any]:
     """A function of compat's sparse tensors, as one of PyTorch's."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return call(function, args, kwargs)
+        return call(function, args, kwargs, is_linear=is_linear)
 
     return wrapper
 

@@ -78,10 +78,26 @@ _LIBRARIES = {
     },
 }
 
+# The names that older code first trips over.
+_OLDER_RELEASES = {
+    "spconv": (
+        "spconv 1",
+        "SparseConvTensor SparseModule SparseSequential SparseConv3d SubMConv3d conv modules ops "
+        "utils.VoxelGenerator utils.VoxelGeneratorV2",
+    ),
+    "torchsparse": (
+        "TorchSparse 2.0 or earlier",
+        "PointTensor point_tensor sparse_tensor utils.helpers utils.kernel_region",
+    ),
+}
+
 
 def lacking(name: str) -> str:
+    library, _, inside = name.partition(".")
+    release, names = _OLDER_RELEASES.get(library, ("", ""))
+    reason = f", which is from {release}" if inside in names.split() else ""
     return (
-        f"mlx-lattice stands in for {name.partition('.')[0]} here, and does not provide {name}. "
+        f"mlx-lattice stands in for {library} here, and does not provide {name}{reason}. "
         f"The page 'Running PyTorch models' of its documentation lists what it does."
     )
 

@@ -32,6 +32,7 @@ class Lifted(nn.Module):
     counterpart: ClassVar[type]
     parameter_names: ClassVar[tuple[str, ...]] = ()
     is_product: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = False
 
     if TYPE_CHECKING:
 
@@ -71,13 +72,14 @@ class Lifted(nn.Module):
             return _ported(kind, settings | parameters).forward(*args, **kwargs)
 
         parameters = {name: operand(getattr(self, name)) for name in self.parameter_names}
-        return call(run, (parameters, args, kwargs), is_product=self.is_product)
+        arguments = parameters, args, kwargs
+        return call(run, arguments, is_product=self.is_product, is_linear=self.is_linear)
 
     def extra_repr(self) -> str:
         return _ported(self._kind(), _settings(self)).extra_repr()
 
 
-def lift(counterpart: type, base: type[Lifted], *more_bases: type) -> Any:
+def lift(counterpart: type, base: type[Lifted], *, is_linear: bool = False) -> Any:
     """The subclass of ``base``, in its file, that has the name and arguments of ``counterpart``."""
 
     @functools.wraps(counterpart.__init__)  # type: ignore[misc]
@@ -85,7 +87,11 @@ def lift(counterpart: type, base: type[Lifted], *more_bases: type) -> Any:
         nn.Module.__init__(self)
         self.take_after(counterpart(*args, **kwargs))
 
-    members = {"__init__": initialize, "__doc__": counterpart.__doc__, "counterpart": counterpart}
-    return type(
-        counterpart.__name__, (base, *more_bases), members | {"__module__": base.__module__}
-    )
+    members = {
+        "__init__": initialize,
+        "__doc__": counterpart.__doc__,
+        "__module__": base.__module__,
+        "counterpart": counterpart,
+        "is_linear": is_linear,
+    }
+    return type(counterpart.__name__, (base,), members)

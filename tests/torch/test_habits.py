@@ -1,5 +1,7 @@
 """What published code does to the libraries' tensors."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +13,9 @@ from mlx_lattice.torch.minkowski import functional as MEF
 from mlx_lattice.torch.minkowski.utils import fnv_hash_vec, ravel_hash_vec
 from mlx_lattice.torch.spconv import utils, voxels
 from mlx_lattice.torch.torchsparse import functional as F, layers as spnn, points
+from mlx_lattice.torch.torchsparse.utils import sparse_collate_fn
 from tests.compat.helpers import assert_close, cloud
-from tests.torch.networks import tensor
+from tests.torch.networks import features, tensor
 
 
 def dense_result(layer, x):
@@ -65,6 +68,30 @@ def test_a_write_to_a_saved_input_is_noticed():
     x.features.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.features.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("library", "read"),
+    [
+        ("spconv", lambda x: x.dense()),
+        ("spconv", lambda x: spconv.SparseAvgPool3d(2)(x).features),
+        ("torchsparse", spnn.GlobalAvgPool()),
+        ("minkowski", lambda x: ME.MinkowskiAvgPooling(2, 2, dimension=3)(x).F),
+        ("minkowski", lambda x: ME.MinkowskiPruning()(x, x.C[:, 1] > 2).F),
+        ("minkowski", lambda x: ME.SparseTensor(x.F, x.C // 2).F),
+        ("minkowski", lambda x: x.features_at_coordinates(x.C + torch.tensor([0, 0.3, 0, 0]))),
+    ],
+)
+def test_a_write_to_the_input_of_a_linear_operation_is_harmless(library, read):
+    def gradient(then):
+        leaf = features(tensor(library)).requires_grad_()
+        feats = leaf.clone()
+        loss = read(tensor(library, feats)).square().sum()
+        then(feats)
+        return torch.autograd.grad(loss, leaf)[0]
+
+    wanted = gradient(lambda feats: None)
+    assert wanted.any() and torch.equal(gradient(torch.relu_), wanted)
 
 
 def test_a_rebuilt_tensor_keeps_its_kernel_maps(cpu_route, monkeypatch):
@@ -173,6 +200,17 @@ def test_minkowski_tensors_answer_as_those_of_compat(read):
     )
 
 
+def test_the_manager_numbers_rows_in_int64_as_scatter_needs():
+    x = tensor("minkowski")
+    manager, key = x.coordinate_manager, x.coordinate_map_key
+    rows = [
+        *manager.insert_and_map(x.C)[1],
+        *manager.stride_map(key, manager.stride(key, 2)),
+        *manager.union_map([key, key], ME.CoordinateMapKey(4)),
+    ]
+    assert {each.dtype for each in rows} == {torch.int64}
+
+
 def test_minkowski_tensors_change_in_place_and_need_one_key():
     x, other = tensor("minkowski"), tensor("minkowski")
     held, wanted = x.F, (2 * x.F).relu()
@@ -212,14 +250,47 @@ def test_torchsparse_tensors_hand_their_caches_on():
     assert spnn.SparseCrop(coords_max=(2, 2, 2))(x).C[:, 1:].max() == 1
 
 
-def test_code_for_an_older_torchsparse_is_refused():
-    coords = nn.functional.pad(torch.randint(200, (50, 3)), (0, 1))
-    x = torchsparse.SparseTensor(torch.ones(50, 1), coords)
+def batch_last(items, side, order):
+    cells = torch.rand(items, side, side, 3).lt(0.4).nonzero().int().roll(-1, dims=1)
+    orders = {
+        "by item": cells,
+        "sorted": cells.unique(dim=0),
+        "hashed": cells[F.sphash(cells).argsort()],
+    }
+    return torchsparse.SparseTensor(torch.ones(len(cells), 1), orders[order])
+
+
+@pytest.mark.parametrize("order", ["by item", "sorted", "hashed"])
+@pytest.mark.parametrize(("items", "side"), [(1, 6), (1, 70), (2, 20)])
+def test_coordinates_with_the_batch_index_last_are_refused(items, side, order):
+    x, layer = batch_last(items, side, order), spnn.Conv3d(1, 1)
     with pytest.raises(ValueError, match="batch index last"):
-        spnn.Conv3d(1, 1)(x)
-    with pytest.raises(AttributeError, match=r"TorchSparse 1\.4"):
-        _ = x.cmaps
-    spnn.Conv3d(1, 1)(torchsparse.SparseTensor(x.F, coords.roll(1, dims=1)))
+        layer(x)
+    layer(torchsparse.SparseTensor(x.F, x.C.roll(1, dims=1)))
+
+
+def test_many_flat_items_run_if_they_are_collated_or_have_a_range():
+    cells = torch.tensor([[0, 0, 0], [0, 1, 0]], dtype=torch.int32)
+    x = sparse_collate_fn([{"x": torchsparse.SparseTensor(torch.ones(2, 1), cells)}] * 9)["x"]
+    net = nn.Sequential(spnn.Conv3d(1, 1), spnn.ReLU(), spnn.Conv3d(1, 1))
+    ranged = torchsparse.SparseTensor(x.F, x.C, spatial_range=(9, 2, 2, 1))
+    assert torch.equal(net(pickle.loads(pickle.dumps(x)).to("cpu")).F, net(ranged).F)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda x: x.cmaps,
+        lambda x: x.check(),
+        lambda x: F.calc_ti_weights(x.C.float(), torch.zeros(8, len(x.C))),
+        lambda x: spnn.Conv3d(3, 3, 3, 1, 1, True),
+    ],
+)
+def test_the_habits_of_an_older_torchsparse_are_refused(habit):
+    with pytest.raises(
+        (AttributeError, ValueError), match=r"TorchSparse 2\.[01] (and earlier|added)"
+    ):
+        habit(tensor("torchsparse"))
 
 
 def test_points_go_to_voxels_and_back_by_their_hashes():

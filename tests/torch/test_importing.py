@@ -76,14 +76,16 @@ def test_the_libraries_have_their_modules_and_name_what_they_lack(tmp_path):
     assert importlib.util.find_spec("spconv") and F.conv_config.get_default_conv_config()
     for each in (ME.utils.batch_sparse_collate, ME.utils.SparseCollation(), ME.MinkowskiReLU()):
         pickle.loads(pickle.dumps(each))
-    for line in ("ME.spmm", "import spconv.pytorch.hash", "from spconv.utils import rbbox_iou"):
+    lines = ["ME.spmm", "import spconv.pytorch.hash", "from spconv.utils import rbbox_iou"]
+    for line in [*lines, "from torchsparse import PointTensor"]:
         try:
             exec(line)
         except (AttributeError, ImportError) as error:
             print(str(error).split(". ")[0].split("does not provide ")[1])
     """
     wanted = ["MinkowskiEngine.spmm", "spconv.pytorch.hash", "spconv.utils.rbbox_iou"]
-    assert python(tmp_path, program) == wanted
+    older = "torchsparse.PointTensor, which is from TorchSparse 2.0 or earlier"
+    assert " ".join(python(tmp_path, program)) == " ".join([*wanted, older])
 
 
 def test_a_real_library_that_is_imported_is_not_replaced(monkeypatch):

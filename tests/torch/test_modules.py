@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import io
+import warnings
 import weakref
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from mlx_lattice.compat import minkowski, nn as ported_nn, spconv as ported, torchsparse
@@ -136,6 +138,27 @@ def test_torch_compile_leaves_our_layers_as_they_are():
     assert torch.equal(found, net(tensor("minkowski")).F) and found.requires_grad
 
 
+def test_what_would_take_a_layer_for_a_constant_is_refused():
+    layer, feats = spconv.SubMConv3d(3, 2, 3), tensor("spconv").features
+
+    def run(feats):
+        return layer(tensor("spconv").replace_feature(feats)).features
+
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with pytest.raises(RuntimeError, match="cannot record"):
+            torch.jit.trace(run, feats, check_trace=False)
+        with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+            run(forward_ad.make_dual(feats, feats))
+    assert_close(
+        torch.autograd.functional.jvp(run, feats, feats)[1], (run(feats) - layer.bias).data
+    )
+
+
+def test_the_base_class_of_spconv_takes_a_device_and_a_dtype():
+    layer = spconv.SparseConvolution(2, 3, 4, subm=True, device="meta", dtype=torch.half)
+    assert (layer.weight.is_meta, layer.bias.dtype) == (True, torch.half)
+
+
 def test_first_and_second_derivatives_equal_finite_differences():
     x, layer = tensor("spconv", side=3), spconv.SparseConv3d(3, 2, 2, padding=1).double()
 
@@ -194,6 +217,8 @@ def test_weights_of_spconv_1_load_under_its_variable(monkeypatch):
         spconv.SubMConv3d(3, 3, 3, bias=False), spconv.SubMConv3d(3, 2, 1, bias=False)
     )
     state = {"0.weight": torch.rand((3,) * 5), "1.weight": torch.rand(1, 1, 1, 3, 2)}
+    with pytest.raises(RuntimeError, match=r"1\.weight is stored as an older.*WEIGHT_LAYOUT"):
+        net.load_state_dict(state)
     monkeypatch.setenv("SPCONV_SAVED_WEIGHT_LAYOUT", "RSCK")
     net.load_state_dict(state)
     assert torch.equal(net[0].weight, state["0.weight"].permute(4, 0, 1, 2, 3))

@@ -85,22 +85,30 @@ MinkowskiGenerativeConvolutionTranspose = lift(
 MinkowskiChannelwiseConvolution = lift(
     compat.MinkowskiChannelwiseConvolution, MinkowskiConvolutionBase
 )
-MinkowskiAvgPooling = lift(compat.MinkowskiAvgPooling, MinkowskiPoolingBase)
+MinkowskiAvgPooling = lift(compat.MinkowskiAvgPooling, MinkowskiPoolingBase, is_linear=True)
 MinkowskiMaxPooling = lift(compat.MinkowskiMaxPooling, MinkowskiPoolingBase)
-MinkowskiSumPooling = lift(compat.MinkowskiSumPooling, MinkowskiPoolingBase)
-MinkowskiPoolingTranspose = lift(compat.MinkowskiPoolingTranspose, MinkowskiPoolingBase)
+MinkowskiSumPooling = lift(compat.MinkowskiSumPooling, MinkowskiPoolingBase, is_linear=True)
+MinkowskiPoolingTranspose = lift(
+    compat.MinkowskiPoolingTranspose, MinkowskiPoolingBase, is_linear=True
+)
 MinkowskiGlobalPooling = lift(compat.MinkowskiGlobalPooling, MinkowskiLayer)
-MinkowskiBroadcast = lift(compat.MinkowskiBroadcast, MinkowskiLayer)
-MinkowskiBroadcastAddition = lift(compat.MinkowskiBroadcastAddition, MinkowskiLayer)
-MinkowskiBroadcastConcatenation = lift(compat.MinkowskiBroadcastConcatenation, MinkowskiLayer)
+MinkowskiBroadcast = lift(compat.MinkowskiBroadcast, MinkowskiLayer, is_linear=True)
+MinkowskiBroadcastAddition = lift(compat.MinkowskiBroadcastAddition, MinkowskiLayer, is_linear=True)
+MinkowskiBroadcastConcatenation = lift(
+    compat.MinkowskiBroadcastConcatenation, MinkowskiLayer, is_linear=True
+)
 MinkowskiBroadcastMultiplication = lift(compat.MinkowskiBroadcastMultiplication, MinkowskiLayer)
-MinkowskiPruning = lift(compat.MinkowskiPruning, MinkowskiLayer)
-MinkowskiUnion = lift(compat.MinkowskiUnion, MinkowskiLayer)
-MinkowskiInterpolation = lift(compat.MinkowskiInterpolation, MinkowskiLayer)
-MinkowskiToDenseTensor = lift(compat.MinkowskiToDenseTensor, MinkowskiLayer)
-MinkowskiGlobalAvgPooling = lift(compat.MinkowskiGlobalAvgPooling, MinkowskiGlobalPooling)
+MinkowskiPruning = lift(compat.MinkowskiPruning, MinkowskiLayer, is_linear=True)
+MinkowskiUnion = lift(compat.MinkowskiUnion, MinkowskiLayer, is_linear=True)
+MinkowskiInterpolation = lift(compat.MinkowskiInterpolation, MinkowskiLayer, is_linear=True)
+MinkowskiToDenseTensor = lift(compat.MinkowskiToDenseTensor, MinkowskiLayer, is_linear=True)
+MinkowskiGlobalAvgPooling = lift(
+    compat.MinkowskiGlobalAvgPooling, MinkowskiGlobalPooling, is_linear=True
+)
 MinkowskiGlobalMaxPooling = lift(compat.MinkowskiGlobalMaxPooling, MinkowskiGlobalPooling)
-MinkowskiGlobalSumPooling = lift(compat.MinkowskiGlobalSumPooling, MinkowskiGlobalPooling)
+MinkowskiGlobalSumPooling = lift(
+    compat.MinkowskiGlobalSumPooling, MinkowskiGlobalPooling, is_linear=True
+)
 MinkowskiInstanceNorm = lift(compat.MinkowskiInstanceNorm, _Normalization)
 MinkowskiStableInstanceNorm = lift(compat.MinkowskiStableInstanceNorm, _Normalization)
 MinkowskiToSparseTensor = lift(compat.MinkowskiToSparseTensor, _OfDense)

@@ -24,7 +24,8 @@ __all__ = [
     "var",
 ]
 
-sum, mean, var = lifted(compat.sum), lifted(compat.mean), lifted(compat.var)
+sum, mean = lifted(compat.sum, is_linear=True), lifted(compat.mean, is_linear=True)
+var = lifted(compat.var)
 
 
 def cat(*sparse_tensors: Any) -> Any:

@@ -38,12 +38,13 @@ def _of_rows(name: str) -> Callable[..., Any]:
     return method
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str, *, is_linear: bool = True) -> Callable[..., Any]:
     """A method that reads the features of this tensor, and only the rows of any other."""
 
     def method(self: "Tensor", *args: Any, **kwargs: Any) -> Any:
         others = {key: rows_of(value) for key, value in kwargs.items()}
-        return call(getattr(self.counterpart, name), (self, *map(rows_of, args)), others)
+        arguments = self, *map(rows_of, args)
+        return call(getattr(self.counterpart, name), arguments, others, is_linear=is_linear)
 
     return method
 
@@ -53,7 +54,7 @@ def _arithmetic(name: str) -> tuple[Any, Any, Any]:
 
     def plain(self: "Tensor", other: Any) -> Any:
         if isinstance(other, Tensor) and not self.hollow.has_key_of(other.hollow):
-            return call(apply, (self, other))
+            return call(apply, (self, other), is_linear=name in ("add", "sub"))
         return self.replace_feature(apply(self._F, getattr(other, "F", other)))
 
     def reflected(self: "Tensor", other: Any) -> Any:
@@ -96,7 +97,9 @@ class Tensor(Sparse):
             manager = default_manager(coordinates.shape[1] - 1, None)
         values = Operand(features if device is None else features.to(device))
         options["coordinate_manager"] = manager
-        vars(self).update(vars(call(self.counterpart, (values, coordinates), options)))
+        is_linear = options["quantization_mode"] is not Mode.MAX_POOL
+        built = call(self.counterpart, (values, coordinates), options, is_linear=is_linear)
+        vars(self).update(vars(built))
         if requires_grad is not None:
             self._F = self._F.requires_grad_() if requires_grad else self._F.detach()
 
@@ -237,7 +240,7 @@ class SparseTensor(Tensor):
     dense = _method("dense")
 
     def cat_slice(self, X: Tensor) -> "TensorField":
-        return call(compat.SparseTensor.cat_slice, (self, X))
+        return call(compat.SparseTensor.cat_slice, (self, X), is_linear=True)
 
 
 class TensorField(Tensor):
@@ -267,7 +270,7 @@ class TensorField(Tensor):
 
     coordinate_field_map_key = _setting("coordinate_field_map_key")
 
-    sparse = _method("sparse")
+    sparse = _method("sparse", is_linear=False)
     splat = _method("splat")
 
     def inverse_mapping(self, sparse_tensor_map_key: Any) -> torch.Tensor:

@@ -73,7 +73,11 @@ class SparseConvolution(Lifted, SparseModule):
         algo: Any = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
+        *,
+        large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         super().__init__()
         if any(per_axis(output_padding, ndim, name="output_padding")):
@@ -82,6 +86,7 @@ class SparseConvolution(Lifted, SparseModule):
         kind = _counterpart(ndim, subm, transposed, inverse)
         options = {"bias": bias, "indice_key": indice_key, "name": name}
         self.take_after(kind(in_channels, out_channels, kernel_size, *window, **options))
+        self.to(device=device, dtype=dtype)
 
     def take_after(self, layer: Any) -> None:
         self.ndim, self.subm = layer.ndim, layer.subm
@@ -94,12 +99,21 @@ class SparseConvolution(Lifted, SparseModule):
         return _counterpart(self.ndim, self.subm, self.transposed, self.inverse)
 
     # Layers that spconv has pickled name this hook.
-    def _load_weight_different_layout(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def _load_weight_different_layout(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key, errors = f"{prefix}weight", rest[-1]
         layout: Any = os.environ.get(LAYOUT_VARIABLE)
-        if layout and f"{prefix}weight" in state:
+        if key not in state:
+            return
+        if layout:
             require_choice(layout, LAYOUTS, LAYOUT_VARIABLE)
             convert = functools.partial(as_krsc, layout=layout, is_matrix=self.conv1x1)
-            state[f"{prefix}weight"] = call(convert, [Operand(state[f"{prefix}weight"])])
+            state[key] = call(convert, [Operand(state[key])])
+        shape, own = tuple(state[key].shape), tuple(self.weight.shape)
+        if not layout and shape != own and shape[:-2] == own[1:-1]:
+            errors.append(
+                f"{key} is stored as an older spconv stored it. Set the environment variable "
+                f"{LAYOUT_VARIABLE} to RSCK for spconv 1, or to RSKC for 2.0 and 2.1."
+            )
 
     def forward(self, input: SparseConvTensor, add_input: Any = None) -> SparseConvTensor:
         earlier = getattr(input, "indice_dict", {}).get(self.indice_key)

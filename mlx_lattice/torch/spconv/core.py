@@ -121,7 +121,7 @@ class SparseConvTensor(Sparse):
 
     def dense(self, channels_first: bool = True) -> torch.Tensor:
         """The tensor as ``(B, C, n₁, …, n_D)``, or with the channels last."""
-        return call(compat.SparseConvTensor.dense, [self, channels_first])
+        return call(compat.SparseConvTensor.dense, [self, channels_first], is_linear=True)
 
     def minus(self) -> Self:
         return self.replace_feature(-self.features)

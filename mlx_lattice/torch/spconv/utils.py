@@ -26,4 +26,4 @@ def gather_features_by_pc_voxel_id(
 ) -> torch.Tensor:
     """Give each point the result of its voxel, or ``invalid_value`` if it has none."""
     arguments = Operand(seg_res_features), pc_voxel_id, invalid_value
-    return call(compat.gather_features_by_pc_voxel_id, arguments)
+    return call(compat.gather_features_by_pc_voxel_id, arguments, is_linear=True)

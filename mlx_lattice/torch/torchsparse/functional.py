@@ -49,9 +49,9 @@ __all__ = [
     "spvoxelize",
 ]
 
-global_avg_pool = lifted(compat.global_avg_pool)
+global_avg_pool = lifted(compat.global_avg_pool, is_linear=True)
 global_max_pool = lifted(compat.global_max_pool)
-spcrop = lifted(compat.spcrop)
+spcrop = lifted(compat.spcrop, is_linear=True)
 
 
 def conv3d(

@@ -43,9 +43,9 @@ class _Convolution(Lifted):
 
 
 Conv3d = lift(compat.Conv3d, _Convolution)
-GlobalAvgPool = lift(compat.GlobalAvgPool, _Layer)
+GlobalAvgPool = lift(compat.GlobalAvgPool, _Layer, is_linear=True)
 GlobalMaxPool = lift(compat.GlobalMaxPool, _Layer)
-SparseCrop = lift(compat.SparseCrop, _Layer)
+SparseCrop = lift(compat.SparseCrop, _Layer, is_linear=True)
 
 
 class GroupNorm(nn.GroupNorm, Lifted):

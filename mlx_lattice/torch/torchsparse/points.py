@@ -7,6 +7,7 @@ import torch
 
 from mlx_lattice.compat.torchsparse.utils import make_ntuple
 from mlx_lattice.convert.taps import torchsparse_cells
+from mlx_lattice.torch.torchsparse.older import OLDER
 
 # FNV-1a's constants, as int64.
 _BASIS, _PRIME = 14695981039346656037 - (1 << 64), 1099511628211
@@ -25,6 +26,10 @@ def get_kernel_offsets(
 
 def sphash(coords: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
     """A number for each ``(batch, x, y, z)``; with ``(K, 3)`` offsets, ``(K, N)`` of them."""
+    if coords.shape[1:] != (4,) or coords.is_floating_point():
+        raise ValueError(
+            f"coords is {coords.dtype} of shape {tuple(coords.shape)}; pass (N, 4) integers."
+        )
     rows = coords.long()
     if offsets is not None:
         rows = rows + torch.nn.functional.pad(offsets, (1, 0))[:, None]
@@ -61,6 +66,11 @@ def calc_ti_weights(
     coords: torch.Tensor, idx_query: torch.Tensor, scale: float = 1
 ) -> torch.Tensor:
     """``(P, 8)`` trilinear weights of ``(x, y, z)``, normalised over the corners that exist."""
+    if idx_query.shape != (len(coords), 8):
+        raise ValueError(
+            f"idx_query has shape {tuple(idx_query.shape)}; pass ({len(coords)}, 8). It is the "
+            f"transpose of that in {OLDER}"
+        )
     cells = coords[:, None, :3] / scale
     fractions, is_far = cells - cells.floor(), get_kernel_offsets(2, device=coords.device) > 0
     weights = torch.where(is_far, fractions, 1 - fractions).prod(dim=2) * (idx_query != -1)

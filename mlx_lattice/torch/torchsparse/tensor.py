@@ -4,42 +4,21 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import mlx.core as mx
-import numpy as np
 import torch
 
 from mlx_lattice.compat import torchsparse as compat
-from mlx_lattice.compat.output_rows import host_cells, restrided
+from mlx_lattice.compat.output_rows import restrided
 from mlx_lattice.compat.torchsparse.utils import make_ntuple
 from mlx_lattice.core.tensor import layout_of
-from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.torch.adapter import Operand, Sparse, lifted, raised
 from mlx_lattice.torch.rows import Rows
+from mlx_lattice.torch.torchsparse.older import OLDER, require_batch_first
 
 __all__ = ["PointTensor", "SparseTensor", "set_allow_negative_coordinates"]
-
-_OLDER = (
-    "TorchSparse 1.4 or 2.0, and mlx-lattice follows 2.1. Put the batch index first, expect "
-    "coordinates to be divided by the stride, and hand _caches on in place of cmaps and kmaps."
-)
-_MANY_ITEMS = 64
 
 
 def set_allow_negative_coordinates(allow_negative_coordinates: bool) -> None:
     """Do nothing, since negative coordinates are always kept."""
-
-
-def _has_batch_last(geometry: Geometry) -> bool:
-    """Whether only the last column counts items in order, and the first is far too wide to."""
-    first, *_, last = host_cells(geometry).T
-    return bool(
-        len(first)
-        and np.ptp(first) >= _MANY_ITEMS > last[-1]
-        and last[0] == 0
-        and np.isin(np.diff(last), (0, 1)).all()
-        and (
-            first.min() < 0 or (np.diff(first) < 0).any() or np.ptp(first) >= len(np.unique(first))
-        )
-    )
 
 
 class TensorCache:
@@ -48,7 +27,10 @@ class TensorCache:
     Attributes:
         cmaps: The first coordinates and spatial range that were seen at each stride.
         kmaps: What each strided layer has left, so that its transposed layer can undo it.
+        is_batch_first: Whether the coordinates are known to be in 2.1's order, as when collated.
     """
+
+    is_batch_first = False
 
     def __init__(self) -> None:
         self.cmaps: dict[Any, Any] = {}
@@ -92,10 +74,10 @@ class SparseTensor(Sparse):
         self.stride = make_ntuple(stride, 3)
 
     def _refuse_older(self) -> NoReturn:
-        raise AttributeError(f"cmaps and kmaps are attributes of the tensors of {_OLDER}")
+        raise AttributeError(f"A tensor has maps of its own only in {OLDER}")
 
     C = coords
-    cmaps = kmaps = property(_refuse_older)
+    cmaps = kmaps = coord_maps = kernel_maps = check = property(_refuse_older)
 
     def operand(self) -> Operand:
         on_rows, shape = self._rows.dresser("coords"), tuple(self.coords.shape)
@@ -106,12 +88,13 @@ class SparseTensor(Sparse):
             )
         stride, limits = make_ntuple(self.stride, 3), self.spatial_range
         descents = dict(self._caches.kmaps)
+        # Only 2.1 has a spatial range.
+        is_in_doubt = limits is None and not self._caches.is_batch_first
 
         def dress(feats: mx.array) -> compat.SparseTensor:
             native = on_rows(feats)
-            layout = layout_of(native)
-            if layout.ancestor is None and layout.geometry.cached(_has_batch_last):
-                raise ValueError(f"coords has the batch index last, as in {_OLDER}")
+            if is_in_doubt:
+                require_batch_first(layout_of(native))
             x = compat.SparseTensor.from_native(restrided(native, stride), limits)
             x._caches = descents
             return x
@@ -143,7 +126,7 @@ class SparseTensor(Sparse):
         self.feats = self.feats.detach()
         return self
 
-    dense = lifted(compat.SparseTensor.dense)
+    dense = lifted(compat.SparseTensor.dense, is_linear=True)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         return self.replace_feature(self.feats + other.feats)
@@ -154,6 +137,7 @@ def _(hollow: compat.SparseTensor, feats: torch.Tensor, source: Any) -> SparseTe
     rows = source._rows.after(layout_of(hollow.payload))
     result = SparseTensor(feats, rows.tensor, hollow.stride, hollow.spatial_range)
     caches = result._caches = source._caches
+    caches.is_batch_first = True
     caches.kmaps.update(hollow._caches)
     caches.cmaps.setdefault(result.stride, (result.coords, result.spatial_range))
     return result
@@ -164,7 +148,7 @@ def cat(inputs: Sequence[SparseTensor]) -> SparseTensor:
     return inputs[0].replace_feature(torch.cat([x.feats for x in inputs], dim=1))
 
 
-generative_add = lifted(compat.generative_add)
+generative_add = lifted(compat.generative_add, is_linear=True)
 
 
 class PointTensor:

@@ -17,11 +17,17 @@ def make_tensor(x: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
     return torch.tensor(x, dtype=dtype, device=device)
 
 
+def _collated(feats: torch.Tensor, coords: torch.Tensor, stride: Any) -> SparseTensor:
+    batch = SparseTensor(feats, coords, stride)
+    batch._caches.is_batch_first = True
+    return batch
+
+
 def sparse_collate(inputs: Sequence[SparseTensor]) -> SparseTensor:
     """Join samples into one batch, with each one's list position as its batch index."""
-    return on_the_host(collate.collated_as, __name__)(SparseTensor, inputs)
+    return on_the_host(collate.collated_as, __name__)(_collated, inputs)
 
 
 def sparse_collate_fn(inputs: list[Any]) -> Any:
     """Join a data loader's samples into one batch, key by key."""
-    return on_the_host(collate.collated_by_key, __name__)(SparseTensor, inputs)
+    return on_the_host(collate.collated_by_key, __name__)(SparseTensor, sparse_collate, inputs)

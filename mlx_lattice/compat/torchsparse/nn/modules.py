@@ -52,6 +52,11 @@ class Conv3d(Packable):
         config: Any = None,
     ) -> None:
         super().__init__()
+        if isinstance(dilation, bool):
+            raise ValueError(
+                f"dilation is {dilation}, in the place that bias had before TorchSparse 2.1 added "
+                f"padding. Pass the arguments after stride by name."
+            )
         spec = KernelSpec(kernel_size, stride, padding, dilation)
         require_sizes(spec.volume, in_channels=in_channels, out_channels=out_channels)
         if generative and not transposed:

@@ -11,7 +11,7 @@ __all__ = ["sparse_collate", "sparse_collate_fn"]
 
 
 def collated_as(kind: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """`sparse_collate`, for tensors of the class ``kind``."""
+    """`sparse_collate`, whose result ``kind`` makes of features, coordinates and a stride."""
     strides = {x.stride for x in inputs}
     if len(strides) != 1:
         raise ValueError(f"inputs has the strides {sorted(strides)}; pass samples of one stride.")
@@ -27,13 +27,17 @@ def collated_as(kind: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     return kind(feats, coords, inputs[0].stride)
 
 
-def collated_by_key(kind: type, inputs: list[Any], name: Any = None) -> Any:
-    """`sparse_collate_fn`, for tensors of the class ``kind``."""
+def collated_by_key(
+    kind: type, join: Callable[..., Any], inputs: list[Any], name: Any = None
+) -> Any:
+    """`sparse_collate_fn`, for tensors of the class ``kind``, which ``join`` collates."""
     first = inputs[0] if inputs else None
     if isinstance(first, Mapping):
-        return {key: collated_by_key(kind, [each[key] for each in inputs], key) for key in first}
+        return {
+            key: collated_by_key(kind, join, [each[key] for each in inputs], key) for key in first
+        }
     if name is not None and isinstance(first, kind):
-        return collated_as(kind, inputs)
+        return join(inputs)
     if name is not None and is_array(first):
         return library().stack([library().array(each, str(name)) for each in inputs])
     return inputs
@@ -55,4 +59,4 @@ def sparse_collate_fn(inputs: list[Any]) -> Any:
         inputs: One dict for each sample. Sparse tensors in them are collated, arrays are stacked,
             and anything else becomes a list.
     """
-    return collated_by_key(SparseTensor, inputs)
+    return collated_by_key(SparseTensor, sparse_collate, inputs)
