@@ -170,12 +170,7 @@ def _evident_spec(
 
 
 def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str | None:
-    """Two kinds of layer store tensors that look alike."""
-    if source == "spconv" and spec.volume == 1:
-        return (
-            f"{key} was read as a 1×1 layer of stride 1. If it has a stride, list it in the kernel "
-            f'sizes as {{"kernel_size": {list(spec.size)}, "stride": 2}}.'
-        )
+    """A channelwise kernel looks like a 1×1 one. A model refuses the wrong reading by its shape."""
     rows = kernel.shape[0]
     if source == "minkowski" and kernel.ndim == 2 and rows in (k**spec.ndim for k in (3, 5, 7)):
         return (
@@ -183,6 +178,36 @@ def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str 
             f"list its size in the kernel sizes."
         )
     return None
+
+
+def _depends_on_stride(weight: mx.array, layout: WeightLayout) -> bool:
+    """spconv 2 reads a 1×1 kernel as (in, out) at stride 1, and else as (out, in)."""
+    writes, reads = weight.shape[0], weight.shape[-1]
+    return layout != "RSCK" and weight.size == writes * reads and min(writes, reads) > 1
+
+
+def _require_shapes(keys: list[str], cubic: bool, ndim: int) -> None:
+    if keys:
+        hint = (
+            f"They are not cubes of {ndim} axes (--ndim)"
+            if cubic
+            else "If all are cubes, pass --cubic"
+        )
+        raise ValueError(
+            f"These kernels need a shape, which their tensors do not tell: {listed(keys)}. "
+            f'{hint}; list sizes with --kernels FILE.json, as in {{"{keys[0]}": [3, 3, 3]}}. '
+            f"In Python, pass cubic=, kernels= or model=."
+        )
+
+
+def _require_strides(keys: list[str]) -> None:
+    if keys:
+        raise ValueError(
+            f"spconv stores a 1×1 kernel transposed unless its layer has a stride, which these "
+            f"tensors do not tell: {listed(keys)}. If none has one, as is usual, pass --unstrided. "
+            f'List any that has with --kernels FILE.json, as in {{"{keys[0]}": {{"kernel_size": 1, '
+            f'"stride": 2}}}}. In Python, pass unstrided=, kernels= or model=.'
+        )
 
 
 def _source_doubts(state: Mapping[str, mx.array], source: Source, keys: list[str]) -> list[str]:
@@ -217,6 +242,7 @@ def convert_state_dict(
     ndim: int = 3,
     rename: Rename | None = None,
     weight_layout: WeightLayout | None = None,
+    unstrided: bool = False,
 ) -> Conversion:
     """Convert a checkpoint in memory.
 
@@ -234,9 +260,10 @@ def convert_state_dict(
         rename: Maps the checkpoint's module names to the model's.
         weight_layout: How spconv stored its kernels, for when their shapes do not tell: ``KRSC``
             (2.2 and later), ``RSCK`` (spconv 1) or ``RSKC`` (2.0 and 2.1).
+        unstrided: States that every 1×1 layer of spconv that is not in ``kernels`` has stride 1.
 
     Raises:
-        ValueError: Some kernel's shape is unknown. The message lists the keys that need one.
+        ValueError: Some kernel's shape or stride is unknown. The message lists the keys.
     """
     require_choice(source, get_args(Source), "source")
     state = {k: v for k, v in read_checkpoint(checkpoint).items() if _split(k)[1] != COUNTER}
@@ -247,7 +274,7 @@ def convert_state_dict(
     if not cubic and len(dimensions := {spec.ndim for spec in stated.values()}) == 1:
         (ndim,) = dimensions
     weights = {targets[key]: _plain(key, state, source) for key in state}
-    records, notes, unknown = [], _source_doubts(state, source, keys), []
+    records, notes, no_shape, no_stride = [], _source_doubts(state, source, keys), [], []
     keys = [k for k in keys if not (targets[k] in slots and slots[targets[k]].is_dense_kernel)]
     layouts: dict[str, WeightLayout] = dict.fromkeys(keys, "KRSC")
     if source == "spconv":
@@ -265,10 +292,11 @@ def convert_state_dict(
             )
         known = known or stated.get(key)
         spec = known or _evident_spec(source, kernel, layouts[key], ndim, cubic)
+        # A kernel that the model lacks is only an unexpected key, whatever its shape.
+        is_needed = model is None or slot is not None
         if spec is None:
-            # A kernel that the model lacks is only an unexpected key, whatever its shape.
-            if model is None or slot is not None:
-                unknown.append(key)
+            if is_needed:
+                no_shape.append(key)
             else:
                 weights[key] = weights.pop(targets[key])
             continue
@@ -276,18 +304,10 @@ def convert_state_dict(
         is_linear = slot is not None and isinstance(slot.owner, mlx.nn.Linear)
         weights[targets[key]] = weight.flatten(1) if is_linear else weight
         records.append(ConvertedKernel(key, targets[key], spec.size, layout, tuple(order)))
-        # spconv 1's matrices mean the same with any stride.
-        if not known and layouts[key] != "RSCK" and (doubt := _doubt(source, key, kernel, spec)):
+        if not known and (doubt := _doubt(source, key, kernel, spec)):
             notes.append(doubt)
-    if unknown:
-        hint = (
-            f"They are not cubes of {ndim} axes (--ndim)"
-            if cubic
-            else "If all are cubes, pass --cubic"
-        )
-        raise ValueError(
-            f"These kernels need a shape, which their tensors do not tell: {listed(unknown)}. "
-            f'{hint}; list sizes with --kernels FILE.json, as in {{"{unknown[0]}": [3, 3, 3]}}. '
-            f"In Python, pass cubic=, kernels= or model=."
-        )
+        if source == "spconv" and is_needed and not (known or unstrided):
+            no_stride += [key] if _depends_on_stride(weight, layouts[key]) else []
+    _require_shapes(no_shape, cubic, ndim)
+    _require_strides(no_stride)
     return Conversion(source, weights, tuple(records), tuple(notes))

@@ -56,6 +56,7 @@ def convert_checkpoint(
     rename: Rename | None = None,
     manifest: PathLike | None = None,
     weight_layout: WeightLayout | None = None,
+    unstrided: bool = False,
 ) -> Conversion:
     """Convert a checkpoint, and write it as a file that ``model.load_weights`` reads.
 
@@ -69,6 +70,7 @@ def convert_checkpoint(
         rename: Maps the checkpoint's module names to the model's.
         manifest: Where the record of the conversion goes; by default beside ``out``, as ``.json``.
         weight_layout: How spconv stored its kernels, as for `convert_state_dict`.
+        unstrided: States that every 1×1 layer of spconv that is not in ``kernels`` has stride 1.
 
     Returns:
         What was written. Its ``notes`` list what the checkpoint left in doubt.
@@ -87,6 +89,7 @@ def convert_checkpoint(
         ndim=ndim,
         rename=rename,
         weight_layout=weight_layout,
+        unstrided=unstrided,
     )
     write_tensors(out, conversion.weights)
     _write_manifest(conversion, checkpoint, record)

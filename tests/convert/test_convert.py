@@ -134,16 +134,11 @@ def test_a_model_may_itself_be_called_model():
     assert ported.load_state_dict(state) == ([], [])
 
 
-@pytest.mark.parametrize(
-    ("source", "key", "shape", "fragment"),
-    [
-        ("minkowski", "a.kernel", (27, 8), "channelwise"),
-        ("spconv", "a.weight", (2, 1, 1, 1, 3), "stride"),
-    ],
-)
-def test_tensors_that_two_kinds_of_layer_could_have_get_a_note(source, key, shape, fragment):
-    (note,) = convert.convert_state_dict({key: np.ones(shape)}, source).notes
-    assert fragment in note
+def test_a_kernel_that_may_be_channelwise_gets_a_note_and_fits_no_such_layer():
+    done = convert.convert_state_dict({"kernel": np.ones((27, 8))}, "minkowski")
+    assert "channelwise" in done.notes[0]
+    with pytest.raises(ValueError, match="shape"):
+        nn.SubmConv3d(8, 8, groups=8, bias=False).load_weights(list(done.weights.items()))
 
 
 def save(path, nest, prefix):
@@ -335,7 +330,9 @@ def test_spconv_detector_loads_with_its_dense_head():
     rng = np.random.default_rng(0)
     shapes = [(2, 3, 1, 1, 2), (3, 3, 3, 3), (4, 1, 1, 2)]
     state = {f"{i}.weight": rng.random(shape, np.float32) for i, shape in enumerate(shapes)}
-    assert convert.convert_state_dict(state, "spconv", cubic=True).weights.keys() == state.keys()
+    assert (
+        convert.convert_state_dict(state, "spconv", unstrided=True).weights.keys() == state.keys()
+    )
     model = mlx.nn.Sequential(
         nn.SubmConv3d(2, 2, kernel_size=(3, 1, 1), bias=False),
         mlx.nn.Conv2d(3, 3, 3, bias=False),

@@ -55,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kernels", metavar="FILE.json", type=Path, help='sizes, as {"conv1.kernel": [3, 3, 3]}'
     )
     shapes.add_argument("--cubic", action="store_true", help="all unlisted kernels are cubes")
+    shapes.add_argument(
+        "--unstrided", action="store_true", help="all of spconv's unlisted 1×1 layers have stride 1"
+    )
     shapes.add_argument("--ndim", type=int, help="the number of spatial axes (default: 3)")
     shapes.add_argument(
         "--weight-layout",
@@ -170,6 +173,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             cubic=args.cubic,
             ndim=args.ndim or 3,
             weight_layout=args.weight_layout,
+            unstrided=args.unstrided,
             manifest=args.manifest,
         )
     notes = list(conversion.notes)
