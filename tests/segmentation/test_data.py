@@ -64,6 +64,13 @@ def test_voxel_size_follows_the_scale_of_the_data():
     assert seg.choose_voxel_size([io.PointCloud(TOWN.xyz / 100)]) == pytest.approx(size / 100)
 
 
+@pytest.mark.parametrize("scales", [(1, 1, 1, 1, 4, 4, 4), (4, 1, 4, 1, 4, 1, 1), (4, 1)])
+def test_voxel_size_suits_the_denser_half_of_the_files(scales):
+    xyz = TOWN.xyz[:1500]
+    clouds = [io.PointCloud(xyz * scale) for scale in scales]
+    assert seg.choose_voxel_size(clouds) == seg.choose_voxel_size([io.PointCloud(xyz)])
+
+
 def test_info_counts_voxels_and_neighbours(cli, capsys, tmp_path):
     path = tmp_path / "[bold]row.csv"
     path.write_text("x,y,z,label\n0.1,0,0,4\n0.2,0,0,4\n1.5,0,0,7\n5,0,0,7\nnan,0,0,1\n")

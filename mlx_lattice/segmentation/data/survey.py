@@ -1,5 +1,6 @@
 """Looking at clouds: what they hold, and which voxel size suits them."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from mlx_lattice.segmentation.data.sources import Source, chunks_of, one_source,
 from mlx_lattice.segmentation.data.voxels import bounds, network_coords, unique_rows, voxel_indices
 
 _SAMPLE_POINTS = 400_000
-_SAMPLE_FILES = 5
+_SAMPLE_FILES = 9
 _LISTED_CLASSES = 1000
 _SIZES = [float(f"{m}e{e}") for e in range(-5, 5) for m in (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)]
 # A closed surface gives each voxel 9 neighbours, itself included.
@@ -79,7 +80,7 @@ def choose_voxel_size(sources: Sequence[Source], *, unit: str | None = None) -> 
     """The smallest round voxel size at which the points of these clouds join into surfaces.
 
     Args:
-        sources: Files or clouds. A few, evenly spread, are looked at.
+        sources: Files or clouds. The result is the lower median of up to nine, evenly spread.
         unit: The unit of the result, if not that of the files.
     """
     indices = []
@@ -92,7 +93,8 @@ def choose_voxel_size(sources: Sequence[Source], *, unit: str | None = None) -> 
             indices.append(_size_index(sample))
     if not indices:
         raise ValueError("There are no points to choose a voxel size from.")
-    return _SIZES[sorted(indices)[len(indices) // 2]]
+    # The U-Net's coarser levels make up for voxels that are too small, but nothing for large ones.
+    return _SIZES[statistics.median_low(indices)]
 
 
 def describe(
