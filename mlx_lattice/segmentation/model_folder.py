@@ -78,6 +78,7 @@ def model_from_config(config: Any) -> SegmentationModel:
     network = _NETWORKS[name](**architecture)
     if layers := config["quantization"]:
         nn.quantize(network, class_predicate=lambda path, _: layers.get(path, False))
+    is_first_version = config["version"] == 1
     return SegmentationModel(
         network,
         config["voxel_size"],
@@ -86,7 +87,8 @@ def model_from_config(config: Any) -> SegmentationModel:
         config["class_names"],
         config["unit"],
         LabelScheme(**config["labels"]),
-        *(config[key] for key in ("noise", "training_data")) if config["version"] > 1 else (None,),
+        noise=None if is_first_version else config["noise"],
+        training_data={} if is_first_version else config["training_data"],
     )
 
 

@@ -42,6 +42,11 @@ class ConfusionMatrix:
         return sorted({value for pair in self.counts for value in pair})
 
     @property
+    def true_classes(self) -> list[int]:
+        """Those that some point truly has."""
+        return sorted({true for true, _ in self.counts})
+
+    @property
     def matrix(self) -> np.ndarray:
         """A row for each true class and a column for each predicted one."""
         place = {value: index for index, value in enumerate(self.classes)}

@@ -16,7 +16,7 @@ import pytest
 from mlx_lattice import SparseTensor, artifact, io, segmentation as seg
 from mlx_lattice._util.folders import locked
 from mlx_lattice.cli import build_parser, main
-from mlx_lattice.segmentation.inference import files
+from mlx_lattice.segmentation.inference import labeller
 from tests.segmentation.samples import QUICK_FLAGS, quick
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/segmentation"
@@ -161,13 +161,13 @@ def test_a_folder_has_one_writer_at_a_time(here, refusal, monkeypatch):
 
 def test_sigterm_while_writing_leaves_nothing(here, monkeypatch, capsys):
     before, handler = contents(here), signal.getsignal(signal.SIGTERM)
-    write = files.write_predictions
+    write = labeller.write_predictions
 
     def terminated(*arguments, **options):
         monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
         return write(*arguments, **options)
 
-    monkeypatch.setattr(files, "write_predictions", terminated)
+    monkeypatch.setattr(labeller, "write_predictions", terminated)
     assert main(["segment", "model", "in.laz", "--out", "out.laz"]) == 143
     assert "interrupted" in capsys.readouterr().err
     assert contents(here) == before and signal.getsignal(signal.SIGTERM) == handler

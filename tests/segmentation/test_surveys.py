@@ -101,6 +101,33 @@ def test_class_map_applies_to_predictions_and_confidences_add_up(
     assert five[predicted == truth].mean() > five[predicted != truth].mean() + 0.1
 
 
+def test_confidence_replaces_only_an_earlier_one(trained, towns, cli, refusal, tmp_path):
+    first, second = tmp_path / "a.laz", tmp_path / "b.laz"
+    command = ("segment", trained, towns[2], "-o", first, "--confidence")
+    assert "new name" in refusal(*command, "Intensity")
+    cli(*command)
+    cli("segment", trained, first, "-o", second, "--confidence", "--class-map", "0,2,3,4=1")
+    np.testing.assert_allclose(classes_of(second, "confidence"), 1, atol=1e-6)
+
+
+def test_true_classes_that_the_model_lacks_are_named(trained, town, cli, capsys, tmp_path):
+    path, classes = tmp_path / "a.laz", np.array([0, 1, 5, 9, 4])[town.fields["classification"]]
+    io.write_points(path, town, {"classification": classes})
+    assert main(["evaluate", str(trained), str(path)]) == 0
+    assert "'--class-map 5,9=CLASS'" in capsys.readouterr().out
+    assert cli("evaluate", trained, path, "--class-map", "5,9=2")["unknown_classes"] == []
+
+
+def test_any_class_can_be_named_the_ground(trained, town, predicted, cli, tmp_path):
+    path, truth = tmp_path / "a.ply", town.fields["classification"]
+    io.write_points(path, town, {"label": truth, "guess": predicted})
+    names = ("--class-names", "0=ground", "2=tree")
+    for arguments in ((trained, path), (path, "--prediction-field", "guess")):
+        ground = cli("evaluate", *arguments, *names)["ground"]
+        assert ground["type_1"] == pytest.approx(np.mean(predicted[truth == 0] != 0))
+        assert ground["type_2"] == pytest.approx(np.mean(predicted[truth != 0] == 0))
+
+
 def test_a_map_that_training_applied_is_not_applied_twice(towns, cli, tmp_path):
     swap = ["--class-map", "0=1", "1=0"]
     cli("train", towns[0], "-o", tmp_path, *QUICK_FLAGS, "--steps=1", *swap)

@@ -40,6 +40,16 @@ def show_notes(report: dict[str, Any], console: Console) -> None:
             )
 
 
+def show_unknown_classes(report: dict[str, Any], console: Console) -> None:
+    """Explain a score that true classes which the model lacks have lowered."""
+    if unknown := ",".join(map(str, report.get("unknown_classes", ()))):
+        console.print(
+            f"The model has no class {unknown}, so those points count as errors. Merge them with "
+            f"'--class-map {unknown}=CLASS', or leave them out with '--ignore-label {unknown}'.",
+            soft_wrap=True,
+        )
+
+
 def show_counts(file: dict[str, Any], report: dict[str, Any], console: Console) -> None:
     """How many of a file's points each class has."""
     rows = [

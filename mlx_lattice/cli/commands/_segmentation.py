@@ -81,6 +81,12 @@ def add_label_options(parser: Any, default: str) -> None:
         help="classes to leave out; negative ones and withheld points always are",
         **MANY,
     )
+    parser.add_argument(
+        "--class-names",
+        metavar="CLASS=NAME",
+        help="for tables and legends, and to say which class is the ground: 0=ground",
+        **MANY,
+    )
 
 
 def class_list(values: list[str] | None, option: str) -> list[int]:
@@ -92,6 +98,11 @@ def class_map(values: list[str] | None, option: str) -> dict[int, int]:
     """The pairs of classes that an option lists."""
     mapped = pairs(values or [], option, "3=5 4=5").items()
     return {old: class_number(new, option) for old, new in mapped}
+
+
+def class_names(values: list[str] | None) -> dict[int, str]:
+    """The names that ``--class-names`` gives."""
+    return pairs(values or [], "--class-names", "2=ground")
 
 
 def truth_labels(args: argparse.Namespace, labels: LabelScheme) -> LabelScheme:
@@ -137,6 +148,7 @@ def inference_arguments(args: argparse.Namespace) -> tuple[SegmentationModel, di
     model = load_model(args.model)
     return replace(model, labels=truth_labels(args, model.labels)), {
         "class_map": class_map(args.class_map, "--class-map"),
+        "class_names": class_names(args.class_names),
         "tiling": Tiling(args.memory, args.halo),
         "convert_units": args.convert_units,
         "columns": args.columns,

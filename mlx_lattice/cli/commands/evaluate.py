@@ -60,6 +60,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
             field=args.prediction_field,
             labels=shared.truth_labels(args, segmentation.LabelScheme()),
             class_map=shared.class_map(args.class_map, "--class-map"),
+            class_names=shared.class_names(args.class_names),
             columns=args.columns,
             **pictures,
         )
@@ -76,3 +77,4 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
 def show(result: dict[str, Any], console: Console) -> None:
     _reports.show_notes(result, console)
     _reports.show_scores_by_file(result, console)
+    _reports.show_unknown_classes(result, console)

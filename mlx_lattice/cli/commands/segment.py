@@ -89,3 +89,4 @@ def show(result: dict[str, Any], console: Console) -> None:
     if "accuracy" in result:
         console.print("\nThe predictions against the classes that the input had:")
         _reports.show_scores(result, console)
+        _reports.show_unknown_classes(result, console)

@@ -65,12 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **shared.MANY,
     )
     add(
-        "--class-names",
-        metavar="CLASS=NAME",
-        help="for tables and legends: 2=ground",
-        **shared.MANY,
-    )
-    add(
         "--convert-units",
         action="store_true",
         default=None,
@@ -118,8 +112,7 @@ def _given_settings(args: argparse.Namespace) -> dict[str, Any]:
         class_map=shared.class_map(args.class_map, "--class-map") or None,
         noise_classes=args.noise_classes and shared.class_list(noise, "--noise-classes"),
         features=args.features and shared.words(args.features),
-        class_names=args.class_names
-        and shared.pairs(args.class_names, "--class-names", "2=ground"),
+        class_names=shared.class_names(args.class_names) or None,
     )
     given = {name: value for name, value in given.items() if value is not None}
     return given | ({"augmentation": None} if args.no_augment else {})

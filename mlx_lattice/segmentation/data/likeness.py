@@ -65,8 +65,10 @@ def in_words(ranges: Mapping[str, Sequence[float]], unit: str) -> list[str]:
 
 def differences(scene: Scene, ranges: Mapping[str, Sequence[float]], unit: str) -> list[str]:
     """A sentence with the scene's statistics that are far outside their ranges, if any are."""
+    if not ranges:
+        return []
     found = []
-    for name, value in statistics_of(scene).items() if ranges else ():
+    for name, value in statistics_of(scene).items():
         _, _, factor, margin = _STATISTICS[name]
         low, high = ranges.get(name, (value, value))
         if not low / factor - margin <= value <= high * factor + margin:

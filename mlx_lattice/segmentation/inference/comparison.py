@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_lattice._util.files import PathLike, check_outputs
+from mlx_lattice._util.files import PathLike
 from mlx_lattice.io import PointCloud, find_point_files
 from mlx_lattice.io.finding import with_columns
 from mlx_lattice.io.headings import ColumnNames
@@ -20,10 +20,14 @@ from mlx_lattice.segmentation.data.labels import (
     standard_class_names,
 )
 from mlx_lattice.segmentation.data.sources import chunks_of, first_points
-from mlx_lattice.segmentation.inference.outputs import copy_names, destinations, draw_result
-from mlx_lattice.segmentation.plots.charts import plot_confusion
+from mlx_lattice.segmentation.inference.outputs import (
+    check_pictures,
+    copy_names,
+    draw_result,
+    finish_scoring,
+    picture_paths,
+)
 from mlx_lattice.segmentation.plots.clouds import Labelled
-from mlx_lattice.segmentation.plots.figures import check_picture_path
 from mlx_lattice.segmentation.scores import ConfusionMatrix, report_of, summed
 
 # Other programs round positions, to a centimetre or to float32.
@@ -103,6 +107,7 @@ def compare_files(
     field: str | None = None,
     labels: LabelScheme | None = None,
     class_map: Mapping[int, int] | None = None,
+    class_names: Mapping[int, str] | None = None,
     plot: PathLike | None = None,
     error_maps: PathLike | None = None,
     overwrite: bool = True,
@@ -118,6 +123,8 @@ def compare_files(
             otherwise ``label``, ``classification`` or the like.
         labels: How to read the true classes. Noise and withheld points are not scored.
         class_map: Classes to replace with others, in the predictions and in the truth.
+        class_names: Names beside or in place of those of LAS. The one called ``ground`` gets the
+            errors of type I and II.
         plot: Where to draw the confusion matrix.
         error_maps: A picture, for one file, or a folder of them.
         overwrite: Whether pictures may replace files that exist.
@@ -133,10 +140,8 @@ def compare_files(
     named = with_columns([*files, *truths], columns)
     files, truths = named[: len(files)], named[len(files) :]
     true = (labels or LabelScheme()).followed_by(class_map or {})
-    maps = destinations(files, error_maps, ".png") if error_maps else [None] * len(files)
-    for picture in filter(None, (plot, *maps)):
-        check_picture_path(picture)
-    check_outputs([plot, *maps], overwrite=overwrite)
+    maps = picture_paths(files, error_maps)
+    check_pictures([plot, *maps], overwrite=overwrite)
     readers = []
     names: dict[int, str] = {}
     for file, partner in zip(files, truths, strict=True):
@@ -151,6 +156,7 @@ def compare_files(
             )
         names |= standard_class_names(true_field, true.class_map)
         readers.append(functools.partial(_pieces, file, partner, guessed, true))
+    names |= class_names or {}
     reports = []
     for file, partner, read, picture in zip(files, truths, readers, maps, strict=True):
         scores, points = ConfusionMatrix(), 0
@@ -166,10 +172,7 @@ def compare_files(
             draw_result(picture, read, reports[-1], names)
             reports[-1]["plot"] = str(picture)
     total = summed(reports)
-    if not total.counts:
-        raise ValueError("No point has a label to score; check --label-field and --ignore-label.")
-    if plot:
-        plot_confusion(plot, total, names=names)
+    finish_scoring(total, names, plot)
     return {
         **report_of(total, names),
         "points": sum(report["points"] for report in reports),

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlx_lattice._util.files import PathLike
+from mlx_lattice._util.files import PathLike, check_outputs
 from mlx_lattice.io.predictions import copy_name
+from mlx_lattice.segmentation.plots.charts import plot_confusion
 from mlx_lattice.segmentation.plots.clouds import Labelled, draw_cloud
+from mlx_lattice.segmentation.plots.figures import check_picture_path
+from mlx_lattice.segmentation.scores import ConfusionMatrix
 
 
 def _names_a_file(path: PathLike) -> bool:
@@ -35,6 +38,32 @@ def destinations(files: Sequence[PathLike], target: PathLike, added_suffix: str 
     if Path(target).is_file():
         raise ValueError(f"{target} is a file without a suffix; name a folder, or add a suffix.")
     return [Path(target, f"{name}{added_suffix}") for name in copy_names(files)]
+
+
+def picture_paths(files: Sequence[PathLike], target: PathLike | None) -> Sequence[Path | None]:
+    """Where each file's picture goes, if any are wanted."""
+    return destinations(files, target, ".png") if target and files else [None] * len(files)
+
+
+def pictures_beside(outs: Sequence[Path]) -> Sequence[Path | None]:
+    """A picture next to each output. Its suffix stays in the name if nothing else differs."""
+    short = [path.with_suffix(".png") for path in outs]
+    return short if len(set(short)) == len(short) else [Path(f"{path}.png") for path in outs]
+
+
+def check_pictures(paths: Sequence[PathLike | None], *, overwrite: bool) -> None:
+    """Refuse now any picture that could not, or must not, be written after the work."""
+    for path in filter(None, paths):
+        check_picture_path(path)
+    check_outputs(paths, overwrite=overwrite)
+
+
+def finish_scoring(total: ConfusionMatrix, names: Mapping[int, str], plot: PathLike | None) -> None:
+    """Refuse to report on no points at all, and draw the confusion matrix if it is wanted."""
+    if not total.counts:
+        raise ValueError("No point has a label to score; check --label-field and --ignore-label.")
+    if plot:
+        plot_confusion(plot, total, names=names)
 
 
 def draw_result(

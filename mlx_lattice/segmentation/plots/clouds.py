@@ -76,6 +76,32 @@ def _draw_view(axes: Any, image: tuple, colours: np.ndarray) -> None:
     axes.imshow(pixels.clip(0, 255).astype(np.uint8), origin="lower", extent=extent)
 
 
+def _draw_errors(
+    axes: Any, xyz: np.ndarray, slots: np.ndarray, colours: np.ndarray, light: np.ndarray
+) -> None:
+    """The top view, with the wrong points lifted so that those under a tree or a roof show too."""
+    shown, _, extent = render(xyz + np.outer(slots > 0, [0, 0, np.ptp(xyz[:, 2])]), "top")
+    _draw_view(axes, (shown, np.where(slots[shown] > 0, 1, light), extent), colours)
+
+
+def _draw_profile(axes: Any, points: np.ndarray, colours: np.ndarray, order: Any) -> None:
+    axes.scatter(*points[order].T, s=5, c=colours[order] * 0.9, lw=0, rasterized=True)
+
+
+def _style(axes: Any, title: str, view: str) -> None:
+    axes.set_title(title, fontsize=11)
+    axes.tick_params(**_TICKS)
+    axes.spines[:].set_visible(False)
+    if view == "oblique":
+        axes.set_axis_off()
+
+
+def _add_legend(figure: Any, colours: Mapping[str, str], side: str, width: int) -> None:
+    patch = require("matplotlib.patches", extra="plot").Patch
+    if handles := [patch(color=colour, label=label) for label, colour in colours.items()]:
+        figure.legend(handles=handles, loc=f"outside lower {side}", ncols=width, frameon=False)
+
+
 def draw_cloud(
     path: PathLike,
     read: Callable[[], Iterator[Labelled]],
@@ -107,32 +133,23 @@ def draw_cloud(
             slots = _slots(strip if view == "profile" else points, column, classes, ground)
             if view == "profile":
                 order = np.argsort(slots, kind="stable") if column == "Errors" else slice(None)
-                along, z = (strip.xyz - origin)[order][:, [axis, 2]].T
-                axes.scatter(along, z, s=5, c=palette[slots[order]] * 0.9, lw=0, rasterized=True)
+                _draw_profile(axes, (strip.xyz - origin)[:, [axis, 2]], palette[slots], order)
             elif view == "top" and column == "Errors" and count:
-                # Errors under a tree or a roof must show too.
-                raised = xyz + np.outer(slots > 0, [0, 0, np.ptp(xyz[:, 2])])
-                shown, _, extent = render(raised, view)
-                light = np.where(slots[shown] > 0, 1, images[view][1])
-                _draw_view(axes, (shown, light, extent), palette[slots])
+                _draw_errors(axes, xyz, slots, palette[slots], images[view][1])
             else:
                 _draw_view(axes, images[view], palette[slots])
             if view == "top" and "profile" in views:
                 (x0, y0), (x1, y1) = low - origin[:2], high - origin[:2]
                 axes.plot([x0, x1, x1, x0, x0], [y0, y0, y1, y1, y0], "k", lw=0.7)
             what = {"profile": "profile along the marked strip"}.get(view, f"{view} view")
-            axes.set_title(column if len(views) == 1 else f"{column}, {what}", fontsize=11)
-            axes.tick_params(**_TICKS)
-            axes.spines[:].set_visible(False)
-            if view == "oblique":
-                axes.set_axis_off()
+            _style(axes, column if len(views) == 1 else f"{column}, {what}", view)
     legend = dict(zip((class_title(c, names) for c in classes), colours, strict=True))
     if "Errors" in columns:
-        legend |= dict(list(ERROR_COLOURS.items())[: 2 if ground is None else None])
-    patch = require("matplotlib.patches", extra="plot").Patch
-    if handles := [patch(color=colour, label=label) for label, colour in legend.items()]:
-        width = min(len(handles), 3 * len(columns))
-        figure.legend(handles=handles, loc="outside lower center", ncols=width, frameon=False)
+        errors = dict(list(ERROR_COLOURS.items())[: 2 if ground is None else None])
+        _add_legend(figure, legend, "left", 6)
+        _add_legend(figure, errors, "right", 2)
+    else:
+        _add_legend(figure, legend, "center", 3 * len(columns))
     figure.suptitle(literal(title), fontsize=13)
     save_figure(figure, path)
 

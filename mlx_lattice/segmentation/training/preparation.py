@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -89,7 +88,7 @@ def prepare(
             features = tuple(
                 for_any_survey(f, voxel_size, unit, optional=optional) for f in features
             )
-        labels, noise = settings.labels, resumed.noise if resumed else _noise(settings, base)
+        noise = resumed.noise if resumed else _noise(settings, base)
         options: dict[str, Any] = {"unit": unit, "convert_units": settings.convert_units}
         options["noise"] = noise or ()
         scenes: list[Scene] = []
@@ -97,39 +96,45 @@ def prepare(
             # Validation sees what 'evaluate' would see.
             sees_all = noise is None and len(scenes) >= len(files)
             options.update(keep_withheld=sees_all, beside=next(iter(scenes), None))
-            scenes.append(Scene(source, voxel_size, features, labels, **options))
+            scenes.append(Scene(source, voxel_size, features, settings.labels, **options))
     train_scenes, val_scenes = scenes[: len(files)], scenes[len(files) :]
     if val and not count_classes(val_scenes):
         raise ValueError("No point of the validation files has a label.")
     if resumed is not None:
         return resumed, train_scenes, val_scenes
-
-    classes = _classes(train_scenes)
-    features = base.features if base else fit_features(train_scenes)
+    model = _new_model(train_scenes, settings, base, unit)
     for scene in val_scenes:
-        scene.features = features
-    mx.random.seed(settings.seed)
-    known = base.names if base and base.classes == classes else {}
-    if base is None:
-        channels = sum(feature.width for feature in features)
-        network: MinkUNet = build_network(settings.model_size, channels, len(classes))
-    else:
-        network = (
-            base.network if base.classes == classes else with_new_head(base.network, len(classes))
-        )
-    label_field = settings.labels.require(peek(files[0]), name_of(files[0]))
-    names = {
-        **standard_class_names(label_field, settings.class_map),
-        **known,
-        **settings.class_names,
-    }
-    facts = ranges_of(train_scenes[:: -(-len(train_scenes) // _SAMPLED_FILES)])
-    model = SegmentationModel(
-        network, voxel_size, features, classes, None, unit, labels, noise, facts
-    )
-    if names.keys() & set(classes):
-        model = replace(model, class_names=tuple(names.get(value, "") for value in classes))
+        scene.features = model.features
     return model, train_scenes, val_scenes
+
+
+def _new_model(
+    scenes: Sequence[Scene], settings: TrainSettings, base: SegmentationModel | None, unit: str
+) -> SegmentationModel:
+    """A model for the scenes' classes: untrained, or with the layers and features of ``base``."""
+    classes = _classes(scenes)
+    features = base.features if base else fit_features(scenes)
+    names = standard_class_names(scenes[0].label_field, settings.class_map)
+    mx.random.seed(settings.seed)
+    network: MinkUNet
+    if base is None:
+        network = build_network(settings.model_size, sum(f.width for f in features), len(classes))
+    elif base.classes == classes:
+        network, names = base.network, names | base.names
+    else:
+        network = with_new_head(base.network, len(classes))
+    class_names = tuple({**names, **settings.class_names}.get(value, "") for value in classes)
+    return SegmentationModel(
+        network,
+        scenes[0].voxel_size,
+        features,
+        classes,
+        class_names if any(class_names) else None,
+        unit,
+        settings.labels,
+        _noise(settings, base),
+        ranges_of(scenes[:: -(-len(scenes) // _SAMPLED_FILES)]),
+    )
 
 
 def _noise(settings: TrainSettings, base: SegmentationModel | None) -> tuple[int, ...]:
