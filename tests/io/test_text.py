@@ -239,3 +239,12 @@ def test_a_failed_formula_beside_empty_cells_is_counted(tmp_path, row):
 )
 def test_further_names_of_the_axes(tmp_path, header):
     assert read(tmp_path, f"{header}\n1,2,3,4\n").xyz.tolist() == [[1, 2, 3]]
+
+
+def test_a_name_that_is_not_utf_8_is_refused_by_npz_and_kept_by_npy(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"x,y,z,h\xf6he\n1,2,3,4\n")
+    cloud = io.read_points(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match=r"field name.*write \.npy"):
+        io.write_points(tmp_path / "b.npz", cloud)
+    io.write_points(tmp_path / "b.npy", cloud)
+    assert io.read_points(tmp_path / "b.npy").fields == {"h\udcf6he": [4]}

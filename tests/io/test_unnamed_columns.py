@@ -174,3 +174,13 @@ def test_a_sweep_that_starts_with_an_index_needs_names(tmp_path, parts):
     scan(100, *parts).astype("f4").tofile(tmp_path / "a.bin")
     with pytest.raises(ValueError, match=r"first column.*--columns"):
         io.read_points(tmp_path / "a.bin")
+
+
+def test_naming_the_columns_does_not_make_floats_of_integers(tmp_path):
+    rows = scan(100, "room", "byte").astype("f4")
+    rows.view("u4")[:, 3] = 0x102030
+    rows.tofile(path := tmp_path / "a.bin")
+    assert io.read_points(path, columns="x,y,z,rgb").fields["rgb"][0].tolist() == [16, 32, 48]
+    scan(100, "rgb").astype("i4").tofile(path)
+    with pytest.raises(ValueError, match="neither float32 nor float64"):
+        io.read_points(path, columns="x,y,z")

@@ -55,6 +55,8 @@ def write(path: Path, pieces: Pieces) -> None:
     for name, parts in ((key, AXES), ("rgb", CHANNELS)):
         if name and name not in arrays and set(parts) <= arrays.keys():
             arrays[name] = np.stack([arrays.pop(part) for part in parts], axis=1)
+    if odd := [name for name in arrays if not name.isprintable()]:
+        raise ValueError(f".npz cannot hold the field name {odd[0]!r}; rename it, or write .npy")
     # np.savez would take a field named "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
         for name, values in arrays.items():
