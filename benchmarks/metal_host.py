@@ -2,7 +2,7 @@
 
     python -m benchmarks.metal_host [--against CHECKOUT]
 
-It does not grow with the cloud. Coordinate shaders are emulated once and their results replayed;
+It hardly grows with the cloud. Coordinate shaders are emulated once and their results replayed;
 feature shaders give lazy zeros. With --against, the same is timed in another built checkout, in
 turns, and the result is our share of its time.
 """

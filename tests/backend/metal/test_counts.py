@@ -163,6 +163,10 @@ def test_a_large_product_is_submitted_at_once_unless_it_is_traced(counts):
 
     assert not record(lambda: mx.grad(convolve)(x.feats)).submitted
     assert not record(lambda: mx.jvp(convolve, [x.feats], [x.feats])).submitted
+    assert not record(lambda: mx.grad(mx.checkpoint(convolve))(x.feats)).submitted
+    # mx.vmap calls the rule once its trace has ended, and then the arrays are real.
+    (mapped,) = record(lambda: mx.vmap(convolve)(x.feats[None])).submitted
+    mx.eval(mapped)
 
 
 def test_the_backward_pass_waits_for_nothing(counts, monkeypatch):
