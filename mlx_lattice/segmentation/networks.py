@@ -65,8 +65,10 @@ class PointUNet(MinkUNet):
             context: Likewise of the second.
             feats: The points' own ``(P, in_channels)`` features.
         """
-        relu = ops.relu if isinstance(feats, SparseTensor) else mlx.nn.relu
-        return scores + self.point_head(relu(context + self.point_input(feats)))
+        mixed = context + self.point_input(feats)
+        # On a CPU, MLX's own relu would start a C++ compiler at its first call.
+        hidden = ops.relu(mixed) if isinstance(mixed, SparseTensor) else mx.maximum(mixed, 0)
+        return scores + self.point_head(hidden)
 
 
 def voxel_parts(network: mlx.nn.Module, x: SparseTensor) -> tuple[mx.array, ...]:

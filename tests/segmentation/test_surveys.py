@@ -211,6 +211,14 @@ def test_the_error_map_shows_errors_that_lie_under_a_roof(cli, tmp_path, rng):
     assert marked_pixels(np.where(xyz[:, 0] < 10, 6, truth)) > marked_pixels(truth) + 10_000
 
 
+def test_a_far_stray_point_does_not_shrink_the_picture(tmp_path, rng):
+    xyz = rng.random((3000, 3)) * [30, 30, 1] + [500_000, 4_000_000, 0]
+    xyz[:2] = [0, 0, 0], [500_015, 4_000_015, 900]
+    seg.plot_segmentation(tmp_path / "a.png", xyz, np.full(3000, 1), views=["top", "profile"])
+    red, green, _ = matplotlib.image.imread(tmp_path / "a.png")[..., :3].T
+    assert np.mean(red > green + 0.2) > 0.2
+
+
 def test_a_class_has_one_colour_whatever_else_is_drawn():
     names = {1: "unclassified", 2: "ground", 5: "high vegetation", 6: "building", 9: "water"}
     colours = dict(zip([*names, 64], class_colours([*names, 64], names), strict=True))

@@ -1,6 +1,7 @@
 """Training: its outputs, its options, and stopping and going on."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -94,11 +95,13 @@ def test_resume_after_ctrl_c_sigterm_and_a_kill_gives_the_unbroken_weights(towns
     cli("train", *flags, "--out", tmp_path / "whole")
     broken = tmp_path / "broken"
     command = [sys.executable, "-m", "mlx_lattice", "train", *flags, "--out", broken, "--resume"]
+    (scratch := tmp_path / "scratch").mkdir()
     for stop, steps in ((signal.SIGINT, 2), (signal.SIGTERM, 9), (signal.SIGKILL, 17)):
         process = subprocess.Popen(
             list(map(str, command)),
             stderr=subprocess.PIPE,
             text=True,
+            env=os.environ | {"TMPDIR": str(scratch)},
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         log = broken / "metrics.jsonl"
@@ -110,6 +113,7 @@ def test_resume_after_ctrl_c_sigterm_and_a_kill_gives_the_unbroken_weights(towns
         complaint = process.communicate(timeout=120)[1]
         assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop), complaint
         assert ("--resume" in complaint) == (stop != signal.SIGKILL)
+        assert not any(scratch.iterdir())
     cli("train", towns[0], "--val", towns[1], "--out", broken, "--resume", "--no-plots")
     np.testing.assert_equal(weights(broken), weights(tmp_path / "whole"))
     for name in ("metrics.jsonl", "config.json"):

@@ -14,6 +14,7 @@ from mlx_lattice.segmentation.plots.render import VIEWS, render
 from mlx_lattice.segmentation.scores import ground_class
 
 _DRAWN_POINTS = 300_000
+_BULK = (0.001, 0.999)
 # In multiples of the distance between points.
 _PROFILE_LENGTH, _PROFILE_WIDTH = 500, 6
 _PROFILE_ASPECT = 0.42
@@ -43,10 +44,19 @@ def _thinned(pieces: Iterable[Labelled]) -> tuple[Labelled, int]:
     return kept, count
 
 
+def _without_strays(points: Labelled) -> Labelled:
+    """All but the few points that lie so far off that the rest would shrink to a dot."""
+    if not len(points.xyz):
+        return points
+    low, high = np.quantile(points.xyz, _BULK, axis=0)
+    margin = (high - low).max() or np.inf
+    return points.select(((points.xyz >= low - margin) & (points.xyz <= high + margin)).all(axis=1))
+
+
 def _profile_box(xyz: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The corners of a narrow strip through the middle of a cloud, and the axis that it follows."""
     xy = xyz[:, :2] if len(xyz) else np.zeros((1, 2))
-    low, high = np.quantile(xy, [0.001, 0.999], axis=0)
+    low, high = np.quantile(xy, _BULK, axis=0)
     axis = int(high[1] - low[1] > 1.05 * (high[0] - low[0]))
     spacing = np.sqrt(np.prod(high - low) / max(count, 1)) or (high - low).max() or 1.0
     centre = xy[np.argmin(np.hypot(*(xy - np.median(xy, axis=0)).T))]
@@ -112,12 +122,13 @@ def draw_cloud(
 ) -> None:
     """Draw a cloud of any size, which ``read`` gives in pieces as often as it is called."""
     points, count = _thinned(read())
+    points = _without_strays(points)
     origin = np.append(points.xyz.min(axis=0)[:2], 0) if count else np.zeros(3)
     low, high, axis = _profile_box(points.xyz, count)
     strip = points.select(slice(0))
     if "profile" in views:
         inside = (p.select(within(p.xyz, low, np.nextafter(high, np.inf))) for p in read())
-        strip = _thinned(inside)[0]
+        strip = _without_strays(_thinned(inside)[0])
     drawn = [part[1 : 2 + ("Truth" in columns)] for part in (points, strip)]
     classes = [c for c in np.unique(np.concatenate([*drawn[0], *drawn[1]])).tolist() if c >= 0]
     colours, ground = class_colours(classes, names), ground_class(names)
@@ -169,7 +180,7 @@ def plot_segmentation(
 
     Args:
         path: The picture to write.
-        xyz: ``(N, 3)`` coordinates. A large cloud is thinned.
+        xyz: ``(N, 3)`` coordinates. A large cloud is thinned, and far-off strays are left out.
         predicted: Each point's class.
         truth: Each point's true class, negative where unknown.
         names: Names of classes, for the legend. A usual name, such as ``ground``, sets the colour.
