@@ -147,3 +147,12 @@ def test_parts_can_be_assigned_and_written_to():
     assert not np.allclose(wanted, moved)
     assert_close(x.dense()[tuple(x.C[0].tolist())], x.F[0])
     assert_close(torchsparse.generative_add(x, x).F, (x + x).F)
+
+
+def test_coordinates_with_the_batch_index_last_are_refused_and_flat_items_are_not():
+    coords, feats = cloud()
+    coords = coords[np.argsort(coords[:, 0], kind="stable")]
+    with pytest.raises(ValueError, match="batch index last"):
+        SparseTensor(feats, np.roll(coords, -1, axis=1))
+    flat = {"x": SparseTensor(feats[:2], np.array([[0, 0, 0], [0, 1, 0]]))}
+    assert len(spnn.Conv3d(3, 1)(sparse_collate_fn([flat] * 9)["x"]).F) == 18

@@ -74,6 +74,7 @@ def test_the_libraries_have_their_modules_and_name_what_they_lack(tmp_path):
     assert ME.MinkowskiConvolution is MinkowskiConvolution and ME.MinkowskiOps.cat is ME.cat
     assert issubclass(spconv.SubMConv3d, spconv.conv.SparseConvolution)
     assert importlib.util.find_spec("spconv") and F.conv_config.get_default_conv_config()
+    F.set_global_conv_config(F.get_default_conv_config())
     for each in (ME.utils.batch_sparse_collate, ME.utils.SparseCollation(), ME.MinkowskiReLU()):
         pickle.loads(pickle.dumps(each))
     lines = ["ME.spmm", "import spconv.pytorch.hash", "from spconv.utils import rbbox_iou"]

@@ -10,6 +10,7 @@ from mlx_lattice import core, ops
 from mlx_lattice.compat.arrays import as_array, as_cells
 from mlx_lattice.compat.output_rows import SHARED_MANAGER
 from mlx_lattice.compat.tensor import Context, Tensor, require_kind
+from mlx_lattice.compat.torchsparse.older import require_batch_first
 from mlx_lattice.core.tensor import layout_of, wrap
 from mlx_lattice.engine.checks import PerAxis, per_axis
 from mlx_lattice.engine.layout import Layout, layout_for
@@ -76,6 +77,8 @@ class SparseTensor(Tensor):
         if is_whole and mx.issubdtype(rows.dtype, mx.integer):
             cells = as_cells(rows, "coords")
             native = core.SparseTensor(cells, values, steps, coord_manager=SHARED_MANAGER)
+            if box is None and steps == (1, 1, 1):
+                require_batch_first(layout_of(native), may_be_collated=True)
             self._fill(_context(steps, box, caches), native)
         else:
             self._fill(_context(steps, box, caches, rows), values)

@@ -10,10 +10,15 @@ from torch.nn import functional as dense
 from mlx_lattice.compat.torchsparse.nn import functional as compat
 from mlx_lattice.compat.torchsparse.nn.functional import (
     Dataflow,
-    conv_config,
     set_conv_mode,
     set_downsample_mode,
     set_kmap_mode,
+)
+from mlx_lattice.compat.torchsparse.nn.functional.conv_config import (
+    clear_global_conv_config,
+    get_default_conv_config,
+    get_global_conv_config,
+    set_global_conv_config,
 )
 from mlx_lattice.torch.adapter import Operand, call, lifted, operand
 from mlx_lattice.torch.torchsparse.points import (
@@ -30,8 +35,11 @@ from mlx_lattice.torch.torchsparse.tensor import SparseTensor
 __all__ = [
     "Dataflow",
     "calc_ti_weights",
+    "clear_global_conv_config",
     "conv3d",
     "fapply",
+    "get_default_conv_config",
+    "get_global_conv_config",
     "get_kernel_offsets",
     "global_avg_pool",
     "global_max_pool",
@@ -39,6 +47,7 @@ __all__ = [
     "relu",
     "set_conv_mode",
     "set_downsample_mode",
+    "set_global_conv_config",
     "set_kmap_mode",
     "silu",
     "spcount",
@@ -69,7 +78,7 @@ def conv3d(
 ) -> SparseTensor:
     """Convolve a sparse tensor; see `mlx_lattice.compat.torchsparse.nn.functional.conv3d`."""
     # The backward pass needs the settings as they are now.
-    chosen = config or conv_config.get_global_conv_config() or conv_config.get_default_conv_config()
+    chosen = config or get_global_conv_config() or get_default_conv_config()
     window = (stride, padding, dilation, copy.copy(chosen), transposed, generative)
     arguments = (input, Operand(weight), kernel_size, operand(bias), *window)
     return call(compat.conv3d, arguments, is_product=True)

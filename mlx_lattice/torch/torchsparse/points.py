@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mlx_lattice.compat.torchsparse.older import OLDER
 from mlx_lattice.compat.torchsparse.utils import make_ntuple
 from mlx_lattice.convert.taps import torchsparse_cells
-from mlx_lattice.torch.torchsparse.older import OLDER
 
 # FNV-1a's constants, as int64.
 _BASIS, _PRIME = 14695981039346656037 - (1 << 64), 1099511628211

@@ -8,11 +8,11 @@ import torch
 
 from mlx_lattice.compat import torchsparse as compat
 from mlx_lattice.compat.output_rows import restrided
+from mlx_lattice.compat.torchsparse.older import OLDER, require_batch_first
 from mlx_lattice.compat.torchsparse.utils import make_ntuple
 from mlx_lattice.core.tensor import layout_of
 from mlx_lattice.torch.adapter import Operand, Sparse, lifted, raised
 from mlx_lattice.torch.rows import Rows
-from mlx_lattice.torch.torchsparse.older import OLDER, require_batch_first
 
 __all__ = ["PointTensor", "SparseTensor", "set_allow_negative_coordinates"]
 

@@ -15,19 +15,32 @@ OLDER = (
 _FEW_ITEMS = 4
 
 
+def _ascends(column: np.ndarray) -> bool:
+    return bool((column[1:] >= column[:-1]).all())
+
+
 def _has_batch_last(geometry: Geometry) -> bool:
     """Whether the last column numbers batch items more plausibly than the first."""
     first, *_, last = host_cells(geometry).T
+    if not len(first) or 0 <= first.min() <= first.max() < _FEW_ITEMS:
+        return False
     items = np.unique(last)
-    if not len(items) or (items[0], items[-1]) != (0, len(items) - 1):
+    if (items[0], items[-1]) != (0, len(items) - 1):
         return False
     # Items mostly follow one another. Out of order, these could as well be the heights of a slab.
-    most = len(items) if (np.diff(last) >= 0).all() else 8 * len(items)
+    most = len(items) if _ascends(last) else 8 * len(items)
     return bool(first.min() < 0 or len(np.unique(first)) > max(most, _FEW_ITEMS))
 
 
-def require_batch_first(layout: Layout) -> None:
-    if layout.ancestor is None and layout.geometry.cached(_has_batch_last):
+def require_batch_first(layout: Layout, *, may_be_collated: bool = False) -> None:
+    """Refuse an input's coordinates if their last column looks like the batch index.
+
+    So does that of many flat items. If these ``may_be_collated``, they pass when they are in order.
+    """
+    geometry = layout.geometry
+    if layout.ancestor is not None or geometry.traced or not geometry.cached(_has_batch_last):
+        return
+    if not (may_be_collated and _ascends(host_cells(geometry)[:, 0])):
         raise ValueError(
             f"coords seems to have the batch index last, as in {OLDER} If it is first already, "
             f"give the tensor a spatial_range, or batch it with sparse_collate."
