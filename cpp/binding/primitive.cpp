@@ -59,6 +59,22 @@ void allocate_aligned(mx::array& out) {
   if (is_spared) keep_when_freed(out, bytes);
 }
 
+// One position of a mapped axis. A stack gives back its own part, since a handle cannot be copied.
+mx::array item_of(const mx::array& mapped, int position, int axis) {
+  const auto is = [](const mx::array& array, std::string_view name) {
+    return array.has_primitive() && array.primitive().name() == name;
+  };
+  if (axis == 0 && mapped.ndim() == 2) {
+    const int parts = mapped.inputs().size();
+    const bool is_stack = is(mapped, "Concatenate") && parts == mapped.shape(0);
+    const mx::array& part = is_stack ? mapped.inputs()[position] : mapped;
+    if (is(part, "ExpandDims") && part.shape() == mx::Shape{1, mapped.shape(1)}) {
+      return mx::reshape(part.inputs()[0], {mapped.shape(1)});
+    }
+  }
+  return mx::take(mapped, position, axis);
+}
+
 struct Definition {
   const char* name;
   Machine machine;
@@ -146,7 +162,7 @@ class Kernel : public mx::Primitive {
     for (int position = 0; position < length; ++position) {
       std::vector<mx::array> one = inputs;
       for (size_t i = 0; i < inputs.size(); ++i) {
-        if (axes[i] >= 0) one[i] = mx::take(inputs[i], position, axes[i]);
+        if (axes[i] >= 0) one[i] = item_of(inputs[i], position, axes[i]);
       }
       const std::vector<mx::array> outputs = apply(one);
       for (size_t i = 0; i < outputs.size(); ++i) results[i].push_back(outputs[i]);

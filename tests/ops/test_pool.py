@@ -143,3 +143,12 @@ def test_the_mean_of_many_rows_does_not_drift():
     coords = mx.stack([mx.arange(300_000) % 3 // 2 * 2, mx.arange(300_000)], axis=1)
     x = SparseTensor(coords, mx.full((300_000, 1), 0.1))
     np.testing.assert_allclose(ops.global_avg_pool(x, batch_size=3), [[0.1], [0], [0.1]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("route", ["reference"], indirect=True)
+def test_a_weights_gradient_over_many_rows_does_not_drift(route):
+    x = SparseTensor(
+        mx.pad(mx.arange(300_000)[:, None], [(0, 0), (1, 0)]), mx.full((300_000, 1), 0.1)
+    )
+    gradient = mx.grad(lambda weight: ops.linear(x, weight).feats.sum())(mx.ones((1, 1)))
+    assert gradient.item() == pytest.approx(30_000, rel=1e-4)

@@ -74,7 +74,8 @@ def _with_features(x: SparseTensor, features: Any) -> SparseTensor:
 
 def _divisible(coords: mx.array, active: mx.array, stride: tuple[int, ...]) -> mx.array:
     validate_count(active)
-    wrong = (coords[:, 1:] % mx.array(stride) != 0).any(axis=1) & (mx.arange(len(coords)) < active)
+    is_off = (coords[:, 1:] % mx.array(stride) != 0).any(axis=1)
+    wrong = mx.logical_and(is_off, mx.arange(len(coords)) < active)
     row = first_true(wrong)
     if row is not None:
         raise ValueError(

@@ -72,7 +72,7 @@ def _hilbert(axes: list[mx.array], bits: int, largest: mx.array | None) -> list[
             reflected = (axes[axis] >> bit & 1) * below
             axes[0] = axes[0] ^ reflected
             if axis:
-                exchanged = (axes[0] ^ axes[axis]) & (below ^ reflected)
+                exchanged = (axes[0] ^ axes[axis]) & (reflected ^ below)
                 axes[0], axes[axis] = axes[0] ^ exchanged, axes[axis] ^ exchanged
     # The interleaved bits are a Gray code. Each bit of its rank is the parity of those up to it.
     for axis in range(1, len(axes)):

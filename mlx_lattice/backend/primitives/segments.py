@@ -176,7 +176,7 @@ def reweighted(segments: Segments, weights: mx.array) -> Segments:
 def _lowest_winners(values: mx.array, segments: Segments, largest: mx.array) -> mx.array:
     """The lowest row that holds each maximum; ``n_in`` where none does."""
     sources, owners = segments.sources[:, None], mx.minimum(segments.owners, segments.n_out - 1)
-    wins = (sources >= 0) & (values[segments.sources] == largest[owners])
+    wins = mx.logical_and(sources >= 0, values[segments.sources] == largest[owners])
     none = mx.full(largest.shape, segments.n_in, mx.int32)
     return mx.stop_gradient(none.at[owners].minimum(mx.where(wins, sources, segments.n_in)))
 

@@ -80,9 +80,9 @@ def _measure(
     top, rest = (mx.array(np.array(part), mx.int64) for part in divmod(search.reach, 2**32))
     within = (steps[0] == 0) & ((high < top) | ((high == top) & (low <= rest)))
     if search.queries.mask is not None:
-        within = within & search.queries.mask[queries][:, None]
+        within = mx.logical_and(within, search.queries.mask[queries][:, None])
     if search.source.mask is not None:
-        within = within & search.source.mask[sources]
+        within = mx.logical_and(within, search.source.mask[sources])
     return within, high, low
 
 
@@ -114,7 +114,7 @@ def nearest_neighbors(search: NeighborSearch, offsets: mx.array, capacity: int) 
     for block in _blocks(search):
         queries, sources = (mx.array(side, mx.int32) for side in block)
         within, high, low = _measure(search, queries, sources)
-        order = mx.argsort(low << 31 | sources, axis=1)
+        order = mx.argsort((low << 31) + sources, axis=1)
         rest = mx.take_along_axis(mx.where(within, high, 2**62), order, axis=1)
         order = mx.take_along_axis(order, mx.argsort(rest, axis=1)[:, : search.limit], axis=1)
         ranks = mx.arange(order.shape[1], dtype=mx.int32)

@@ -21,6 +21,7 @@ from mlx_lattice.backend.structures import (
 
 _GATHERED_ELEMENTS = 1 << 22
 _SUMMED_AT_ONCE = 256
+_MULTIPLIED_AT_ONCE = 4096
 
 
 def _widen(values: mx.array) -> mx.array:
@@ -38,6 +39,15 @@ def _sum_rows(values: mx.array) -> mx.array:
         values = mx.pad(values, [(0, -values.shape[0] % _SUMMED_AT_ONCE), (0, 0)])
         values = values.reshape(-1, _SUMMED_AT_ONCE, values.shape[1]).sum(axis=1)
     return values.sum(axis=0)
+
+
+def _sum_outer_products(left: mx.array, right: mx.array) -> mx.array:
+    """``left.T @ right``, summed over the rows as a tree, as `_sum_rows` does."""
+    if len(left) <= _MULTIPLIED_AT_ONCE:
+        return matmul(left.T, right)
+    half = len(left) // 2
+    first = _sum_outer_products(left[:half], right[:half])
+    return first + _sum_outer_products(left[half:], right[half:])
 
 
 def _extend(rank: mx.array, column: mx.array) -> mx.array:
@@ -139,7 +149,7 @@ class ReferenceRoute(Route):
         cells = links.target.rows[:, None] * mx.array((1, *links.stride), mx.int64) + offsets
         valid = (cells == cells.astype(mx.int32)).all(axis=2)
         if links.target.mask is not None:
-            valid = valid & links.target.mask[:, None]
+            valid = mx.logical_and(valid, links.target.mask[:, None])
         found = self.lookup_rows(links.source, cells.flatten(0, 1))
         return mx.where(valid, found.reshape(valid.shape), -1)
 
@@ -188,7 +198,7 @@ class ReferenceRoute(Route):
         self, feats: mx.array, cotangent: mx.array, kernel_map: KernelMap | None
     ) -> mx.array:
         cotangent, taps = self._linked(cotangent, kernel_map), self._gather_taps(feats, kernel_map)
-        runs = [matmul(cotangent.T, run.flatten(1)) for _, run in taps]
+        runs = [_sum_outer_products(cotangent, run.flatten(1)) for _, run in taps]
         return mx.concatenate(runs, axis=1).reshape(cotangent.shape[1], -1, feats.shape[1])
 
     def depthwise(
@@ -232,7 +242,7 @@ class ReferenceRoute(Route):
         self, values: mx.array, segments: Segments, wanted: mx.array, payload: mx.array | None
     ) -> mx.array:
         sources, owners = segments.sources, mx.minimum(segments.owners, segments.n_out - 1)
-        matches = (sources >= 0)[:, None] & (values[sources] == wanted[owners])
+        matches = mx.logical_and((sources >= 0)[:, None], values[sources] == wanted[owners])
         carried = mx.array(1, accumulator(values.dtype)) if payload is None else payload[sources]
         return _segment_sum(mx.where(matches, carried, 0), segments)
 

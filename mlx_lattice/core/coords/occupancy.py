@@ -135,7 +135,7 @@ def occupancy_expand(
     halves, volume = _halves(geometry), 1 << geometry.ndim
     check_vector(occupancy, geometry.capacity, "occupancy")
     occupancy = _checked_below(geometry.cleared(occupancy), volume, "occupancy")
-    mask = (occupancy[:, None] & _bits(np.arange(volume))).astype(mx.bool_)
+    mask = mx.stack([occupancy >> bit & 1 for bit in range(volume)], axis=1).astype(mx.bool_)
     children = chosen_children(geometry, mask, halves)
     backend.settle(children.parents, children.numbers)
     return OccupancyExpansion(*children.geometry.exported(), children.parents, children.numbers)

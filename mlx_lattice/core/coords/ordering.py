@@ -61,8 +61,8 @@ def _check_axes(coords: mx.array) -> int:
 
 
 def _within_bits(coords: mx.array, batch_bits: int, bits: int, remedy: str) -> mx.array:
-    widths = mx.array((batch_bits, *[bits] * (coords.shape[1] - 1)), mx.int64)
-    excess = coords.astype(mx.int64) >> widths
+    wide = coords.astype(mx.int64)
+    excess = mx.concatenate([wide[:, :1] >> batch_bits, wide[:, 1:] >> bits], axis=1)
     if first_true(excess.astype(mx.bool_).flatten()) is not None:
         row = first_true(excess.any(axis=1))
         raise ValueError(

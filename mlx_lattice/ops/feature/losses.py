@@ -24,7 +24,7 @@ def _row_losses(logits: mx.array, targets: mx.array) -> mx.array:
     logits = backend.mask_rows(logits, is_safe)
     shifted = logits.astype(wide) - mx.stop_gradient(logits.max(axis=1, keepdims=True))
     surprises = mx.exp(shifted).sum(axis=1, keepdims=True).log() - shifted
-    surprises = mx.where((targets == 0) & mx.isinf(surprises), 0, surprises)
+    surprises = mx.where(mx.logical_and(targets == 0, mx.isinf(surprises)), 0, surprises)
     return (targets * surprises).sum(axis=1, keepdims=True)
 
 
