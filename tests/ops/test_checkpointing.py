@@ -95,6 +95,28 @@ def test_a_gradient_that_would_be_lost_is_refused(weight):
         mx.grad(lambda w: checkpoint(lambda x: (x * w).sum())(mx.ones(2)))(weight)
 
 
+@pytest.mark.parametrize("derive", [lambda x: x, ops.relu], ids=["argument", "derived from it"])
+def test_a_skip_connection_that_is_not_passed_in_is_refused(rng, derive):
+    x = tensor(rng)
+
+    def loss(feats):
+        y = x.replace(feats=feats)
+        skip = derive(y)
+        return checkpoint(lambda z: ops.tanh(z) + skip)(y).feats.sum()
+
+    with pytest.raises(ValueError, match="Pass the array as an argument"):
+        mx.grad(loss)(x.feats)
+
+
+def test_a_checkpointed_module_stays_part_of_its_parent(rng):
+    x, block = tensor(rng), Block()
+    model = mlx.nn.Sequential(checkpoint(block)).eval()
+    assert not block.training
+    found = mlx.nn.value_and_grad(model, lambda: model(x).feats.sum())()[1]
+    want = mlx.nn.value_and_grad(block, lambda: block(x).feats.sum())()[1]
+    assert_close(found["layers"][0]["module"]["conv"]["weight"], want["conv"]["weight"])
+
+
 @pytest.mark.parametrize("has_extension", [True, False])
 @pytest.mark.parametrize(
     "layer", [nn.Dropout(), ported.Dropout(), ported.AlphaDropout(), ported.RReLU()], ids=repr
