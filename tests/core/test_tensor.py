@@ -69,6 +69,8 @@ def test_writes_reach_new_calls_and_not_old_tensors(route):
         0: 1,
         5: 10,
     }
+    relation = ops.submanifold_kernel_relation(x)
+    assert relation.out_coords[1, 1] == relation.contract.source_coords[1, 1] == 1
     weight *= 2
     assert ops.subm_conv3d(x, weight).feats.tolist() == [[22], [22]]
 

@@ -47,16 +47,17 @@ def relate(
         coords, active_rows = result.exported(source.coords.dtype)
         backend.settle(coords)
     else:
-        result, coords, active_rows = target.geometry, target.coords, target.active_rows
+        result, (coords, active_rows) = target.geometry, target.arrays()
         rows.require_ndim(result, "coords", "the target")
+    source_coords, source_active_rows = source.arrays()
     return KernelRelation._of_map(
         result.map_to(rows, window).T if goes_up else rows.map_to(result, window),
         result.exported()[1],
         rows.may_pad or result.may_pad,
         kernel_offsets=tap_offsets(spec, transposed=goes_up),
         out_coords=coords,
-        source_coords=source.coords,
-        source_active_rows=source.active_rows,
+        source_coords=source_coords,
+        source_active_rows=source_active_rows,
         target_coords=coords,
         target_active_rows=active_rows,
         stride=spec.stride,
