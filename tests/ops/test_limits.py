@@ -6,9 +6,10 @@ import sys
 import pytest
 
 PROGRAM = """
-import resource, sys
+import resource, sys, tempfile
 import mlx.core as mx
 from mlx_lattice import *
+from mlx_lattice import artifact
 
 B, H, M = 2 * 10**9, 10**12, 10**8
 p, f, i = mx.zeros((2, 3)), mx.ones((2, 4)), mx.array([0])
@@ -16,6 +17,15 @@ x = SparseTensor(mx.array([[0, 0, 0, 0], [0, 0, 0, 1]]), f)
 far = SparseTensor(mx.array([[0, 0, 0, 0], [B, 0, 0, 1]]), f)
 big = SparseTensor(mx.pad(mx.arange(10**5)[:, None], [(0, 0), (3, 0)]), mx.ones((10**5, 1)))
 mx.eval(ops.max_pool3d(x))
+with tempfile.TemporaryDirectory() as folder:
+    pooled = lambda x: ops.global_sum_pool(ops.max_pool3d(x, kernel_size=3), batch_size=7)
+    saved = artifact.export_lattice_artifact(pooled, x, folder + "/pooled")
+
+def edited(old, new):
+    graph = saved.graph.replace(old, new)
+    return artifact.compile_lattice_artifact(artifact.LatticeArtifact(graph, saved.weights))(x)
+
+mx.eval(edited("3, 3, 3", "5, 5, 5"))
 resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
 for case in sys.argv[1:]:
     try:
@@ -75,6 +85,10 @@ CASES = [
     "core.KernelRelation(i, i, i, n_out_capacity=H)",
     "core.NeighborRelation(i, i, i, mx.ones(1), n_query_capacity=B)",
     "ops.space_to_channel(big, factor=100)",
+    "edited('3, 3, 3', '1001, 1001, 1001')",
+    "edited('3, 3, 3', f'{B}, {B}, {B}')",
+    "edited('batch_size = 7', f'batch_size = {B}')",
+    "edited('batch_size = 7', f'batch_size = {H}')",
 ]
 
 
