@@ -56,6 +56,48 @@ class CaptureSearch {
   std::unordered_map<std::uintptr_t, bool> follows_input_;
 };
 
+// An inner mx.grad or mx.jvp unmarks all that its result depends on, even what an outer transform
+// is tracing. This finds the unmarked arrays that descend from the argument of some transform.
+class LostMarkSearch {
+ public:
+  LostMarkSearch() {
+    std::erase_if(arguments_, [](const auto& entry) { return entry.second.expired(); });
+  }
+
+  bool visit(const mx::array& array) {
+    if (auto seen = follows_.find(array.id()); seen != follows_.end()) return seen->second;
+    bool follows = is_argument(array);
+    for (const mx::array& input : array.inputs()) follows |= visit(input);
+    if (follows && !array.is_tracer()) {
+      for (const mx::array& output : array.outputs()) found.push_back(output);
+    }
+    return follows_[array.id()] = follows || array.is_tracer();
+  }
+
+  std::vector<mx::array> found;
+
+ private:
+  // An argument that had been evaluated looks like a constant once it is unmarked, so it is known
+  // only if an earlier search met it.
+  static bool is_argument(const mx::array& array) {
+    if (array.has_primitive()) return std::string_view(array.primitive().name()) == "Copy";
+    if (array.status() == mx::array::Status::unscheduled) return true;
+    if (array.is_tracer() && !in_gradient_rule()) arguments_[array.id()] = array.data_shared_ptr();
+    const auto known = arguments_.find(array.id());
+    return known != arguments_.end() && known->second.lock() == array.data_shared_ptr();
+  }
+
+  // Meanwhile MLX calls every array a tracer.
+  static bool in_gradient_rule() {
+    static const auto* const unmarked = new mx::array(mx::Shape{}, mx::bool_, nullptr, {});
+    return unmarked->is_tracer();
+  }
+
+  using Arguments = std::unordered_map<std::uintptr_t, std::weak_ptr<const void>>;
+  static inline thread_local Arguments arguments_;
+  std::unordered_map<std::uintptr_t, bool> follows_;
+};
+
 NB_MODULE(_native, module) {
   module.attr("mlx_version") = LATTICE_MLX_VERSION;
   module.def("isa", [] { return Machine::from_environment().simd->name; });
@@ -77,6 +119,14 @@ NB_MODULE(_native, module) {
   });
   module.def("identity_of", [](const mx::array& array) { return array.id(); });
   module.def("is_tracer", [](const mx::array& array) { return array.is_tracer(); });
+  module.def("unmarked_tracers", [](const std::vector<mx::array>& arrays) {
+    LostMarkSearch search;
+    for (const mx::array& array : arrays) search.visit(array);
+    return search.found;
+  });
+  module.def("mark_tracers", [](std::vector<mx::array> arrays, bool is_tracer) {
+    for (mx::array& array : arrays) array.set_tracer(is_tracer);
+  });
   module.def("terms_of_sum", [](const mx::array& array) {
     const bool is_sum = array.status() == mx::array::Status::unscheduled && array.has_primitive() &&
                         std::string_view(array.primitive().name()) == "Add";

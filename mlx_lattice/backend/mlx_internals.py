@@ -84,7 +84,24 @@ def terms_of_sum(array: mx.array) -> list[mx.array]:
 
 def follows_argument(array: Any) -> bool:
     """Whether this may be an array computed from an argument of a transform that is tracing."""
-    return isinstance(array, mx.array) and (not can_see_graph() or _graph_probe().is_tracer(array))
+    if not (isinstance(array, mx.array) and in_transform()):
+        return False
+    return not can_see_graph() or _graph_probe().is_tracer(array) or bool(_unmarked_tracers(array))
+
+
+def _arrays_in(tree: Any) -> list[mx.array]:
+    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
+
+
+def _unmarked_tracers(tree: Any) -> list[mx.array]:
+    """The arrays behind ``tree`` that a transform may be tracing, although MLX has forgotten it.
+
+    An inner ``mx.grad`` or ``mx.jvp`` unmarks all that its result depends on. Evaluating such an
+    array cuts it from the graph, and the outer gradient through it becomes 0.
+    """
+    if not (can_see_graph() and in_transform()):
+        return []
+    return _graph_probe().unmarked_tracers(_arrays_in(tree))
 
 
 def in_gradient_rule() -> bool:
@@ -106,8 +123,7 @@ def has_captured_argument(outputs: Any, inputs: Any) -> bool:
 
     Both are trees of arrays. Without the extension, the answer is no.
     """
-    trees = (outputs, inputs)
-    sides = [[x for x in dict(tree_flatten(t)).values() if isinstance(x, mx.array)] for t in trees]
+    sides = _arrays_in(outputs), _arrays_in(inputs)
     return can_see_graph() and _graph_probe().has_captured_argument(*sides)
 
 
@@ -145,6 +161,8 @@ def settle(*trees: Any) -> bool:
     keeps its whole graph alive. MLX tells that an array is traced only by the text of an exception.
     """
     require_unforked()
+    if unmarked := _unmarked_tracers(trees):
+        _graph_probe().mark_tracers(unmarked, True)
     try:
         try:
             mx.async_eval(trees)
@@ -163,6 +181,9 @@ def settle(*trees: Any) -> bool:
             "inside a SparseTensor. Return coords, feats and active_rows from it instead, and "
             "build the tensor outside."
         ) from None
+    finally:
+        if unmarked:
+            _graph_probe().mark_tracers(unmarked, False)
     return True
 
 
@@ -357,9 +378,15 @@ class Described:
         return self.extra_repr()
 
 
+_compile_lock = threading.RLock()
+
+
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Turn ``mx.compile`` off for a while. MLX has no getter, so a probe counts its own traces."""
+    """Turn ``mx.compile`` off for a while. MLX has no getter, so a probe counts its own traces.
+
+    The switch belongs to the process, so threads take turns, or one would end another's block.
+    """
     traces: list[None] = []
 
     @mx.compile
@@ -367,13 +394,14 @@ def uncompiled() -> Iterator[None]:
         traces.append(None)
         return x
 
-    probe(probe(mx.array(0)))
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        if len(traces) == 1:
-            mx.enable_compile()
+    with _compile_lock:
+        probe(probe(mx.array(0)))
+        mx.disable_compile()
+        try:
+            yield
+        finally:
+            if len(traces) == 1:
+                mx.enable_compile()
 
 
 @dataclass(eq=False)

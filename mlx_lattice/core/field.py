@@ -10,13 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice import backend
-from mlx_lattice.backend.mlx_internals import (
-    Constant,
-    has_captured_argument,
-    in_gradient_rule,
-    in_transform,
-    snapshot,
-)
+from mlx_lattice.backend.mlx_internals import Constant, in_transform, snapshot
 from mlx_lattice.core.coords.manager import CoordinateManager
 from mlx_lattice.core.tensor import SparseTensor, layout_of, wrap
 from mlx_lattice.engine.checks import PerAxis, check_feats, per_axis, require_float
@@ -28,6 +22,7 @@ from mlx_lattice.engine.points import (
     FloatPerAxis,
     Located,
     Points,
+    Tether,
     corner_cells,
     frozen_points,
     infer_batch_size,
@@ -48,7 +43,7 @@ class Cloud(Constant):
 
     arguments: tuple[Any, ...]
     located: Located
-    is_differentiated: bool
+    tether: Tether
     tags: Tags
     owner: Owner
     levels: dict[tuple[Any, ...], tuple[Layout, Any, Any]]
@@ -59,7 +54,7 @@ class Cloud(Constant):
         cloud.located = locate_batched(coords, *arguments[:2])
         backend.settle(cloud.located)
         cloud.arguments = (frozen_points(coords), *arguments)
-        cloud.is_differentiated = not in_gradient_rule() and has_captured_argument(coords, ())
+        cloud.tether = Tether(cloud.located)
         cloud.tags = Tags(int(cloud))
         cloud.owner = cloud.tags.new_owner()
         cloud.levels, cloud.readers = {}, weakref.WeakKeyDictionary()
@@ -72,15 +67,9 @@ class Cloud(Constant):
             return given if in_transform() else self.tags.outside
         if given is not None:
             return given
-        return self.tags.inside_transform() if in_transform() else self.tags.outside
-
-    def require_reachable(self) -> None:
-        """The points are no array of the field's, so a checkpoint would lose their gradient."""
-        if self.is_differentiated and in_gradient_rule():
-            raise ValueError(
-                "A TensorField whose points are being differentiated was made outside a "
-                "checkpointed function and is used inside it. Pass the points, and make it inside."
-            )
+        return (
+            self.tether.tied(self.tags.inside_transform()) if in_transform() else self.tags.outside
+        )
 
     def level(
         self, stride: PerAxis, build: Callable[..., tuple[Geometry, Any]], capacity: int | None
@@ -219,7 +208,7 @@ class TensorField(tuple):
             capacity: Pad the result to this many rows, as ``mx.compile`` needs for traced points.
         """
         require_float(self.feats)
-        self[0].require_reachable()
+        self[0].tether.require_reachable()
         layout, segments = self[0].level(stride, corner_cells, capacity)
         return wrap(layout, backend.segment_reduce(self.feats, segments))
 
@@ -254,5 +243,5 @@ class TensorField(tuple):
         """
         reader = self[0].reader(x, linear=True)
         require_float(x.feats)
-        self[0].require_reachable()
+        self[0].tether.require_reachable()
         return self.replace(feats=interpolated(x.feats, reader, normalize=normalize))

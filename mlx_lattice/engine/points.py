@@ -12,7 +12,12 @@ import numpy as np
 
 from mlx_lattice import backend
 from mlx_lattice.backend import traces
-from mlx_lattice.backend.mlx_internals import follows_argument, snapshot
+from mlx_lattice.backend.mlx_internals import (
+    follows_argument,
+    has_captured_argument,
+    in_gradient_rule,
+    snapshot,
+)
 from mlx_lattice.engine.checks import (
     INT32_MAX,
     check_fits,
@@ -162,6 +167,28 @@ def locate(
     return Located(cells, fractions, mask)
 
 
+class Tether:
+    """Keeps a checkpoint from losing the gradient by a field's points, which it does not see.
+
+    An array of the field that is `tied` makes MLX run the checkpoint again for that gradient, and
+    `require_reachable` then refuses.
+    """
+
+    def __init__(self, located: Located) -> None:
+        is_learned = not in_gradient_rule() and has_captured_argument(located.fractions, ())
+        self._zero = located.fractions[:0].sum() if is_learned else None
+
+    def tied(self, array: mx.array) -> mx.array:
+        return array if self._zero is None else array + self._zero.astype(array.dtype)
+
+    def require_reachable(self) -> None:
+        if self._zero is not None and in_gradient_rule():
+            raise ValueError(
+                "A TensorField whose points are being differentiated was made outside a "
+                "checkpointed function and is used inside it. Pass the points, and make it inside."
+            )
+
+
 def corners(located: Located) -> tuple[mx.array, mx.array, mx.array]:
     """The ``2^D`` cells around each point, first axis fastest; their weights; which are valid."""
     count, ndim = located.fractions.shape
@@ -173,7 +200,6 @@ def corners(located: Located) -> tuple[mx.array, mx.array, mx.array]:
     for axis in range(ndim):
         fraction = located.fractions[:, axis, None]
         weights = mx.concatenate([weights * (1 - fraction), weights * fraction], axis=1)
-    # No bitwise operations here: under mx.vmap, MLX does not broadcast their unmapped operand.
     valid = mx.ones((count, 1), mx.bool_)
     for axis in range(1, 1 + ndim):
         has_room = located.cells[:, axis, None] != INT32_MAX

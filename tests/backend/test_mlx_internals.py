@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import threading
 
 import mlx.core as mx
 import mlx.nn
@@ -71,6 +72,47 @@ def test_only_the_arguments_of_grad_are_differentiated(name):
 def test_an_exception_tells_that_an_array_is_traced(name):
     assert seen_under(name, lambda x: internals.settle(x + 1)) == (name == "grad")
     assert seen_under(name, lambda _: internals.settle(mx.arange(2) + 1))
+
+
+@pytest.mark.parametrize("is_settled", [True, False])
+@pytest.mark.parametrize("make", [mx.ones, lambda _: mx.array([1.0])], ids=["lazy", "evaluated"])
+def test_an_inner_gradient_unmarks_arrays_and_settling_does_not_cut_them_off(make, is_settled):
+    def loss(x):
+        doubled = 2 * x
+        internals.settle(x > 0)
+        mx.grad(lambda y: (y * doubled).sum())(mx.ones(1))
+        assert internals.follows_argument(doubled)
+        (internals.settle if is_settled else mx.eval)(doubled > 0)
+        return doubled.sum()
+
+    assert mx.grad(loss)(make(1)).item() == (2 if is_settled else 0)
+
+
+def test_a_traced_array_is_known_after_an_inner_gradient():
+    def look(x):
+        mx.grad(lambda y: (y * x).sum())(mx.ones(1))
+        return internals.settle(x > 0)
+
+    assert not seen_under("compile", look)
+
+
+def test_one_thread_does_not_end_the_uncompiled_block_of_another():
+    entered, has_left, traces = threading.Event(), threading.Event(), []
+    function = mx.compile(lambda x: traces.append(x) or x)
+
+    def other():
+        with internals.uncompiled():
+            entered.set()
+            has_left.wait()
+            function(function(mx.array(0)))
+
+    with internals.uncompiled():
+        thread = threading.Thread(target=other)
+        thread.start()
+        entered.wait(0.2)
+    has_left.set()
+    thread.join()
+    assert len(traces) == 2
 
 
 def test_an_exception_tells_that_a_traced_array_has_escaped():

@@ -114,5 +114,37 @@ def test_compiled_and_mapped_and_with_padding(route, scene):
 def test_a_field_cannot_carry_its_points_gradient_into_a_checkpoint(scene):
     x, points, _ = scene
     read = mx.checkpoint(lambda field: field.interpolate(x).feats.sum())
-    with pytest.raises(ValueError, match="make it inside"):
-        mx.grad(lambda p: read(TensorField(batched(p), p)))(points)
+    splat = mx.checkpoint(lambda field: field.splat().F.sum())
+    for loss in (
+        lambda p: read(TensorField(batched(p), p)),
+        lambda p: read(TensorField(batched(p), p).replace(feats=points)),
+        lambda p: splat(ME.TensorField(points, batched(p))),
+        lambda p: splat(ME.TensorField(p, batched(p)).replace_feature(points)),
+    ):
+        with pytest.raises(ValueError, match="make it inside"):
+            mx.grad(loss)(points)
+
+
+def test_derivatives_of_a_forward_derivative(scene):
+    x, points, direction = scene
+
+    def loss(p):
+        return mx.sin(ops.devoxelize(p, x)).sum()
+
+    def slope(p):
+        return mx.jvp(loss, [p], [direction])[1][0]
+
+    want = mx.grad(lambda p: (mx.grad(loss)(p) * direction).sum())(points)
+    assert_close(mx.grad(slope)(points), want, slack=20)
+    assert_close(mx.jvp(slope, [points], [direction])[1][0], (want * direction).sum(), slack=20)
+
+
+def test_an_inner_gradient_does_not_hide_the_points():
+    voxels = along_z({-3: 2, -2: 14})
+
+    def loss(p):
+        mx.grad(lambda f: ops.devoxelize(p, voxels.replace(feats=f), 0.5).sum())(voxels.feats)
+        return ops.devoxelize(p, voxels, 0.5).sum()
+
+    slope = mx.grad(lambda p: loss(2 * p))(mx.array([[0, 0, -0.65]]))
+    assert slope[0, 2].item() == pytest.approx(48)

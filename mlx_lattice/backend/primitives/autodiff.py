@@ -91,7 +91,11 @@ class _Rules:
         ]
 
     def tangents(self, primals: list[mx.array], tangents: Operands) -> list[mx.array]:
-        return list(self.jvp(*self._split(primals), _spread(tangents, self.slots[: self.count])))
+        moving = _spread(tangents, self.slots[: self.count])
+        if not any(mx.issubdtype(each.dtype, mx.inexact) for each in _present(moving)):
+            # MLX also asks when only a mask or an index was computed from what moves.
+            moving = _spread([mx.zeros_like(each) for each in primals], self.slots[: self.count])
+        return list(self.jvp(*self._split(primals), moving))
 
     def mapped(self, primals: list[mx.array], axes: list[int | None]) -> Any:
         pairs = list(zip(primals, axes, strict=True))

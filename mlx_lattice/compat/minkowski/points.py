@@ -12,7 +12,7 @@ from mlx_lattice.compat.minkowski.manager import CoordinateManager, CoordinateMa
 from mlx_lattice.engine.checks import PerAxis, per_axis
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.layout import Layout
-from mlx_lattice.engine.points import Located, frozen_points, locate_batched, point_reader
+from mlx_lattice.engine.points import Located, Tether, frozen_points, locate_batched, point_reader
 
 __all__ = ["FieldKey"]
 
@@ -44,6 +44,7 @@ class FieldKey(CoordinateMapKey):
     ) -> None:
         super().__init__(per_axis(stride, manager.D, name="tensor_stride", minimum=1))
         self.points, self._given = points, frozen_points(given)
+        self._tether = Tether(points)
         self.maps: dict[Any, CoordinateMapKey] = {}
         self._readers: weakref.WeakKeyDictionary[Layout, dict[bool, backend.Segments]]
         self._readers = weakref.WeakKeyDictionary()
@@ -51,12 +52,13 @@ class FieldKey(CoordinateMapKey):
         manager._name(self, layout, None, manager._fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"points": tuple(self.points), "_readers": None}
+        return vars(self) | {"points": tuple(self.points), "_readers": None, "_tether": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(
             state, points=Located(*state["points"]), _readers=weakref.WeakKeyDictionary()
         )
+        self._tether = Tether(self.points)
 
     @property
     def _positions(self) -> mx.array:
@@ -64,6 +66,8 @@ class FieldKey(CoordinateMapKey):
 
     def _reader(self, layout: Layout, *, linear: bool) -> backend.Segments:
         """The rows of ``layout`` that each point reads: its own cell's, or its corners'."""
+        if linear:
+            self._tether.require_reachable()
         known = self._readers.setdefault(layout, {})
         if linear not in known:
             known[linear] = point_reader(self.points, layout, linear=linear)

@@ -283,7 +283,10 @@ class TensorField(MinkowskiTensor):
             points = located(coordinates, manager.D if manager else None, "coordinates")
             manager = manager or default_manager(points.fractions.shape[1], minkowski_algorithm)
             key = FieldKey(manager, points, coordinates, tensor_stride)
-        self._place(context_of(manager, key, quantization_mode), values)
+        self._place(context_of(manager, key, quantization_mode), key._tether.tied(values))
+
+    def _with_features(self, features: Any) -> Self:
+        return super()._with_features(self._key._tether.tied(checked_features(features)))
 
     @property
     def coordinates(self) -> mx.array:
