@@ -13,6 +13,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+add_subdirectory(cpp/kernels)
 if(LATTICE_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
@@ -20,7 +21,6 @@ if(LATTICE_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   add_subdirectory(cpp/binding)
 endif()
-add_subdirectory(cpp/kernels)
 add_subdirectory(cpp/entropy)
 add_subdirectory(cpp/selftest)
 

@@ -1,10 +1,15 @@
-PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find cpp -type f)
 
-.PHONY: demo test lint docs install
+# A stock Mac's python3 is 3.9, and MLX has no wheel for a Python that runs under Rosetta.
+PYTHONS := python3 $(addprefix python3.,13 12 11 14 15) python /opt/homebrew/bin/python3
+SUITS := import platform, sys; \
+  sys.exit(sys.version_info < (3, 11) or (sys.platform, platform.machine()) == ("darwin", "x86_64"))
 
-demo: install
+.PHONY: demo test lint docs install
+.DELETE_ON_ERROR:
+
+demo: .venv/installed-plot
 	$(BIN)/mlx-lattice demo
 
 test: .venv/group-test
@@ -19,18 +24,22 @@ lint: .venv/group-lint
 docs: .venv/group-docs
 	$(BIN)/mkdocs build --strict
 
-install: .venv/installed
+install: .venv/installed-all
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mlx-lattice needs Python 3.11 or later; name one, as in: make PYTHON=python3.12 demo")'
-	$(PYTHON) -m venv .venv
+	@for python in $(or $(PYTHON),$(PYTHONS)); do \
+	  if $$python -c '$(SUITS)' 2>/dev/null; then exec $$python -m venv .venv; fi; \
+	done; \
+	if [ -z "$(PYTHON)" ] && command -v uv >/dev/null; then exec uv venv --seed --python '>=3.11' .venv; fi; \
+	echo "mlx-lattice needs Python 3.11 or later: install it from python.org or with 'brew install python', or name yours with 'make PYTHON=/path/to/python'." >&2; \
+	exit 1
 
-# Python edits take effect at once; a change to the C++ builds it again.
-.venv/installed: $(NATIVE) | $(BIN)/python
+# Python edits take effect at once; a change to the C++ builds it again. Both extras have `plot`.
+.venv/installed-plot .venv/installed-all: .venv/installed-%: $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --editable ".[all]"
-	@touch $@
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch .venv/installed-plot $@
 
-.venv/group-%: .venv/installed
+.venv/group-%: .venv/installed-all
 	$(BIN)/python -m pip install --quiet --group $*
 	@touch $@

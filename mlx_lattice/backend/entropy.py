@@ -21,7 +21,7 @@ def _native() -> ModuleType:
     except ImportError as error:
         raise ImportError(
             f"The compiled entropy coders did not load ({error}). In your mlx-lattice checkout, "
-            "run: pip install --force-reinstall ."
+            "run: pip install --force-reinstall --no-deps ."
         ) from error
 
 

@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -49,7 +50,14 @@ def _graph_probe() -> Any:
     """The C++ extension, which sees more of MLX's graph than Python does; None if it is missing."""
     try:
         return importlib.import_module("mlx_lattice.backend.cpu.extension").native
-    except ImportError:
+    except ImportError as error:
+        warnings.warn(
+            f"mlx-lattice cannot load its C++ extension: {error}. To mend it, run: mlx-lattice "
+            "rebuild. Until then results are right, but training takes more memory on every "
+            "device, and work on the CPU takes the slow reference route.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
         return None
 
 
@@ -121,10 +129,10 @@ def in_gradient_rule() -> bool:
 def has_captured_argument(outputs: Any, inputs: Any) -> bool:
     """Whether ``outputs`` depend on an argument of ``mx.grad`` other than by way of ``inputs``.
 
-    Both are trees of arrays. Without the extension, the answer is no.
+    Both are trees of arrays. Without the extension, the answer is that they may.
     """
     sides = _arrays_in(outputs), _arrays_in(inputs)
-    return can_see_graph() and _graph_probe().has_captured_argument(*sides)
+    return not can_see_graph() or _graph_probe().has_captured_argument(*sides)
 
 
 def random_key() -> mx.array:
@@ -198,7 +206,7 @@ def guarded(values: mx.array, wrong: mx.array, message: str) -> mx.array:
     if not can_see_graph():
         raise ValueError(
             "Traced coordinates and indices are checked by the C++ extension, which did not load. "
-            "Build the tensor outside the compiled function, or mend what mlx-lattice doctor names."
+            "Build the tensor outside the compiled function, or run: mlx-lattice rebuild"
         )
     zero = _graph_probe().fail_if(mx.stop_gradient(wrong).any(), message)
     return values + zero.astype(values.dtype)

@@ -12,7 +12,6 @@ import functools
 import importlib
 import os
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ import mlx.core as mx
 
 from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.launch import metal_available
-from mlx_lattice.backend.mlx_internals import intended_device, require_unforked
+from mlx_lattice.backend.mlx_internals import can_see_graph, intended_device, require_unforked
 from mlx_lattice.backend.structures import (
     Attended,
     Entries,
@@ -342,20 +341,9 @@ def _scatter_table(out_rows: mx.array, taps: mx.array, kernel_map: KernelMap) ->
 
 @functools.cache
 def _load(name: str) -> Route:
-    """A route is imported when it is first chosen: a Mac's GPU needs no C++ extension."""
-    try:
-        return importlib.import_module(f"mlx_lattice.backend.{name}.route").ROUTE
-    except ImportError as error:
-        if name != "cpu":
-            raise
-        warnings.warn(
-            f"mlx-lattice cannot load its C++ extension, so work on the CPU takes the slow "
-            f"reference route: {error}. To mend it, run in your mlx-lattice checkout: "
-            f"pip install --force-reinstall .",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    if name == "cpu" and not can_see_graph():
         return _load("reference")
+    return importlib.import_module(f"mlx_lattice.backend.{name}.route").ROUTE
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Runs every kernel of the route in use against the reference."""
 
 import importlib.util
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from mlx_lattice.backend.cases import CASES, Sample, solve
 from mlx_lattice.backend.comparison import compare, evaluated
 from mlx_lattice.backend.metal import selfcheck, tiles
 from mlx_lattice.backend.metal.matrix_unit import matrix_unit
-from mlx_lattice.backend.route import ROUTE_VARIABLE
+from mlx_lattice.backend.mlx_internals import can_see_graph
 from mlx_lattice.cli._layer_checks import feature_operations, small_unet
 from mlx_lattice.cli.machine import describe_machine
 
@@ -63,9 +62,8 @@ def diagnose() -> Record:
             bar.advance(task)
 
     problems = []
-    wanted = os.environ.get(ROUTE_VARIABLE, "").strip().lower() or machine["device"]
-    if (wanted, machine["route"]) == ("cpu", "reference"):
-        problems.append("The C++ extension did not load, so the reference route took its place.")
+    if not can_see_graph():
+        problems.append("The C++ extension did not load. To mend it, run: mlx-lattice rebuild")
     ok = not problems and all(check["status"] == "ok" for check in checks)
     return {
         "ok": ok,

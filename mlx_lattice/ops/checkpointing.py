@@ -112,7 +112,8 @@ def checkpoint(
 def _checkpointed(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     @functools.wraps(function, updated=())
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if not mlx_internals.in_transform():
+        # Without the extension, a gradient that the checkpoint loses would go unnoticed.
+        if not (mlx_internals.in_transform() and mlx_internals.can_see_graph()):
             return function(*args, **kwargs)
         # MLX would hand a module that is an argument on as a plain dict, so those are bound here.
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}

@@ -5,7 +5,6 @@ import pytest
 
 import mlx_lattice
 from metal.emulator import emulated
-from mlx_lattice.backend import reference, route
 from mlx_lattice.backend.cases import CASES
 from mlx_lattice.backend.metal import selfcheck, shader
 from mlx_lattice.cli import diagnosis
@@ -103,9 +102,9 @@ def test_the_matrix_unit_is_the_one_that_programs_get(
     assert result["machine"]["matrix_unit"] == unit
 
 
-def test_a_missing_extension_fails(cpu_route, only, command, monkeypatch):
+def test_a_missing_extension_fails_on_any_route(route, only, command, monkeypatch):
     only("group_by")
-    monkeypatch.setattr(route, "_load", lambda name: reference.ROUTE)
+    monkeypatch.setattr("mlx_lattice.backend.mlx_internals._graph_probe", lambda: None)
     status, text = command("doctor")
     assert status == 1
-    assert "extension did not load" in text
+    assert "extension did not load" in text and "mlx-lattice rebuild" in text

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -161,4 +162,23 @@ def test_without_the_extension_one_warning_explains_and_results_stay_right():
     """
     out, warned = finish(start(program))
     assert out.split() == ["11.0", "reference"] * 2
-    assert warned.count("cannot load its C++ extension") == 1 and "pip install" in warned
+    assert warned.count("cannot load its C++ extension") == 1 and "mlx-lattice rebuild" in warned
+
+
+def test_without_the_extension_training_on_metal_says_what_it_loses():
+    program = """
+    import sys
+    sys.modules["mlx_lattice.backend.cpu._native"] = None
+    import mlx.core as mx
+    from metal.emulator import emulated
+    from mlx_lattice import SparseTensor, backend_info, ops
+
+    with emulated():
+        x = SparseTensor(mx.array([[0, 0], [0, 1]]), mx.array([[1.0], [10]]))
+        mx.eval(mx.grad(lambda f: ops.batch_norm(x.replace(feats=f)).feats[0, 0])(x.feats))
+        print(backend_info()["route"])
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.stdout.split() == ["metal"] and done.stderr.count("mlx-lattice rebuild") == 1
+    assert "more memory" in done.stderr

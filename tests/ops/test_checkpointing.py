@@ -117,6 +117,12 @@ def test_a_checkpointed_module_stays_part_of_its_parent(rng):
     assert_close(found["layers"][0]["module"]["conv"]["weight"], want["conv"]["weight"])
 
 
+def test_without_the_extension_no_gradient_is_lost(monkeypatch):
+    monkeypatch.setattr(mlx_internals, "_graph_probe", lambda: None)
+    gradient = mx.grad(lambda w: checkpoint(lambda x: (x * w).sum())(mx.array([3.0, 4])))
+    assert gradient(mx.ones(2)).tolist() == [3, 4]
+
+
 @pytest.mark.parametrize("has_extension", [True, False])
 @pytest.mark.parametrize(
     "layer", [nn.Dropout(), ported.Dropout(), ported.AlphaDropout(), ported.RReLU()], ids=repr

@@ -6,22 +6,21 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-# The pin in pyproject.toml. An extension that fails to load cannot say what it was built for.
-_PINNED_MLX = "0.32.5"
-
 
 def _load() -> ModuleType:
     installed = mx.__version__  # type: ignore[attr-defined]
     try:
         module = importlib.import_module("mlx_lattice.backend.cpu._native")
     except ImportError as error:
-        raise ImportError(
-            f"it needs MLX {_PINNED_MLX}, and MLX {installed} is installed ({error})"
-        ) from error
+        raise ImportError(f"it does not load with MLX {installed} ({error})") from error
     if installed.split(".")[:3] != module.mlx_version.split("."):
         raise ImportError(
             f"it was built for MLX {module.mlx_version}, but MLX {installed} is installed"
         )
+    try:
+        module.is_tracer(mx.array(0))
+    except TypeError:
+        raise ImportError(f"it was built with another nanobind than MLX {installed}") from None
     return module
 
 

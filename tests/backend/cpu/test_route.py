@@ -1,7 +1,6 @@
 """What is particular to the CPU route: instruction sets, threads, and laziness."""
 
 import importlib
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -94,13 +93,14 @@ def test_another_mlx_is_refused_by_both_versions(monkeypatch):
     with pytest.raises(ImportError, match=rf"MLX {native.mlx_version}.*MLX 0\.99\.1"):
         extension._load()
     monkeypatch.setattr(importlib, "import_module", lambda _: __import__("no_such_extension"))
-    with pytest.raises(ImportError, match=rf"MLX {native.mlx_version}.*MLX 0\.99\.1.*no_such"):
+    with pytest.raises(ImportError, match=r"MLX 0\.99\.1.*no_such"):
         extension._load()
 
 
-def test_the_extension_is_built_for_the_pinned_mlx():
-    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-    assert f"mlx=={native.mlx_version};" in " ".join(project["dependencies"])
+def test_an_extension_that_does_not_know_mlxs_arrays_is_refused(monkeypatch):
+    monkeypatch.setattr(native, "is_tracer", lambda array: native.identity_of("no array"))
+    with pytest.raises(ImportError, match="another nanobind"):
+        extension._load()
 
 
 def test_the_stub_names_what_the_extension_has():
