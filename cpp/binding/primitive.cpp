@@ -36,26 +36,22 @@ void allocate_handle(mx::array& out) {
   mx::allocator::Buffer buffer = mx::allocator::allocator().malloc(sizeof(Handle));
   auto* handle = static_cast<Handle*>(buffer.raw_ptr());
   *handle = {holder.get(), handle};
-  out.set_data({buffer, [holder, handle](mx::allocator::Buffer owned) {
+  const auto release = [holder, handle](mx::allocator::Buffer owned) {
     *handle = {};
     mx::allocator::allocator().free(owned);
-  }});
+  };
+  set_dense_data(out, {buffer, release});
 }
 
 // MLX's CPU buffers start 8 bytes into a cache line, where every vector would straddle two.
 void allocate_aligned(mx::array& out) {
   const size_t bytes = out.nbytes() + kCacheLine;
   const bool is_spared = is_large(out.nbytes());
-  mx::allocator::Data data = is_spared ? take_buffer(bytes) : mx::allocator::malloc(bytes);
-  void* start = mx::allocator::Buffer(data.buffer()).raw_ptr();
+  Data data = is_spared ? take_buffer(bytes) : Data(mx::allocator::malloc(bytes));
+  void* start = address_of(data);
   if (!start) throw std::bad_alloc();
   prefer_huge_pages(start, out.nbytes());
-  const int64_t offset = -reinterpret_cast<uintptr_t>(start) % kCacheLine;
-  // An array without data claims every layout, and a transpose would inherit the false claim.
-  const int long_axes =
-      std::count_if(out.shape().begin(), out.shape().end(), [](int n) { return n > 1; });
-  const mx::array::Flags flags{/*contiguous=*/true, /*row_contiguous=*/true, long_axes <= 1};
-  out.set_data(std::move(data), out.size(), out.strides(), flags, offset);
+  set_dense_data(out, std::move(data), -reinterpret_cast<uintptr_t>(start) % kCacheLine);
   if (is_spared) keep_when_freed(out, bytes);
 }
 

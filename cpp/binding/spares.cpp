@@ -11,8 +11,6 @@
 namespace lattice::binding {
 namespace {
 
-using mlx::core::allocator::Data;
-
 [[maybe_unused]] constexpr size_t kHugeBytes = 64 << 20;
 
 struct Shelf {

@@ -8,7 +8,7 @@
 
 #include <cstddef>
 
-#include "mlx/array.h"
+#include "binding/buffers.h"
 
 namespace lattice::binding {
 
@@ -24,7 +24,7 @@ class Demand {
 };
 
 // A spare buffer of this size, or else a new one.
-mlx::core::allocator::Data take_buffer(size_t bytes);
+Data take_buffer(size_t bytes);
 
 // Make the buffer that `array` has just taken a spare when its last user lets go of it.
 void keep_when_freed(mlx::core::array& array, size_t bytes);
