@@ -102,7 +102,8 @@ def _build(kit: Path, nanobind: Path, built: Path) -> None:
     sources = [nanobind / "src/nb_combined.cpp", *sorted(kit.glob("binding/*.cpp"))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compiled, sources))
-    libraries = [kit / "liblattice_kernels.a", mlx / "lib" / library, f"-Wl,-rpath,{mlx / 'lib'}"]
+    libraries = [kit / "liblattice_kernels.a", mlx / "lib" / library]
+    linking.append(f"-Wl,-rpath,{mlx / 'lib'}")
     _run([*compiler, *linking, *objects, *libraries, "-o", built], advice)
     _try(built, version)
 
