@@ -130,7 +130,7 @@ def record(compute: Callable[[], Any], gpu: str = "m1") -> Recording:
     of_floats: list[Launch] = []
 
     def run(kernel: Any, **arguments: Any) -> list[mx.array]:
-        name, source, _ = trace.kernel_text(kernel, arguments)
+        name, source, *_ = trace.kernel_text(kernel, arguments)
         shapes, dtypes = arguments["output_shapes"], arguments["output_dtypes"]
         makes_integers = not mx.issubdtype(dtypes[0], mx.floating)
         if makes_integers:
@@ -146,7 +146,7 @@ def record(compute: Callable[[], Any], gpu: str = "m1") -> Recording:
         (of_integers if makes_integers else of_floats).append(made)
         return outputs
 
-    with emulated(checked=False, order="forward", gpu=gpu), selfcheck.disabled():
+    with emulated(checked=False, order="forward", gpu=gpu, at_once=True), selfcheck.disabled():
         emulator: Any = launch.set_runner(run)
         run.gpu = emulator.gpu  # type: ignore[attr-defined]
         with _spying(recording, of_integers):

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mlx.core as mx
+
 from metal.emulator import _lint
 from metal.emulator._translate import Translation
 
@@ -61,6 +63,8 @@ def unavailable_reason() -> str | None:
         return "the Metal emulator needs AVX2, which this processor lacks"
     if importlib.util.find_spec("ziglang") is None:
         return "the Metal emulator needs a compiler: pip install ziglang==0.17.1"
+    if shutil.which("c++") is None:
+        return "the Metal emulator needs the system's C++ compiler, as c++"
     return None
 
 
@@ -78,6 +82,18 @@ def runtime_library() -> Path:
         _link(folder)
 
     return _cached("runtime.so", build)
+
+
+def node_library() -> Path:
+    """``node.cpp``, compiled against the installed MLX, and so with the system's C++ library."""
+    root, source = Path(mx.__file__).parent, _HERE / "node.cpp"
+
+    def build(folder: Path) -> None:
+        flags = ["-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{root}/include"]
+        _run(folder, "c++", *flags, str(source), f"{root}/lib/libmlx.so", "-o", "out")
+
+    version = importlib.metadata.version("mlx").encode()
+    return _cached(f"node-{_digest(version + source.read_bytes())}.so", build)
 
 
 def shader_library(translation: Translation) -> Path:

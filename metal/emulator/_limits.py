@@ -3,10 +3,30 @@
 import math
 from collections.abc import Sequence
 
+from metal.emulator._runtime import Launch
+from metal.emulator.errors import ProgressFault
 from mlx_lattice.backend.metal.shader import MAX_THREADS_PER_GROUP
 
 MAX_BUFFERS = 31
 _MAX_GRID = 2**31 - 1
+# Apple states no time limit. This much takes an M1 about a second at its peak rate.
+MAX_WORK = 3 << 39
+_ACCESS_COST = 32
+
+
+def work_of(launch: Launch) -> int:
+    """What a launch has done, in multiply-adds: those of its matrices, or 32 for each access."""
+    multiplied = 8**3 * launch.mmas + 16 * 32 * 16 * launch.tensor_ops
+    return max(multiplied, _ACCESS_COST * launch.accesses)
+
+
+def check_work(kernel: str, launch: Launch) -> None:
+    if (work := work_of(launch)) > MAX_WORK:
+        raise ProgressFault(
+            kernel,
+            f"does the work of {work:,} multiply-adds, and the limit is {MAX_WORK:,}; "
+            "macOS ends long commands, so cut it into several launches",
+        )
 
 
 def check_threads(grid: Sequence[int], threadgroup: Sequence[int]) -> None:

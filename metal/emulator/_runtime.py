@@ -60,6 +60,8 @@ class Launch(ctypes.Structure):
         ("bytes_loaded", c_uint64),
         ("bytes_stored", c_uint64),
         ("threadgroup_bytes", c_uint64),
+        ("accesses", c_uint64),
+        ("longest_thread", c_uint64),
         ("fault", c_char_p),
         ("fault_address", c_uint64),
         ("fault_line", c_int),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,8 @@ import numpy as np
 
 from metal.emulator import trace
 from metal.emulator._build import unavailable_reason
-from metal.emulator._limits import MAX_BUFFERS, check_buffers, check_threads
+from metal.emulator._limits import MAX_BUFFERS, check_buffers, check_threads, check_work, work_of
+from metal.emulator._node import cause_of, lazy_node
 from metal.emulator._runtime import ORDERS, Buffer, Launch, Variant
 from metal.emulator._translate import TENSOR_INCLUDE
 from metal.emulator.errors import BuildFault, ResourceFault
@@ -36,6 +38,8 @@ GPUS = {
 """An M1 on macOS 14, and two later GPUs on macOS 26.2, of which the M5 has accelerators."""
 
 _load_variant = functools.cache(Variant)
+_variants: dict[int, Variant] = {}
+_counting = threading.Lock()
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Counters:
         bytes_loaded: Bytes read from buffers. Caches are not modelled.
         bytes_stored: Bytes written to buffers.
         threadgroup_bytes: The most threadgroup memory that one launch has used.
+        longest_launch: By kernel, the most work that one launch has done; see `work_of`.
+        longest_thread: By kernel, the most memory accesses that one thread has made.
     """
 
     launches: int = 0
@@ -61,6 +67,8 @@ class Counters:
     bytes_loaded: int = 0
     bytes_stored: int = 0
     threadgroup_bytes: int = 0
+    longest_launch: Counter[str] = field(default_factory=Counter)
+    longest_thread: Counter[str] = field(default_factory=Counter)
 
     def reset(self) -> None:
         """Start again from zero."""
@@ -75,6 +83,8 @@ class Counters:
         self.bytes_loaded += launch.bytes_loaded
         self.bytes_stored += launch.bytes_stored
         self.threadgroup_bytes = max(self.threadgroup_bytes, launch.threadgroup_bytes)
+        self.longest_launch |= {kernel: work_of(launch)}
+        self.longest_thread |= {kernel: launch.longest_thread}
 
 
 @dataclass
@@ -84,20 +94,19 @@ class _Runner:
     seed: int
     gpu: Gpu
     has_accelerators: bool
+    at_once: bool
     counters: Counters
     outer: object = None
+
+    def __post_init__(self) -> None:
+        self._run_node = self._run
 
     def __call__(self, kernel: trace.Kernel, **arguments: Any) -> list[mx.array]:
         inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in arguments["inputs"]]
         arguments = {"template": [], "init_value": None, **arguments, "inputs": inputs}
         check_threads(arguments["grid"], arguments["threadgroup"])
         check_buffers([*(x.shape for x in inputs), *arguments["output_shapes"]])
-        name, source, copies_inputs = trace.kernel_text(kernel, arguments)
-        if not settle(inputs):
-            # mx.vmap is tracing, and will replace these outputs by those of the custom rule.
-            # mx.vjp copies an array on the stream that made it, which here must not be the GPU's.
-            return [mx.contiguous(x, stream=mx.cpu) for x in trace.lazy_outputs(kernel, arguments)]
-
+        name, source, copies_inputs, traced = trace.kernel_text(kernel, arguments)
         if TENSOR_INCLUDE in source and self.gpu.darwin < _MACOS_26:
             raise BuildFault(name, "this macOS has no MetalPerformancePrimitives")
         variant = _load_variant(name, source)
@@ -105,31 +114,37 @@ class _Runner:
             raise ResourceFault(
                 name, f"binds {len(variant.buffer_names)} buffers; the limit is {MAX_BUFFERS}"
             )
-        init_value, dtypes = arguments["init_value"], arguments["output_dtypes"]
-        outputs = [
-            _new_output(shape, dtype, init_value)
-            for shape, dtype in zip(arguments["output_shapes"], dtypes, strict=True)
-        ]
+        _variants[id(variant)] = variant
+        fills = [_fill_bits(arguments["init_value"], output.dtype) for output in traced]
+        threads = [list(map(int, arguments[key])) for key in ("grid", "threadgroup")]
+        settings = [id(variant), threads, copies_inputs, fills, _allocator_offset()]
+        outputs = lazy_node(traced, inputs, self._run_node, settings)
+        if self.at_once:
+            with _faults_by_class():
+                settle(outputs)
+        return outputs
+
+    def _run(self, settings: Any, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+        number, threads, copies_inputs, fills, origin = settings
+        variant = _variants[number]
         names = variant.buffer_names
-        bound = _bind_inputs(names[: -len(outputs)], inputs, copies_inputs)
-        buffers = [_buffer(name, data, offset) for name, data, offset in bound] + [
-            _buffer(name, data, is_output=True, is_initialised=init_value is not None)
-            for name, data in zip(names[-len(outputs) :], outputs, strict=True)
-        ]
+        bound = _bind_inputs(names[: -len(outputs)], inputs, copies_inputs, origin)
+        buffers = [_buffer(name, data, offset) for name, data, offset in bound]
+        for name, data, fill in zip(names[-len(outputs) :], outputs, fills, strict=True):
+            if fill is not None:
+                data[...] = fill
+            buffers.append(_buffer(name, data, is_output=True, is_initialised=fill is not None))
         launch = variant.run(
             buffers,
-            arguments["grid"],
-            arguments["threadgroup"],
+            *threads,
             checked=self.checked,
             order=self.order,
             seed=self.seed << 32 | self.counters.launches,
             has_accelerators=self.has_accelerators,
         )
-        self._count(name, launch)
-        return [
-            mx.array(data, dtype=_BITS[dtype.size]).view(dtype)
-            for data, dtype in zip(outputs, dtypes, strict=True)
-        ]
+        check_work(variant.name, launch)
+        with _counting:
+            self._count(variant.name, launch)
 
     def _count(self, name: str, launch: Launch) -> None:
         self.counters._add(name, launch)
@@ -137,22 +152,31 @@ class _Runner:
             self.outer._count(name, launch)
 
 
-def _bits(array: mx.array) -> np.ndarray:
-    """The array's own memory, as unsigned integers since NumPy has no bfloat16."""
-    if array.dtype == mx.bfloat16:
-        array = array.view(mx.uint16)
-        mx.eval(array)
-    return np.asarray(array).view(f"u{array.itemsize}")
+@contextlib.contextmanager
+def _faults_by_class() -> Iterator[None]:
+    """MLX reports whatever goes wrong in an evaluation as a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise cause_of(error) or error from None
+
+
+@functools.cache
+def _fill_bits(init_value: float | None, dtype: mx.Dtype) -> int | None:
+    if init_value is None:
+        return None
+    # MLX passes init_value through float32.
+    return int(mx.array(float(init_value)).astype(dtype).view(_BITS[dtype.size]))
 
 
 @functools.cache
 def _allocator_offset() -> int:
     """How far past a vector boundary MLX's CPU allocator starts an array."""
-    return _bits(mx.array([0.0])).ctypes.data % _VECTOR_BYTES
+    return np.asarray(mx.array([0.0])).ctypes.data % _VECTOR_BYTES
 
 
 def _bind_inputs(
-    names: tuple[str, ...], inputs: list[mx.array], copies_inputs: bool
+    names: tuple[str, ...], inputs: list[np.ndarray], copies_inputs: bool, origin: int
 ) -> list[tuple[str, np.ndarray, int]]:
     """Each input buffer's name, contents and misalignment, with the shapes that MLX adds."""
     bound = []
@@ -162,10 +186,10 @@ def _bind_inputs(
         if name in layout:
             bound.append((name, layout[name], 0))
             continue
-        data = _bits(next(remaining))
+        data = next(remaining)
         if data.flags.c_contiguous:
             # A contiguous slice reaches the GPU uncopied, at its offset into the parent.
-            bound.append((name, data, (data.ctypes.data - _allocator_offset()) % _VECTOR_BYTES))
+            bound.append((name, data, (data.ctypes.data - origin) % _VECTOR_BYTES))
         else:
             # A kernel that takes any strides gets some that are not row-major.
             data = np.array(data, order="C" if copies_inputs else "F")
@@ -177,13 +201,6 @@ def _bind_inputs(
             f"{name}_ndim": np.array(data.ndim, np.int32),
         }
     return bound
-
-
-def _new_output(shape: tuple[int, ...], dtype: mx.Dtype, init_value: float | None) -> np.ndarray:
-    if init_value is None:
-        return np.empty(shape, f"u{dtype.size}")
-    # MLX passes init_value through float32.
-    return np.full(shape, _bits(mx.array(float(init_value)).astype(dtype)))
 
 
 def _buffer(
@@ -207,11 +224,16 @@ def _buffer(
 
 @contextlib.contextmanager
 def emulated(
-    checked: bool = True, order: str = "shuffled", seed: int = 0, gpu: str | None = None
+    checked: bool = True,
+    order: str = "shuffled",
+    seed: int = 0,
+    gpu: str | None = None,
+    at_once: bool | None = None,
 ) -> Iterator[Counters]:
     """Take the Metal route, and run its shaders in the emulator.
 
-    A launch evaluates its inputs at once, so `mx.compile` is switched off meanwhile.
+    As on a Mac, a launch is a lazy node, which runs and is counted when something needs it. MLX then
+    reports a fault as a `RuntimeError`, which becomes a `ShaderFault` as it leaves this block.
 
     Args:
         checked: Whether to look for races, uninitialised reads and unwritten outputs. Every other
@@ -220,6 +242,8 @@ def emulated(
         seed: Seeds the shuffles and the spurious failures of compare-and-exchange.
         gpu: "m1", "m4" or "m5"; by default that of the enclosing block, or else "m1". As in MLX,
             the variable ``MLX_METAL_GPU_ARCH`` changes what it claims to be.
+        at_once: Whether to run each launch as it is made, unless it is traced, so that it is
+            counted and its faults are raised there. By default as in the enclosing block, or not.
 
     Yields:
         The counters, which include the launches of nested blocks.
@@ -237,14 +261,14 @@ def emulated(
         real = GPUS[gpu or "m1"]
         architecture = os.environ.get("MLX_METAL_GPU_ARCH") or real.architecture
         claimed, has_accelerators = replace(real, architecture=architecture), real.has_tensor_ops
-    runner = _Runner(checked, order, seed, claimed, has_accelerators, Counters())
+    if at_once is None:
+        at_once = isinstance(outer, _Runner) and outer.at_once
+    runner = _Runner(checked, order, seed, claimed, has_accelerators, at_once, Counters())
     runner.outer = previous = set_runner(runner)
-    mx.disable_compile()
     try:
         # The variable reaches every thread, as the runner does.
-        with mock.patch.dict(os.environ, MLX_LATTICE_BACKEND="metal"), using_route(None):
+        variable = mock.patch.dict(os.environ, MLX_LATTICE_BACKEND="metal")
+        with variable, using_route(None), _faults_by_class():
             yield runner.counters
     finally:
         set_runner(previous)
-        if previous is None and "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()

@@ -58,7 +58,7 @@ class DivergenceFault(ShaderFault):
 
 
 class ProgressFault(ShaderFault):
-    """A spin-wait, or a loop that does not end."""
+    """A spin-wait, or a thread or a launch that runs so long that macOS could end it."""
 
 
 class OverflowFault(ShaderFault):

@@ -16,19 +16,29 @@ _NAME_SUFFIX = r"(?:_(?:u?int\d+_t|b?float16_t|complex64_t|float|bool)[sc]?|__?\
 
 
 class KernelText(NamedTuple):
-    """A kernel's own name, a variant's whole text, and whether MLX makes its inputs row-major."""
+    """One variant of a kernel.
+
+    Attributes:
+        name: The kernel's own.
+        source: The variant's whole text.
+        copies_inputs: Whether MLX makes its inputs row-major.
+        outputs: Those of the node that MLX made, over stand-ins for the inputs.
+    """
 
     name: str
     source: str
     copies_inputs: bool
+    outputs: list[mx.array]
 
 
 def kernel_text(kernel: Kernel, arguments: dict[str, Any]) -> KernelText:
     """The variant that `arguments` select."""
     events: list[dict[str, Any]] = []
+    outputs: list[mx.array] = []
 
     def call(*inputs: mx.array) -> list[mx.array]:
-        return kernel(**{**arguments, "inputs": list(inputs)})
+        outputs.extend(kernel(**{**arguments, "inputs": list(inputs)}))
+        return outputs
 
     mx.export_function(events.append, call, *arguments["inputs"])
     node = next(event for event in events if event.get("name") == "CustomKernel")
@@ -36,16 +46,4 @@ def kernel_text(kernel: Kernel, arguments: dict[str, Any]) -> KernelText:
     suffixes = sum(len(arguments[key]) for key in ("template", "inputs", "output_dtypes"))
     name = re.fullmatch(rf"custom_kernel_(\w+?){_NAME_SUFFIX}{{{suffixes}}}", variant)
     copies_inputs = next(each for each in node["arguments"] if isinstance(each, bool))
-    return KernelText(name[1] if name else variant, source, copies_inputs)
-
-
-def lazy_outputs(kernel: Kernel, arguments: dict[str, Any]) -> list[mx.array]:
-    """The nodes that a Mac would put in the graph. They can be transformed but not evaluated."""
-    outputs: list[mx.array] = []
-
-    def call(unused: mx.array) -> mx.array:
-        outputs.extend(kernel(**arguments))
-        return unused
-
-    mx.export_function(lambda event: None, call, mx.array(0))
-    return outputs
+    return KernelText(name[1] if name else variant, source, copies_inputs, outputs)

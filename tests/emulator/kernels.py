@@ -36,6 +36,6 @@ def launch_body(
 
 
 def run(body, x=None, *, order="shuffled", seed=0, checked=True, **options):
-    with emulated(checked=checked, order=order, seed=seed):
+    with emulated(checked=checked, order=order, seed=seed, at_once=True):
         y = launch_body(body, x, **options)
     return np.array(y.astype(mx.float32) if y.dtype == mx.bfloat16 else y)

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal.emulator import emulated
+from metal.emulator import _limits, emulated, errors
 from mlx_lattice.backend.metal.launch import has_runner, launch, metal_available
 from tests.emulator.kernels import launch_body, run
 
@@ -67,7 +67,7 @@ def test_neighbouring_bytes_of_one_element_do_not_race():
 
 def test_blocks_nest_and_restore(monkeypatch):
     monkeypatch.setenv("MLX_LATTICE_BACKEND", "cpu")
-    with emulated() as outer:
+    with emulated(at_once=True) as outer:
         with emulated() as inner:
             launch_body("y[i] = x[i];")
         launch_body("y[i] = x[i];")
@@ -99,6 +99,71 @@ def test_transforms():
         np.testing.assert_array_equal(mx.vmap(mx.grad(lambda x: square(x).sum()))(x), 2 * x)
         with pytest.raises(ValueError, match="vmap"):
             mx.vmap(lambda x: launch_body("y[i] = x[i];", x, threads=8))(x)
+
+
+def test_a_launch_runs_only_when_it_is_needed():
+    with emulated() as counters:
+        launch_body("y[i] = x[i];")
+        needed = launch_body("y[i] = 2 * x[i];")
+        assert counters.launches == 0
+    assert needed[3].item() == 6 and counters.launches == 1
+
+
+def test_a_compiled_function_keeps_its_launches_and_merges_none():
+    traces = []
+
+    @mx.compile
+    def twice(x):
+        traces.append(None)
+        return launch_body("y[i] = x[i];", x), launch_body("y[i] = x[i];", x)
+
+    with emulated() as counters:
+        for value in (1.0, 2.0):
+            np.testing.assert_array_equal(twice(mx.full((64,), value)), np.full((2, 64), value))
+    assert (len(traces), counters.launches) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (lambda f, x: mx.vmap(f)(x[None]), "vmap.*Not implemented for CustomKernel"),
+        (lambda f, x: mx.vjp(f, [x], [x]), "vjp.*Not implemented for CustomKernel"),
+        (lambda f, x: mx.jvp(f, [x], [x]), "jvp.*Not implemented for CustomKernel"),
+        (lambda f, x: mx.compile(f, shapeless=True)(x), "CustomKernel cannot infer output shapes"),
+    ],
+)
+def test_a_launch_has_no_rule_for_any_transform(transform, message):
+    with emulated(), pytest.raises(ValueError, match=message):
+        transform(lambda x: launch_body("y[i] = x[i];", x), mx.ones(64))
+
+
+def test_a_launch_waits_for_other_streams():
+    streams, x = [mx.new_stream(mx.cpu) for _ in range(2)], mx.ones((64, 512))
+    with emulated():
+        for step in range(6):
+            with mx.stream(streams[step % 2]):
+                x = launch_body("y[i] = x[i] + 1;", mx.broadcast_to(x, (512, 64, 512)).max((0, 2)))
+                x = x[:, None]
+        np.testing.assert_array_equal(x[:, 0], np.full(64, 7))
+
+
+def test_a_lazy_fault_has_its_class_when_it_leaves_the_block():
+    with pytest.raises(errors.BoundsFault, match="64"), emulated():
+        mx.eval(launch_body("y[i] = x[i + 1];"))
+
+
+def test_work_is_counted_and_limited(monkeypatch):
+    body = "float s = 0; for (uint n = 0; n <= i; ++n) s += x[n]; y[i] = s;"
+    with emulated(at_once=True) as counters:
+        launch_body(body)
+        assert counters.longest_thread == {"probe": 65}
+        assert counters.longest_launch == {"probe": 32 * sum(range(2, 66))}
+        monkeypatch.setattr(_limits, "MAX_WORK", counters.longest_launch["probe"] - 1)
+        with pytest.raises(errors.ProgressFault, match="several launches"):
+            launch_body(body)
+        endless = "float s = 0; for (uint n = 0; n < 1 << 24; ++n) s += x[n % 64]; y[i] = s;"
+        with pytest.raises(errors.ProgressFault, match="still running"):
+            launch_body(endless)
 
 
 def test_a_script_gets_its_arguments_its_folder_and_its_exit_status(tmp_path):

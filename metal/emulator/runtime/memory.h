@@ -12,7 +12,7 @@ constexpr int kBufferSlots = 32;
 constexpr int kSlots = 64;
 constexpr u64 kStackBytes = (256 << 10) + 832;  // the odd part spreads stacks over cache sets
 constexpr u64 kThreadgroupLimit = 32768;
-constexpr u64 kAccessBudget = 1ul << 28;  // for one threadgroup
+constexpr u64 kAccessBudget = 1ul << 23;  // for one thread: about a second, waiting on memory
 
 // The values of mem_flags are 1 << Space.
 enum Space { kDevice, kThreadgroup };
@@ -41,7 +41,6 @@ struct Region {
 
 static u64 arena, stacks, slot_bits;
 static Region regions[kSlots];
-static u64 accesses;
 
 // Stamps below a fence were made before the last barrier that covers that space.
 static Stamp now, group_start;
@@ -188,7 +187,8 @@ template <bool kWrite>
          alignment, region.name, offset / region.element_bytes, address & (alignment - 1));
   if (kWrite && !region.writable) fail("bounds", "writes to the input '%s'", region.name);
   if (region.space == kDevice) (kWrite ? launch.bytes_stored : launch.bytes_loaded) += bytes;
-  if (++accesses > kAccessBudget) fail("progress", "is still running after %lu accesses", kAccessBudget);
+  if (++current->accesses > kAccessBudget)
+    fail("progress", "is still running after %lu accesses; macOS ends long commands", kAccessBudget);
   if (region.cells) record<kWrite>(region, offset, bytes, now | who);
 }
 

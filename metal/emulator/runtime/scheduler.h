@@ -111,6 +111,8 @@ static inline void wait_at(Op op, int line) {
 
 static void run_thread() {
   launch.entry(buffer_addresses, &current->position);
+  launch.accesses += current->accesses;
+  if (current->accesses > launch.longest_thread) launch.longest_thread = current->accesses;
   current->state = kFinished;
   yield();
 }
@@ -133,12 +135,12 @@ static void run_group(Position position) {
           position.threadgroup_position_in_grid[axis] * position.dispatch_threads_per_threadgroup[axis] + local[axis];
     }
     thread.position = position;
+    thread.accesses = 0;
     thread.stack_pointer = new_fiber(stacks + (index + 1) * kStackBytes, run_thread);
   }
   for (int slot = kBufferSlots; slot < kSlots; ++slot)
     if (regions[slot].bytes) memset(reinterpret_cast<void*>(regions[slot].begin), 0xff, regions[slot].bytes);
   group_start = tick();
-  accesses = 0;
   fill_order(lane_order, kLanes);
   fill_order(simd_order, simd_count);
   batch_runnable_lanes(simd_order[turn = 0]);

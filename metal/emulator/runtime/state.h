@@ -49,6 +49,7 @@ struct Launch {
   u64 seed;
 
   u64 mmas, tensor_ops, barriers, bytes_loaded, bytes_stored, threadgroup_bytes;
+  u64 accesses, longest_thread;
 
   const char* fault;
   u64 fault_address;
@@ -66,7 +67,7 @@ struct Thread {
   u32 lane, simd;
   Number number;
   u32 argument;
-  u64 value;
+  u64 value, accesses;
   const Tile* tile;
   const float* operands;
   float* sums;

@@ -1,6 +1,7 @@
 import mlx.core as mx
 import pytest
 
+from metal.emulator import emulated
 from mlx_lattice.backend.cases import Sample
 from mlx_lattice.backend.metal import selfcheck
 from mlx_lattice.backend.metal.matrix_unit import at_most, matrix_unit
@@ -15,10 +16,11 @@ def shaders(device):
 
 @pytest.fixture
 def counts(device, shaders):
-    """The emulator's counters."""
+    """The emulator's counters. Each launch runs as it is made, whether or not it is needed."""
     if device is None:
         pytest.skip("only the emulator counts")
-    return device
+    with emulated(at_once=True) as counters:
+        yield counters
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ def test_the_system_and_the_gpu_decide(monkeypatch, architecture, release, expec
     ("name", "unit"), [("m1", "simdgroup"), ("m4", "simdgroup"), ("m5", "tensor_ops")]
 )
 def test_only_half_precision_on_an_m5_takes_them(kernel, name, unit):
-    with emulated(gpu=name) as counts:
+    with emulated(gpu=name, at_once=True) as counts:
         multiply(kernel, mx.float32)
         assert counts.tensor_ops == 0
         multiply(kernel)
@@ -72,7 +72,7 @@ def test_only_half_precision_on_an_m5_takes_them(kernel, name, unit):
 @pytest.mark.parametrize("kernel", ["gather_gemm", "weight_gradient"])
 def test_the_check_finds_out_an_older_gpus_lanes(monkeypatch, kernel):
     monkeypatch.setenv("MLX_METAL_GPU_ARCH", "applegpu_g17g")
-    with emulated(gpu="m4") as counts:
+    with emulated(gpu="m4", at_once=True) as counts:
         assert backend.backend_info()["matrix_unit"] == "tensor_ops"
         with selfcheck.disabled(), pytest.raises(AssertionError, match="values differ"):
             multiply(kernel)

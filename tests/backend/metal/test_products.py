@@ -206,7 +206,7 @@ def test_the_bits_do_not_depend_on_the_order_of_threads(sample, counts):
     rows, feats, weight = sample.cloud(300, 2), sample.floats(300, 6), sample.floats(6, 9, 6)
     results = []
     for order in ("forward", "reversed", "shuffled"):
-        with emulated(order=order):
+        with emulated(order=order, at_once=True):
             index = RowIndex(rows)
             kernel_map = cube_map(index, index)
             out = ROUTE.gather_gemm([feats], weight, kernel_map, NO_EPILOGUE)

@@ -3,11 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from metal.emulator import trace
-from mlx_lattice import backend
-from mlx_lattice.backend import Epilogue, reference
+from mlx_lattice.backend import reference
 from mlx_lattice.backend.cases import CASES, Sample, solve
-from mlx_lattice.backend.metal import launch, schedule, selfcheck, shader
+from mlx_lattice.backend.metal import launch, selfcheck, shader
 from mlx_lattice.backend.metal.route import ROUTE
 
 KERNELS = [*CASES, "prepare"]
@@ -74,36 +72,6 @@ def test_no_variant_runs_before_a_check_has_run_it(device, dtype, monkeypatch, t
     selfcheck.forget()
     assert list(use_every_kernel(dtype))
     assert not selfcheck.failures()
-
-
-TRANSFORMS = {
-    "grad": lambda f, x: mx.grad(lambda x: f(x).sum())(x),
-    "second": lambda f, x: mx.grad(lambda x: mx.grad(lambda x: (f(x) ** 2).sum())(x).sum())(x),
-    "jvp": lambda f, x: mx.jvp(f, [x], [x])[1][0],
-    "vmap": lambda f, x: mx.grad(lambda x: mx.vmap(f)(x).sum())(mx.stack([x, x]))[0],
-    "checkpoint": lambda f, x: mx.grad(lambda x: mx.checkpoint(f)(x).sum())(x),
-    "compile": lambda f, x: mx.compile(f)(x),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transforms_accept_the_lazy_kernels_of_a_mac(counts, transform, monkeypatch):
-    """The emulator runs a launch at once, which would hide a kernel node that has no derivative."""
-    sample = Sample()
-    kernel_map, weight = sample.kernel_map("submanifold", 30, 1), sample.floats(8, 3, 8)
-    pools = backend.segments_from_map(kernel_map)
-    mx.eval(backend.prepare(kernel_map), backend.transposed(backend.transposed(pools)).sources)
-    schedule.lists_of(kernel_map)
-
-    def network(x):
-        x = backend.gather_gemm([x], weight, kernel_map, Epilogue(activation="silu"))
-        x = backend.batch_normalize(x, backend.channel_moments(x), 1e-5, Epilogue(residual=x))
-        return backend.segment_reduce(backend.depthwise(x, weight[0], kernel_map), pools, "max")
-
-    mx.enable_compile()
-    with monkeypatch.context() as patch:
-        patch.setattr(launch, "_runner", lambda kernel, **a: trace.lazy_outputs(kernel, a))
-        assert TRANSFORMS[transform](network, sample.floats(30, 8)).shape == (30, 8)
 
 
 def test_offsets_do_not_wrap_at_32_bits(shaders):

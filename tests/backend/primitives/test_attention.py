@@ -165,6 +165,7 @@ def test_metal_launches_are_bounded_by_their_work(device, sample, monkeypatch):
     groups = backend.groups_of(groups.queries, groups.keys)
     with selfcheck.disabled():
         whole = with_gradients(operands, groups, scoring)
+        mx.eval(whole)
         # Two products forward, and three and four for the two sides' gradients.
         assert device.mmas * 8**3 == (2 + 3 + 4) * 2 * 64 * 64 * 16
         monkeypatch.setattr(schedule, "MAX_WORK_PER_LAUNCH", 4 * 16 * 64 * 64)
