@@ -4,6 +4,9 @@
 // Morton curve and cut into leaves of LEAF. Node 1 is the root of a complete binary tree, node n has
 // the children 2n and 2n + 1, and the leaves start at node `n_leaves`. A node's box is the lowest
 // value of each column, then the complement of the highest.
+//
+// No cloud makes a thread run long: it gives up on its query rather than read or write more than
+// `allowance` words, and the host sees to those that are left.
 #include "common.h"
 
 // A squared distance and a row, as one number: `high` is the distance without its lowest 32 bits,
@@ -98,18 +101,25 @@ METAL_FUNC void replace_worst(device ulong* heap, int size, Key key) {
 
 // `queries` are points too, in their own Morton order, so that a SIMD group walks together. Both
 // walks meet a node at most once, and their stack holds at most one node of each level, and one more.
+// A thread that gives up counts -1.
 KERNEL(count_neighbors,
        inputs(points, boxes, queries, active),
-       sizes(n_leaves, reach_high, reach_middle, reach_low, limit),
+       sizes(n_leaves, reach_high, reach_middle, reach_low, allowance, limit),
        outputs(counts)) {
   const int index = thread_position_in_grid.x, n_points = active[0];
   int query[WIDTH];
   UNROLL for (int axis = 0; axis < WIDTH; ++axis) query[axis] = queries[offset_of(index, WIDTH, axis)];
   const Key reach = reach_key(reach_high, reach_middle, reach_low);
   int stack[32];
-  int depth = index < active[1] ? 1 : 0, count = 0;
+  int depth = query[WIDTH - 1] < active[1] ? 1 : 0, count = 0;
   stack[0] = 1;
-  for (int step = 0; step < 2 * n_leaves && depth > 0 && count < limit; ++step) {
+  int left = allowance - 2 * WIDTH - 16;
+  while (depth > 0 && count < limit) {
+    if (left < (4 + LEAF) * WIDTH) {
+      count = -1;
+      break;
+    }
+    left -= 4 * WIDTH;
     const int node = stack[--depth];
     const device int* box = boxes + offset_of(node, 2 * WIDTH, 0);
     if (!precedes(near_key<WIDTH>(box, query), reach)) continue;
@@ -119,6 +129,7 @@ KERNEL(count_neighbors,
     if (precedes(far_key<WIDTH>(box, query), reach)) {
       count += max(last - first, 0);
     } else if (levels == 0) {
+      left -= LEAF * WIDTH;
       for (int at = first; at < last; ++at) {
         count += int(precedes(point_key<WIDTH>(points + offset_of(at, WIDTH, 0), query), reach));
       }
@@ -127,19 +138,26 @@ KERNEL(count_neighbors,
       stack[depth++] = 2 * node;
     }
   }
-  counts[query[WIDTH - 1]] = min(count, limit);
+  counts[index] = min(count, limit);
 }
 
-// Each query keeps its best keys in a heap in its own part of `heaps`, so any number fits.
+// Each query keeps its best keys in a heap in its own part of `heaps`, so any number fits. Its
+// neighbours go to the same places of the other outputs, unless it gives up.
 KERNEL(nearest_neighbors,
-       inputs(points, boxes, queries, active, offsets),
-       sizes(n_leaves, reach_high, reach_middle, reach_low),
-       outputs(query_rows, source_rows, ranks, distances, heaps)) {
+       inputs(points, boxes, queries, active, starts, ends),
+       sizes(n_leaves, reach_high, reach_middle, reach_low, allowance),
+       outputs(query_rows, source_rows, ranks, distances, gave_up, heaps)) {
   const int index = thread_position_in_grid.x, n_points = active[0];
   int query[WIDTH];
   UNROLL for (int axis = 0; axis < WIDTH; ++axis) query[axis] = queries[offset_of(index, WIDTH, axis)];
-  const int row = query[WIDTH - 1], start = offsets[row], size = offsets[row + 1] - start;
-  if (size <= 0) return;
+  const int row = query[WIDTH - 1], start = starts[index], size = ends[index] - start;
+  // The most words that replace_worst moves. Filling and emptying the heap are paid for at once.
+  const int sifting = 6 * (32 - int(clz(uint(size)))) + 4;
+  int left = allowance - 2 * WIDTH - 16;
+  const bool fits = size <= left / (sifting + 8);
+  gave_up[index] = int(!fits);
+  if (size <= 0 || !fits) return;
+  left -= size * (sifting + 8);
   device ulong* heap = heaps + offset_of(start, 2, 0);
   Key worst = reach_key(reach_high, reach_middle, reach_low);
   for (int rank = 0; rank < size; ++rank) put_key(heap, rank, worst);
@@ -147,21 +165,29 @@ KERNEL(nearest_neighbors,
   int stack[32];
   int depth = 1;
   stack[0] = 1;
-  for (int step = 0; step < 2 * n_leaves && depth > 0; ++step) {
+  while (depth > 0) {
+    if (left < 2 * WIDTH + LEAF * (WIDTH + sifting)) {
+      gave_up[index] = 1;
+      return;
+    }
+    left -= 2 * WIDTH;
     const int node = stack[--depth];
     if (!precedes(near_key<WIDTH>(boxes + offset_of(node, 2 * WIDTH, 0), query), worst)) continue;
     if (node < n_leaves) {
-      const device int* left = boxes + offset_of(2 * node, 2 * WIDTH, 0);
+      left -= 4 * WIDTH;
+      const device int* child = boxes + offset_of(2 * node, 2 * WIDTH, 0);
       const int nearer =
-          int(precedes(near_key<WIDTH>(left + 2 * WIDTH, query), near_key<WIDTH>(left, query)));
+          int(precedes(near_key<WIDTH>(child + 2 * WIDTH, query), near_key<WIDTH>(child, query)));
       stack[depth++] = 2 * node + 1 - nearer;
       stack[depth++] = 2 * node + nearer;
       continue;
     }
     const int first = (node - n_leaves) * LEAF, last = min(first + LEAF, n_points);
+    left -= LEAF * WIDTH;
     for (int at = first; at < last; ++at) {
       const Key key = point_key<WIDTH>(points + offset_of(at, WIDTH, 0), query);
       if (!precedes(key, worst)) continue;
+      left -= sifting;
       replace_worst(heap, size, key);
       worst = key_at(heap, 0);
     }

@@ -5,6 +5,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from metal.emulator import emulated, unavailable_reason
 from mlx_lattice.backend import current_route, using_route
@@ -101,3 +102,14 @@ def reference_route():
 def rng():
     mx.random.seed(0)
     return np.random.default_rng(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ValueError as error:
+        is_older = Version(mx.__version__) < Version("0.32.5")
+        if is_older and "vmap] Not implemented for CustomKernel" in str(error):
+            pytest.skip("before 0.32.5, mx.vmap maps the shaders inside a custom function too")
+        raise

@@ -212,6 +212,28 @@ def guarded(values: mx.array, wrong: mx.array, message: str) -> mx.array:
     return values + zero.astype(values.dtype)
 
 
+def search_sorted(sequence: mx.array, values: mx.array, side: Any = "left") -> mx.array:
+    """``mx.searchsorted`` of integers, with the rule for a mapped ``sequence`` that MLX lacks."""
+    if not follows_argument(sequence):
+        return mx.searchsorted(sequence, values, side=side)
+
+    def mapped(operands: list[mx.array], axes: list[int | None]) -> tuple[mx.array, int]:
+        each = unstacked(operands, axes)
+        return mx.stack([search_sorted(one[0], one[1], side) for one in each]), 0
+
+    search: Any = mx.custom_function(lambda operands: mx.searchsorted(*operands, side=side))
+    search.vmap(mapped)
+    return search([mx.stop_gradient(sequence), mx.stop_gradient(values)])
+
+
+def unstacked(arrays: Sequence[mx.array], axes: Sequence[int | None]) -> Iterator[list[mx.array]]:
+    """What a ``vmap`` rule is given, as the arrays of each position in turn."""
+    pairs = list(zip(arrays, axes, strict=True))
+    length = next(array.shape[axis] for array, axis in pairs if axis is not None)
+    for position in range(length):
+        yield [array if axis is None else mx.take(array, position, axis) for array, axis in pairs]
+
+
 def is_pending(array: mx.array) -> bool:
     """Whether ``array`` is yet to be evaluated. Evaluation drops its operation from the graph."""
     drawing = io.StringIO()

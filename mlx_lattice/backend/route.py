@@ -22,7 +22,12 @@ import mlx.core as mx
 
 from mlx_lattice._util.version import __version__
 from mlx_lattice.backend.metal.launch import metal_available
-from mlx_lattice.backend.mlx_internals import can_see_graph, intended_device, require_unforked
+from mlx_lattice.backend.mlx_internals import (
+    can_see_graph,
+    intended_device,
+    require_unforked,
+    search_sorted,
+)
 from mlx_lattice.backend.structures import (
     Attended,
     Entries,
@@ -172,7 +177,7 @@ class Route(ABC):
         values, numbers = table.flatten(), mx.arange(capacity, dtype=mx.int32)
         seen = mx.cumsum((values >= 0).astype(mx.int32))
         used = numbers < offsets[-1]
-        places = mx.searchsorted(seen, numbers, side="right").astype(mx.int32) * used
+        places = search_sorted(seen, numbers, side="right").astype(mx.int32) * used
         return Entries(places // table.shape[1], places % table.shape[1], values[places] * used)
 
     @abstractmethod

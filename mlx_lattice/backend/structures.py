@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.mlx_internals import settle
+from mlx_lattice.backend.mlx_internals import search_sorted, settle
 
 Activation = Literal["relu", "silu"]
 Reduction = Literal["sum", "mean", "max"]
@@ -264,7 +264,7 @@ class Segments(Cached):
         entries = mx.arange(self.sources.shape[0], dtype=mx.int32)
         if self.width:
             return entries if self.width == 1 else entries // self.width
-        return mx.searchsorted(self.offsets[1:], entries, side="right").astype(mx.int32)
+        return search_sorted(self.offsets[1:], entries, side="right").astype(mx.int32)
 
     def arrays(self) -> list[mx.array | None]:
         """The arrays that define the segments."""

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Groups, Segments
+from mlx_lattice.backend.mlx_internals import search_sorted
 from mlx_lattice.backend.primitives.morton import serial_order
 from mlx_lattice.engine.coordinate_set import Geometry
 from mlx_lattice.engine.layout import Layout
@@ -58,7 +59,7 @@ def _running(lengths: mx.array) -> mx.array:
 def _spread(offsets: mx.array, capacity: int) -> tuple[mx.array, mx.array]:
     """The run that each number lies in, and its place there. The last run takes those left over."""
     numbers = mx.arange(capacity, dtype=mx.int32)
-    runs = mx.minimum(mx.searchsorted(offsets[1:], numbers, side="right"), offsets.size - 2)
+    runs = mx.minimum(search_sorted(offsets[1:], numbers, side="right"), offsets.size - 2)
     return runs, numbers - offsets[runs]
 
 

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlx_lattice import backend
 from mlx_lattice.backend import Segments
+from mlx_lattice.backend.mlx_internals import search_sorted
 from mlx_lattice.engine.checks import (
     INT32_MAX,
     check_fits,
@@ -166,7 +167,7 @@ def _offsets(indptr: mx.array, n_rows: int) -> mx.array:
 
 def _owners(offsets: mx.array, n_rows: int) -> mx.array:
     """The segment of each row, or −1."""
-    owners = mx.searchsorted(offsets, mx.arange(n_rows), side="right").astype(mx.int32) - 1
+    owners = search_sorted(offsets, mx.arange(n_rows), side="right").astype(mx.int32) - 1
     return mx.where(owners < offsets.size - 1, owners, -1)
 
 

@@ -8,9 +8,9 @@ from mlx_lattice import SparseTensor
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
-# The emulator turns mx.compile off, and compiling the reference's many operations takes long.
+# Compiling the reference's many operations takes long.
 compiled_routes = pytest.mark.parametrize(
-    "route", ["cpu", pytest.param("reference", marks=pytest.mark.slow)], indirect=True
+    "route", ["cpu", "metal", pytest.param("reference", marks=pytest.mark.slow)], indirect=True
 )
 
 

@@ -97,7 +97,6 @@ def test_second_derivatives(scene, name):
     assert (mx.grad(slopes)(points) * direction).sum().item() == pytest.approx(want, 0.03, 0.01)
 
 
-@pytest.mark.parametrize("route", ["cpu", "reference"], indirect=True)
 def test_compiled_and_mapped_and_with_padding(route, scene):
     x, points, _ = scene
     points[5] = mx.nan

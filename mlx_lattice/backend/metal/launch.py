@@ -5,6 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import follows_argument
+from mlx_lattice.backend.primitives.autodiff import mappable
+
 Runner = Callable[..., list[mx.array]]
 """Stands in for the GPU: takes the kernel and the keyword arguments of `launch`."""
 
@@ -12,6 +15,8 @@ Runner = Callable[..., list[mx.array]]
 # this many multiply-adds, counting absent taps, or else a few products.
 _WORK_PER_SUBMISSION = 1 << 32
 _PRODUCTS_PER_SUBMISSION = 8
+
+_INDEX_DTYPES = {mx.int32, mx.uint32}
 
 _runner: Runner | None = None
 _work_waiting = 0
@@ -40,10 +45,21 @@ def metal_available() -> bool:
 
 
 def launch(kernel: Callable[..., list[mx.array]], **arguments: Any) -> list[mx.array]:
-    """Call the result of ``mx.fast.metal_kernel`` with these of its arguments, on the GPU."""
-    if _runner is None:
-        return kernel(**arguments, stream=mx.gpu)
-    return _runner(kernel, **arguments)
+    """Call the result of ``mx.fast.metal_kernel`` with these of its arguments, on the GPU.
+
+    A kernel has no rule for ``mx.vmap``. One that makes features gets it from its primitive, and
+    one that makes indices gets it here.
+    """
+    run = _runner or _on_gpu
+    makes_indices = arguments["output_dtypes"][0] in _INDEX_DTYPES
+    if makes_indices and any(map(follows_argument, arguments["inputs"])):
+        inputs = arguments.pop("inputs")
+        return mappable(lambda each: run(kernel, inputs=each, **arguments), inputs)
+    return run(kernel, **arguments)
+
+
+def _on_gpu(kernel: Callable[..., list[mx.array]], **arguments: Any) -> list[mx.array]:
+    return kernel(**arguments, stream=mx.gpu)
 
 
 def submit_when_worthwhile(result: mx.array, work: int) -> None:

@@ -24,6 +24,12 @@ LINKS_PER_STEP = 16
 MAX_WORK_PER_LAUNCH = 1 << 39
 """Multiply-adds with every tap present: 0.4 s at an M1's peak rate. macOS ends long commands."""
 
+ACCESS_COST = 32
+"""One thread's read or write takes about as long as this many multiply-adds in a matrix."""
+
+MAX_ACCESSES_PER_THREAD = 1 << 21
+"""A thread that runs alone waits for its memory, and would take about as long over this many."""
+
 _MASK_BITS = 32
 # So few taps make so few masks that a window of rows sorts almost as well as all of them.
 _MOST_TAPS_FOR_WINDOWS = 8

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.backend import traces
-from mlx_lattice.backend.mlx_internals import in_transform
+from mlx_lattice.backend.mlx_internals import in_transform, unstacked
 from mlx_lattice.backend.structures import Groups, KernelMap, Segments
 
 Operands = Sequence[Any]
@@ -98,11 +98,8 @@ class _Rules:
         return list(self.jvp(*self._split(primals), moving))
 
     def mapped(self, primals: list[mx.array], axes: list[int | None]) -> Any:
-        pairs = list(zip(primals, axes, strict=True))
-        length = next(primal.shape[axis] for primal, axis in pairs if axis is not None)
         results = []
-        for position in range(length):
-            one = [p if axis is None else mx.take(p, position, axis) for p, axis in pairs]
+        for one in unstacked(primals, axes):
             over, operands = self._split(one)
             results.append(differentiable(self.forward, operands, over, vjp=self.vjp, jvp=self.jvp))
         stacked = [mx.stack(list(outputs)) for outputs in zip(*results, strict=True)]
@@ -147,6 +144,14 @@ def defined_by(
         vjp=lambda _, primals, cotangents, __: vjp_of(definition, primals, cotangents),
         jvp=lambda _, primals, tangents: jvp_of(definition, primals, tangents),
     )
+
+
+def mappable(
+    kernel: Callable[[Operands], Sequence[mx.array]], operands: Operands
+) -> list[mx.array]:
+    """``kernel(operands)`` with a rule for ``mx.vmap``. No derivative may reach the operands."""
+    never: Any = None
+    return differentiable(lambda _, primals: kernel(primals), operands, vjp=never, jvp=never)
 
 
 def bilinear_jvp(

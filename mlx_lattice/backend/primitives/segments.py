@@ -83,7 +83,7 @@ def _transpose_mean(segments: Segments) -> Segments:
     back = transposed(segments)
     if not (back.sources.size and segments.n_out):
         return back
-    totals = _reduce(mx.ones((segments.n_in, 1)), segments, "sum")[:, 0]
+    totals = segment_reduce(mx.ones((segments.n_in, 1)), segments)[:, 0]
     shares = mx.where(totals != 0, 1 / totals, 0)[back.sources]
     weights = shares if back.weights is None else shares * back.weights
     return Segments(back.offsets, back.sources, weights, back.n_in, width=back.width)
@@ -99,7 +99,7 @@ def _mean_gradient(cotangent: mx.array, segments: Segments) -> mx.array:
     if cotangent.dtype != mx.float64:
         return segment_reduce(cotangent, segments.cached(_transpose_mean))
     # The cached shares are float32.
-    totals = _reduce(mx.ones((segments.n_in, 1), mx.float64), segments, "sum")
+    totals = segment_reduce(mx.ones((segments.n_in, 1), mx.float64), segments)
     return segment_reduce(cotangent / mx.where(totals != 0, totals, mx.inf), transposed(segments))
 
 

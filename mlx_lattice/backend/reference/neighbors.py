@@ -32,7 +32,7 @@ def _split(
     if not sources.size:
         return
     asked, known = cells[0][:, queries], cells[1][:, sources]
-    if queries.size <= _BLOCK:
+    if queries.size <= min(_BLOCK, max(1, 8 * _PAIRS_AT_ONCE // sources.size)):
         distances = sum(np.square(a[:, None] - k) for a, k in zip(asked, known, strict=True))
         sources = sources[np.any(distances <= _bound(np.asarray(distances), search), axis=0)]
         yield from [(queries, sources)] if sources.size else []

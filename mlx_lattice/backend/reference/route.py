@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import search_sorted
 from mlx_lattice.backend.reference import attention as attend, neighbors
 from mlx_lattice.backend.reference.oracle import matmul
 from mlx_lattice.backend.route import Route, Unique
@@ -64,7 +65,7 @@ def _rank_rows(rows: mx.array, mask: mx.array | None) -> tuple[list[mx.array], m
     for axis in range(rows.shape[1]):
         keys = _extend(rank, rows[:, axis])
         levels.append(mx.sort(keys))
-        rank = mx.searchsorted(levels[-1], keys)
+        rank = search_sorted(levels[-1], keys)
     return levels, rank, mx.full(numbers.shape, rows.shape[0], mx.int32).at[rank].minimum(numbers)
 
 
@@ -138,7 +139,7 @@ class ReferenceRoute(Route):
         found = mx.array(True)
         for axis, level in enumerate(levels):
             keys = _extend(rank, queries[:, axis])
-            rank = mx.minimum(mx.searchsorted(level, keys), len(index) - 1)
+            rank = mx.minimum(search_sorted(level, keys), len(index) - 1)
             found = mx.logical_and(found, level[rank] == keys)
         return mx.where(found, first[rank], -1)
 
@@ -156,7 +157,7 @@ class ReferenceRoute(Route):
     def group_by(self, keys: mx.array, n_groups: int) -> tuple[mx.array, mx.array]:
         keys = mx.where((keys < 0) | (keys >= n_groups), n_groups, keys)
         order = mx.argsort(keys).astype(mx.int32)
-        offsets = mx.searchsorted(keys[order], mx.arange(n_groups + 1, dtype=mx.int32))
+        offsets = search_sorted(keys[order], mx.arange(n_groups + 1, dtype=mx.int32))
         return offsets.astype(mx.int32), mx.where(keys[order] < n_groups, order, -1)
 
     def _gather_taps(
