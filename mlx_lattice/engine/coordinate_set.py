@@ -20,6 +20,7 @@ from mlx_lattice.backend import KernelMap, ParentLinks, RowIndex, SearchedLinks,
 from mlx_lattice.backend.mlx_internals import snapshot
 from mlx_lattice.backend.route import place_in_cell
 from mlx_lattice.backend.structures import Cached
+from mlx_lattice.engine.caches import Caches
 from mlx_lattice.engine.checks import (
     INT32_MAX,
     INT32_MIN,
@@ -42,17 +43,6 @@ _MERGE_THEM = (
 )
 _OVERFLOW = "The kernel takes a row of coords to a cell beyond the int32 range; move the origin."
 _SMALLER_KERNEL = "use region='cross', a smaller kernel or fewer rows"
-
-
-class _Caches:
-    """All that has been derived from a set's rows, and could be derived again."""
-
-    def __init__(self, index: RowIndex) -> None:
-        self.index = index
-        self.values: dict[Hashable, Any] = {}
-        self.children: dict[Hashable, tuple[Geometry, _Caches]] = {}
-        self.by_target: weakref.WeakKeyDictionary[Geometry, dict[Hashable, Any]]
-        self.by_target = weakref.WeakKeyDictionary()
 
 
 class Geometry(Cached):
@@ -138,14 +128,14 @@ class Geometry(Cached):
         index = RowIndex(backend.gather_rows(rows, picks), None if size == picks.size else count)
         return cls(index, size, distinct=True, may_pad=True)
 
-    def _start_caches(self, index: RowIndex | None = None) -> _Caches:
+    def _start_caches(self, index: RowIndex | None = None) -> Caches:
         # The set holds them itself until someone claims them.
-        caches = _Caches(RowIndex(self.rows, self.count) if index is None else index)
-        self._unclaimed: _Caches | None = caches
+        caches = Caches(self.rows, self.count, index)
+        self._unclaimed: Caches | None = caches
         self._caches = weakref.ref(caches)
         return caches
 
-    def claim(self) -> _Caches:
+    def claim(self) -> Caches:
         """The caches, which from now on live only as long as someone holds this result."""
         caches = self._caches() or self._start_caches()
         self._unclaimed = None
@@ -153,12 +143,12 @@ class Geometry(Cached):
 
     @property
     def _cache(self) -> dict[Hashable, Any]:  # type: ignore[override]
-        return (self._caches() or self._start_caches()).values
+        return (self._caches() or self._start_caches()).contents.values
 
     @property
     def index(self) -> RowIndex:
         """The rows in the form in which routes search them."""
-        return (self._caches() or self._start_caches()).index
+        return (self._caches() or self._start_caches()).contents.index
 
     @property
     def ndim(self) -> int:
@@ -223,11 +213,11 @@ class Geometry(Cached):
         """Make all that is computed from these traced rows from now on fail where ``wrong``."""
         self.rows = backend.guarded(self.rows, wrong, message)
         caches = self._caches() or self._start_caches()
-        caches.index = RowIndex(self.rows, self.count)
+        caches.contents.index = RowIndex(self.rows, self.count)
 
     def shared_with(self, target: Geometry) -> dict[Hashable, Any]:
         """A cache for one target, while that lives. Its values must refer to neither set."""
-        return (self._caches() or self._start_caches()).by_target.setdefault(target, {})
+        return (self._caches() or self._start_caches()).contents.by_target.setdefault(target, {})
 
     def derive(self, key: Hashable, build: Callable[[], Geometry]) -> Geometry:
         """``build()``, cached under ``key``."""
@@ -237,7 +227,7 @@ class Geometry(Cached):
             child = self._derived[key] = build()
             child._generation = (self._generation + 1) % _GENERATIONS_KEPT
         if child._generation:
-            (self._caches() or self._start_caches()).children[key] = child, child.claim()
+            (self._caches() or self._start_caches()).contents.children[key] = child, child.claim()
         return child
 
     def coarsened(self, stride: tuple[int, ...]) -> Geometry:

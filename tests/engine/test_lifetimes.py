@@ -1,12 +1,15 @@
 import gc
+import types
 
 import mlx.core as mx
+import mlx.nn
 import numpy as np
 import pytest
 
 import mlx_lattice.compat.minkowski as ME
-from mlx_lattice import SparseTensor, backend, nn, ops
+from mlx_lattice import SparseTensor, backend, models, nn, ops
 from mlx_lattice.compat import spconv, torchsparse
+from mlx_lattice.engine import caches
 from tests.oracle import normal, tensor
 
 
@@ -79,3 +82,52 @@ def test_the_way_back_gives_the_same_bits_whether_or_not_the_input_is_kept(route
         return mx.grad(lambda weight: mx.sin(up(weight).feats).sum())(weight)
 
     assert mx.array_equal(gradient(True), gradient(False))
+
+
+def buffers_held_by(value):
+    """At least as many as there are: views of one buffer that start apart count apart."""
+    seen, waiting, starts = set(), [value], set()
+    while waiting:
+        each = waiting.pop()
+        if id(each) in seen or isinstance(each, type | types.FunctionType | types.ModuleType):
+            continue
+        seen.add(id(each))
+        if not isinstance(each, mx.array):
+            waiting += gc.get_referents(each)
+        elif each.size:
+            starts.add(np.asarray(each).ctypes.data)
+    return len(starts)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_tensors_of_a_data_set_hold_few_buffers(route, rng, monkeypatch, training):
+    """Metal limits their number. The network is MinkUNet18, made narrow."""
+    monkeypatch.setattr(caches, "MOST_FILLED", 5)
+    monkeypatch.setattr(caches, "_filled", type(caches._filled)())
+    network = models.MinkUNet18(2, 2, planes=(8,) * 8, stem_channels=8).train(training)
+
+    def run(x):
+        if not training:
+            return np.array(network(x).feats)
+        _, gradients = mlx.nn.value_and_grad(network, lambda: mx.sin(network(x).feats).sum())()
+        mx.eval(gradients, network.parameters())
+        return np.array(gradients["head"]["weight"])
+
+    older, newer = (tensor(rng, 2, count=12, extent=20) for _ in range(2))
+    first = run(older)
+    assert buffers_held_by(older) > 20
+    run(newer)
+    assert buffers_held_by(older) <= 3 and buffers_held_by(newer) > 20
+    np.testing.assert_array_equal(run(older), first)
+    assert buffers_held_by(newer) <= 3 and buffers_held_by(older) > 20
+
+
+def test_clouds_that_are_dropped_take_no_kept_one_its_maps(rng, monkeypatch):
+    monkeypatch.setattr(caches, "MOST_FILLED", 2)
+    monkeypatch.setattr(caches, "_filled", type(caches._filled)())
+    kept, layer = tensor(rng), nn.SubmConv3d(3, 3)
+    mx.eval(layer(kept))
+    held = buffers_held_by(kept)
+    for _ in range(4):
+        mx.eval(layer(tensor(rng)))
+    assert buffers_held_by(kept) == held > 3
