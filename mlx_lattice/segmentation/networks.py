@@ -1,4 +1,4 @@
-"""The sizes of network that training offers, and what they cost."""
+"""The sizes of network that training offers."""
 
 from typing import Any
 
@@ -105,16 +105,3 @@ def with_new_head(network: MinkUNet, num_classes: int) -> MinkUNet:
     shared = {k: v for k, v in network.children().items() if not k.endswith("head")}
     fresh.update_modules(shared)
     return fresh
-
-
-def bytes_per_voxel(network: MinkUNet) -> int:
-    """The peak memory of inference, for each input voxel."""
-    widest = max(network.stem_channels, network.decoder[-1][-1].out_channels)
-    # Words for the neighbour tables, and for the activations that are alive at once.
-    return 4 * (
-        network.stem_kernel_size**3
-        + 60
-        + 6 * widest
-        + network.in_channels
-        + 2 * network.num_classes
-    )

@@ -131,11 +131,12 @@ class Labeller:
             for warning in warnings:
                 say(bar, f"Warning: {warning}")
         task = bar.add_task("Tiles", total=len(shard(tiles, group)), status="")
-        classes, confidence, scores = label_scene(
+        classes, confidence, scores, needed = label_scene(
             model,
             scene,
             tiles,
             self.classes,
+            tiling=self.tiling,
             with_confidence=self.confidence is not None,
             group=group,
             on_tile=functools.partial(bar.advance, task),
@@ -155,9 +156,9 @@ class Labeller:
             "dropped": scene.dropped,
             "kept": kept,
             "class_counts": _class_counts(classes),
-            "tiles": len(tiles),
+            "tiles": len(needed),
             "warnings": warnings,
-            "within_memory": all(tile.memory <= memory for tile in tiles),
+            "within_memory": max(needed, default=0) <= memory,
             **report_of(scores, self.names),
         }
         if job.out:

@@ -1,7 +1,7 @@
 """Labelling clouds of any size, a tile at a time."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -19,7 +19,8 @@ from mlx_lattice.segmentation.data.voxels import (
 )
 from mlx_lattice.segmentation.distributed import Group, gather, rank_and_size, shard, sum_over
 from mlx_lattice.segmentation.inference.keeping import Keeping
-from mlx_lattice.segmentation.inference.tiles import Tile, Tiling
+from mlx_lattice.segmentation.inference.memory import Gauge, small_cache
+from mlx_lattice.segmentation.inference.tiles import Tile, Tiling, recut
 from mlx_lattice.segmentation.model import SegmentationModel
 from mlx_lattice.segmentation.networks import point_scores, voxel_parts
 from mlx_lattice.segmentation.scores import ConfusionMatrix, summed
@@ -45,17 +46,15 @@ class TileResult(NamedTuple):
 def _evaluating(model: SegmentationModel) -> Iterator[None]:
     was_training = model.network.training
     model.network.eval()
-    # MLX keeps freed buffers for reuse, and every tile needs other sizes.
-    cache_limit = mx.set_cache_limit(64 << 20)
     try:
-        yield
+        with small_cache():
+            yield
     finally:
-        mx.set_cache_limit(cache_limit)
         model.network.train(was_training)
 
 
 def _tile_scores(
-    model: SegmentationModel, scene: Scene, tile: Tile
+    model: SegmentationModel, scene: Scene, tile: Tile, gauge: Gauge | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """The rows, scores and true classes of the tile's own points, in at least one piece."""
     patch = scene.read([v - tile.halo for v in tile.low], [v + tile.halo for v in tile.high])
@@ -69,9 +68,10 @@ def _tile_scores(
     inverse = inverse[owned].astype(np.int32)
     del patch, voxels
     with _evaluating(model):
-        parts = voxel_parts(model.network, x)
-        del x
-        mx.eval(parts)
+        with gauge.watching(len(coords)) if gauge else nullcontext():
+            parts = voxel_parts(model.network, x)
+            del x
+            mx.eval(parts)
         for start in range(0, max(len(rows), 1), _POINTS_AT_ONCE):
             some = slice(start, start + _POINTS_AT_ONCE)
             scores = point_scores(
@@ -106,21 +106,38 @@ def label_scene(
     tiles: Sequence[Tile],
     classes: Sequence[int],
     *,
+    tiling: Tiling | None = None,
     with_confidence: bool = False,
     group: Group = None,
     on_tile: Callable[[], None] | None = None,
-) -> tuple[np.ndarray, np.ndarray | None, ConfusionMatrix]:
-    """Each point's class, perhaps that class's probability, and the scores.
+) -> tuple[np.ndarray, np.ndarray | None, ConfusionMatrix, list[int]]:
+    """Each point's class, perhaps that class's probability, the scores, and each tile's memory.
 
     ``classes`` has one for each output of the network. Where several outputs share a class, their
-    probabilities add up.
+    probabilities add up. With the ``tiling`` that planned the tiles, each one's peak memory is
+    measured, and the later ones are cut again if it was more than the estimate.
     """
     smallest = np.result_type(*map(np.min_scalar_type, (min(classes), max(classes))))
     table, own = np.array(classes, smallest), ConfusionMatrix()
     predicted = np.zeros(scene.rows, smallest)
     confidence = np.zeros(scene.rows, np.float32) if with_confidence else None
-    for tile in shard(tiles, group):
-        for rows, scores, labels in _tile_scores(model, scene, tile):
+    gauge, done = Gauge(model.network), []
+
+    def scores_in(planned: Tile) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        waiting = [planned]
+        while waiting:
+            tile = waiting.pop()
+            tile, *others = (
+                recut(tiling, model, scene, tile, gauge.correction) if tiling else [tile]
+            )
+            waiting += others
+            yield from _tile_scores(
+                model, scene, tile, gauge if tiling and len(tiles) > 1 else None
+            )
+            done.append(tile.memory)
+
+    for planned in shard(tiles, group):
+        for rows, scores, labels in scores_in(planned):
             predicted[rows] = best = table[scores.argmax(axis=1)]
             own.update(scored_labels(classes, scene, labels), best)
             if confidence is not None:
@@ -129,7 +146,8 @@ def label_scene(
         if on_tile:
             on_tile()
     confidence = None if confidence is None else sum_over(confidence, group)
-    return sum_over(predicted, group), confidence, summed(gather(own.summary(), group))
+    ran = [memory for part in gather(done, group) for memory in part]
+    return sum_over(predicted, group), confidence, summed(gather(own.summary(), group)), ran
 
 
 def predict_scene(
@@ -153,9 +171,13 @@ def predict_scene(
         Each point's class, in the smallest integer type that holds them all, and the scores.
         A point that the scene left out, as withheld or as noise, gets 0.
     """
+    tiling = None
     if tiles is None:
-        tiles = Tiling().plan(model, scene, at_least=rank_and_size(group)[1])
-    found = label_scene(model, scene, tiles, model.classes, group=group, on_tile=on_tile)
+        tiling = Tiling()
+        tiles = tiling.plan(model, scene, at_least=rank_and_size(group)[1])
+    found = label_scene(
+        model, scene, tiles, model.classes, tiling=tiling, group=group, on_tile=on_tile
+    )
     return found[0], found[2]
 
 
@@ -183,7 +205,8 @@ def predict(
     source = one_source(source, columns)
     # Without labels, so that a field of some other kind under that name does no harm.
     scene = model.scene(source, labels=None, convert_units=convert_units)
-    classes = predict_scene(model, scene, (tiling or Tiling()).plan(model, scene))[0]
+    tiling = tiling or Tiling()
+    classes = label_scene(model, scene, tiling.plan(model, scene), model.classes, tiling=tiling)[0]
     if scene.points < scene.rows:
         classes = Keeping(model.labels, model.noise_classes).restore(source, classes)[0]
     return classes.astype(np.int64)

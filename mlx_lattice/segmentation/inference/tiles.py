@@ -9,12 +9,12 @@ import numpy as np
 from mlx_lattice.segmentation.data.ground import COLUMN
 from mlx_lattice.segmentation.data.scene import Scene, column_sizes, within
 from mlx_lattice.segmentation.data.voxels import bounds, unique_rows
+from mlx_lattice.segmentation.inference.memory import needs_of
 from mlx_lattice.segmentation.model import SegmentationModel
-from mlx_lattice.segmentation.networks import bytes_per_voxel
 
 # The peak while a tile's points are read, scaled and voxelised.
 _POINT_BYTES, _CHANNEL_BYTES = 130, 14
-# Python, the libraries and the chunks of a file in flight.
+# Python, the libraries, the chunks of a file in flight and MLX's cache.
 _BASE_BYTES = 350_000_000
 
 
@@ -58,6 +58,7 @@ class Tiling:
     def tile_memory(self, model: SegmentationModel, scene: Scene) -> int:
         """The bytes left for one tile, beside the process, the weights and the predictions."""
         left = self.memory - _BASE_BYTES - 2 * model.nbytes - 6 * scene.points
+        left -= needs_of(model.network).fixed
         return max(left, self.memory // 4, 1)
 
     def plan(self, model: SegmentationModel, scene: Scene, *, at_least: int = 1) -> list[Tile]:
@@ -70,15 +71,24 @@ class Tiling:
             scene: The points.
             at_least: Cut this many tiles if the scene is wide enough, to share among processes.
         """
-        if not scene.points:
-            return []
+        return self._cut(model, scene, at_least) if scene.points else []
+
+    def _cut(
+        self,
+        model: SegmentationModel,
+        scene: Scene,
+        at_least: int,
+        tile: Tile | None = None,
+        correction: float = 1.0,
+    ) -> list[Tile]:
         network, memory = model.network, self.tile_memory(model, scene)
         halo = network.receptive_radius if self.halo is None else self.halo
         side = math.lcm(COLUMN, network.stride)
         columns, voxels, points = column_sizes(scene)
         blocks, inverse = unique_rows(columns.astype(np.int64) // (side // COLUMN))
         per_point = _POINT_BYTES + _CHANNEL_BYTES * model.in_channels
-        needed = voxels * float(bytes_per_voxel(network)) + points * float(per_point)
+        needs = needs_of(network)
+        needed = voxels * (correction * needs.per_voxel + needs.unseen) + points * float(per_point)
         costs = np.bincount(inverse, needed)
         margin = -(-halo // side)
 
@@ -102,4 +112,15 @@ class Tiling:
             yield from split(core[~is_first], near, parts - parts // 2)
 
         everything = np.arange(len(blocks))
-        return list(split(everything, everything, at_least))
+        inside = (
+            everything if tile is None else everything[within(blocks * side, tile.low, tile.high)]
+        )
+        return list(split(inside, everything, at_least))
+
+
+def recut(
+    tiling: Tiling, model: SegmentationModel, scene: Scene, tile: Tile, correction: float
+) -> list[Tile]:
+    """One of the tiles of a plan, cut again if need be, for a network that needs so much more."""
+    fits = tile.memory * correction <= tiling.tile_memory(model, scene)
+    return [tile] if fits or correction == 1 else tiling._cut(model, scene, 1, tile, correction)
