@@ -43,8 +43,6 @@ jobs:
         include:
           - { runner: macos-15, python: "3.11" }
           - { runner: macos-latest, python: "3.13" }
-    env:
-      MTL_SHADER_VALIDATION: "1"
     steps:
       - uses: actions/checkout@v6
         with:
@@ -54,8 +52,37 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Build, and run the tests
         run: make test
+      # Validation makes the widest tiles narrower, so the step above is the one that runs them.
+      - name: Test the shaders under Metal's validation
+        if: ${{ !cancelled() }}
+        run: make test ARGS="tests/backend/metal"
+        env:
+          MTL_SHADER_VALIDATION: "1"
       - name: Check every shader against the reference
         if: ${{ !cancelled() }}
         run: .venv/bin/mlx-lattice doctor
         env:
           MLX_LATTICE_BACKEND: metal
+          MTL_SHADER_VALIDATION: "1"
+
+  shaders:
+    name: Compile every shader variant (${{ matrix.runner }})
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: macos-15, options: "" }
+          - { runner: macos-26, options: --require-tensor-ops }
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Get Apple's compiler, which Xcode 26 leaves out
+        run: xcrun --sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+      - run: make install
+      - run: .venv/bin/python -m metal.variants build/shaders --compile ${{ matrix.options }}

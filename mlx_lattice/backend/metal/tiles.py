@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
@@ -166,4 +167,10 @@ def _fitted(case: str, tile: Tile, columns: int, unit: MatrixUnit, may_pack: boo
     needed = columns + -columns % _NARROWEST[unit]
     if not tile.packed:
         return tile._replace(columns=min(tile.columns, needed))
-    return tile._replace(simds=min(tile.simds, -(-needed // tile.columns)))
+    fitting = _threadgroup_bytes() // (4 * tile.rows * tile.columns)
+    return tile._replace(simds=min(tile.simds, -(-needed // tile.columns), fitting))
+
+
+def _threadgroup_bytes() -> int:
+    """A kernel may have 32 KB, but Metal's shader validation doubles what it declares."""
+    return 16 << 10 if os.environ.get("MTL_SHADER_VALIDATION", "0") != "0" else 32 << 10

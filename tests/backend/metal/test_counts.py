@@ -23,12 +23,13 @@ from mlx_lattice.backend import (
     structures,
 )
 from mlx_lattice.backend.cases import Sample, cube_map
-from mlx_lattice.backend.metal import launch, schedule, shader
+from mlx_lattice.backend.metal import launch, schedule, shader, tiles
 from mlx_lattice.backend.metal.products.weight_gradient import count_extra_items
 from mlx_lattice.backend.metal.route import ROUTE
 from mlx_lattice.backend.mlx_internals import node_of
 from mlx_lattice.cli.workloads import Shell
 from mlx_lattice.models import MinkUNet18
+from tests.backend.agreement import agree
 
 
 def product_of(recording):
@@ -89,6 +90,27 @@ def test_a_coarse_level_of_a_real_sweep_wastes_little(counts, shared):
     forward, backward = work_of(product_of(forward)), work_of(product_of(backward))
     assert forward.issued_over_useful <= 1.17 and backward.issued_over_useful <= 1.05
     assert 64 * forward.in_steps / forward.multiplies <= 50
+
+
+@pytest.mark.parametrize(("validation", "most_bytes"), [("0", 24 << 10), ("1", 12 << 10)])
+def test_tiles_leave_room_for_shader_validation(
+    counts, sample, monkeypatch, validation, most_bytes
+):
+    """It doubles a kernel's threadgroup memory, which must stay within 32 KB."""
+    monkeypatch.setenv("MTL_SHADER_VALIDATION", validation)
+    monkeypatch.setattr(tiles, "_fitted", tiles._fitted.__wrapped__)
+    agree(
+        "gather_gemm",
+        [sample.floats(9, 8)],
+        sample.floats(128, 3, 8),
+        sample.kernel_map(3, 9),
+        NO_EPILOGUE,
+    )
+    assert counts.threadgroup_bytes == most_bytes
+    for name, case in tiles.CASES.items():
+        for candidate in case.candidates if validation == "1" else ():
+            tile = tiles._fitted(name, candidate, 512, case.unit, True)
+            assert tile.simds and 4 * tile.rows * tile.columns * tile.simds**tile.packed <= 16 << 10
 
 
 def test_partial_sums_are_few_and_wide_layers_have_none():
