@@ -1,7 +1,8 @@
 // Hashing, unique, lookup and neighbour tables, for int32 rows of WIDTH columns.
 //
 // The hash table has linear probing and is at most half full. A slot holds a row number, or -1, and
-// keys are compared in the rows themselves, so a 32-bit exchange serves any width.
+// keys are compared in the rows themselves, so a 32-bit exchange serves any width. Rows that
+// all collide would take quadratic time, so the hash has a seed, which no file can know.
 #include "common.h"
 
 template <int WIDTH>
@@ -19,8 +20,8 @@ METAL_FUNC bool row_equals(const device int* rows, int row, const thread int* ke
 }
 
 template <int WIDTH>
-METAL_FUNC uint hash_of(const thread int* key) {
-  uint state = 0;
+METAL_FUNC uint hash_of(const thread int* key, int seed) {
+  uint state = uint(seed);
   UNROLL for (int axis = 0; axis < WIDTH; ++axis) {
     state = (state ^ uint(key[axis])) * 0x9e3779b1u;
     state ^= state >> 15;
@@ -31,8 +32,9 @@ METAL_FUNC uint hash_of(const thread int* key) {
 
 template <int WIDTH>
 METAL_FUNC int find_row(
-    const device int* slots, int last_slot, const device int* rows, const thread int* key) {
-  const uint start = hash_of<WIDTH>(key);
+    const device int* slots, int last_slot, int seed, const device int* rows,
+    const thread int* key) {
+  const uint start = hash_of<WIDTH>(key, seed);
   for (uint probe = 0; probe <= uint(last_slot); ++probe) {
     const int row = slots[(start + probe) & uint(last_slot)];
     if (row < 0 || row_equals<WIDTH>(rows, row, key)) return row;
@@ -41,12 +43,12 @@ METAL_FUNC int find_row(
 }
 
 // One thread per row. Equal rows leave the lowest number, whichever arrives first.
-KERNEL(hash_insert, inputs(rows, mask), sizes(masked, last_slot), atomic_outputs(slots)) {
+KERNEL(hash_insert, inputs(rows, mask), sizes(masked, last_slot, seed), atomic_outputs(slots)) {
   const int row = thread_position_in_grid.x;
   if (masked && !mask[row]) return;
   int key[WIDTH];
   load_key<WIDTH>(key, rows, row);
-  const uint start = hash_of<WIDTH>(key);
+  const uint start = hash_of<WIDTH>(key, seed);
   for (uint probe = 0; probe <= uint(last_slot);) {
     const uint slot = (start + probe) & uint(last_slot);
     int held = -1;
@@ -65,20 +67,22 @@ KERNEL(hash_insert, inputs(rows, mask), sizes(masked, last_slot), atomic_outputs
 }
 
 // One thread per query.
-KERNEL(hash_find, inputs(slots, rows, queries), sizes(last_slot), outputs(found)) {
+KERNEL(hash_find, inputs(slots, rows, queries), sizes(last_slot, seed), outputs(found)) {
   const int query = thread_position_in_grid.x;
   int key[WIDTH];
   load_key<WIDTH>(key, queries, query);
-  found[query] = find_row<WIDTH>(slots, last_slot, rows, key);
+  found[query] = find_row<WIDTH>(slots, last_slot, seed, rows, key);
 }
 
 // One thread per row: the first row equal to it, and whether that is itself.
 KERNEL(
-    find_firsts, inputs(slots, rows, mask), sizes(masked, last_slot), outputs(firsts, is_first)) {
+    find_firsts, inputs(slots, rows, mask), sizes(masked, last_slot, seed),
+    outputs(firsts, is_first)) {
   const int row = thread_position_in_grid.x;
   int key[WIDTH];
   load_key<WIDTH>(key, rows, row);
-  const int first = masked && !mask[row] ? -1 : find_row<WIDTH>(slots, last_slot, rows, key);
+  const int first =
+      masked && !mask[row] ? -1 : find_row<WIDTH>(slots, last_slot, seed, rows, key);
   firsts[row] = first;
   is_first[row] = int(first == row);
 }
@@ -112,7 +116,7 @@ KERNEL(divide_rows, inputs(rows, stride), sizes(width), outputs(cells, taps)) {
 // is searched as far as its middle tap, and each link found is also written from its other end.
 KERNEL(
     search_neighbors, inputs(slots, sources, targets, mask, stride, offsets),
-    sizes(masked, last_slot, volume, mirrored), atomic_outputs(table)) {
+    sizes(masked, last_slot, seed, volume, mirrored), atomic_outputs(table)) {
   const int tap = thread_position_in_grid.x, target = thread_position_in_grid.y;
   if (masked && !mask[target]) return;
   int key[WIDTH];
@@ -123,7 +127,7 @@ KERNEL(
     key[axis] = int(cell);
     fits = fits && long(key[axis]) == cell;
   }
-  const int source = fits ? find_row<WIDTH>(slots, last_slot, sources, key) : -1;
+  const int source = fits ? find_row<WIDTH>(slots, last_slot, seed, sources, key) : -1;
   if (source < 0) return;
   atomic_store_explicit(&table[offset_of(target, volume, tap)], source, memory_order_relaxed);
   const int opposite = volume - 1 - tap;

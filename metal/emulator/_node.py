@@ -86,7 +86,8 @@ def lazy_node(
     """
     _runs[id(run)] = run
     outputs = [output.__copy__() for output in traced]
-    objects = (py_object * (len(inputs) + len(outputs)))(*inputs, *outputs)
+    arrays: list[Any] = [*inputs, *outputs]
+    objects = (py_object * len(arrays))(*arrays)
     launch = json.dumps([id(run), settings]).encode()
     _library().emu_make_node(py_object(traced[0]), objects, len(inputs), launch, _evaluate)
     return outputs

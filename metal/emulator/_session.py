@@ -232,8 +232,8 @@ def emulated(
 ) -> Iterator[Counters]:
     """Take the Metal route, and run its shaders in the emulator.
 
-    As on a Mac, a launch is a lazy node, which runs and is counted when something needs it. MLX then
-    reports a fault as a `RuntimeError`, which becomes a `ShaderFault` as it leaves this block.
+    As on a Mac, a launch is a lazy node, which runs and is counted when something needs it. MLX
+    reports its fault as a `RuntimeError`, which becomes a `ShaderFault` as it leaves this block.
 
     Args:
         checked: Whether to look for races, uninitialised reads and unwritten outputs. Every other

@@ -221,7 +221,7 @@ def search_sorted(sequence: mx.array, values: mx.array, side: Any = "left") -> m
         each = unstacked(operands, axes)
         return mx.stack([search_sorted(one[0], one[1], side) for one in each]), 0
 
-    search: Any = mx.custom_function(lambda operands: mx.searchsorted(*operands, side=side))
+    search: Any = mx.custom_function(lambda both: mx.searchsorted(both[0], both[1], side=side))
     search.vmap(mapped)
     return search([mx.stop_gradient(sequence), mx.stop_gradient(values)])
 

@@ -18,7 +18,7 @@ from mlx_lattice.backend.metal.shader import (
     ceil_div,
     optional,
 )
-from mlx_lattice.backend.mlx_internals import FUSED_HEAD_WIDTHS, sum_in_fixed_order
+from mlx_lattice.backend.mlx_internals import FUSED_HEAD_WIDTHS, settle, sum_in_fixed_order
 from mlx_lattice.backend.primitives.attention import key_entries, query_entries
 from mlx_lattice.backend.reference import ROUTE as REFERENCE
 from mlx_lattice.backend.reference.attention import by_head, chunks, in_row_order
@@ -31,8 +31,10 @@ _OF_KEYS = Shader("attention", "attention_key_gradient")
 _BLOCK, _STRIP = 16, 8
 # A wider head does not fit a SIMD group's registers, and MLX's matrix product suits it well.
 _WIDEST_HEAD = 128
-# The keys' gradient has twice the products of the forward pass, and all have their exponentials.
-_COST = 4
+# The keys' gradient has twice the products of the forward pass, and its reads take longer still.
+_COST = 6
+# A pair reads two cells and a bias for each axis of a table, and the gradient adds to that bias.
+_COST_OF_AN_AXIS = 12 * schedule.ACCESS_COST
 # MLX's kernel takes groups of one size at a time, and 32 keys a step.
 _MOST_FUSED_SHAPES, _FEWEST_FUSED_KEYS = 16, 32
 
@@ -59,6 +61,16 @@ def _bits(value: float) -> int:
 
 def _owners(side: Segments) -> mx.array:
     return side.owners
+
+
+def _in_turn(pieces: list[Any]) -> list[Any]:
+    """Start each of several launches as a command of its own, whose time is what macOS limits.
+
+    MLX ends a command after large arrays, but attention does much work on small ones.
+    """
+    for piece in pieces if len(pieces) > 1 else ():
+        settle(piece)
+    return pieces
 
 
 def _launches(
@@ -102,7 +114,8 @@ def _launches(
     if groups.bounds is not None:
         longest = max(shape[not by_keys] for shape in groups.shapes)
     work = _COST * longest * scoring.heads * 2 * _BLOCK * template["BLOCKS"]
-    pieces = map(run, schedule.launch_ranges(own.sources.size, work))
+    work += _COST_OF_AN_AXIS * axes * longest * scoring.heads
+    pieces = _in_turn(list(map(run, schedule.launch_ranges(own.sources.size, work))))
     return [list(each) for each in zip(*pieces, strict=True)]
 
 
@@ -145,10 +158,17 @@ def _gradient(
 
 
 def _trusted(
-    kernel: str, shaders: Sequence[Shader], run: Kernel, variant: dict[str, Any]
+    kernel: str,
+    shaders: Sequence[Shader],
+    run: Kernel,
+    variant: dict[str, Any],
+    groups: Groups,
 ) -> Kernel:
     width = _BLOCK * variant["BLOCKS"] - (not variant["WHOLE"])
-    if width > _WIDEST_HEAD:
+    # A SIMD group walks through the whole of the other side, alone.
+    longest = 0 if groups.bounds is None else max(map(max, groups.shapes), default=0)
+    accesses = longest * (variant["BLOCKS"] + 1 + 8 * variant["EXTRAS"])
+    if width > _WIDEST_HEAD or accesses > schedule.MAX_ACCESSES_PER_THREAD:
         return getattr(REFERENCE, kernel)
     sizes = {"width": width, "value_width": width, "extras": variant["EXTRAS"]}
     return trusted(kernel, shaders, run, variant["T"], **sizes)
@@ -157,7 +177,9 @@ def _trusted(
 def attention_forward(
     queries: mx.array, keys: mx.array, values: mx.array, groups: Groups, scoring: Scoring
 ) -> Attended:
-    run = _trusted("attention_forward", [_FORWARD], _forward, _variant(keys, values, scoring))
+    run = _trusted(
+        "attention_forward", [_FORWARD], _forward, _variant(keys, values, scoring), groups
+    )
     return run(queries, keys, values, groups, scoring)
 
 
@@ -171,7 +193,7 @@ def attention_gradient(
     cotangent: mx.array,
 ) -> list[mx.array]:
     variant = _variant(keys, values, scoring)
-    run = _trusted("attention_gradient", [_OF_QUERIES, _OF_KEYS], _gradient, variant)
+    run = _trusted("attention_gradient", [_OF_QUERIES, _OF_KEYS], _gradient, variant, groups)
     return run(queries, keys, values, groups, scoring, attended, cotangent)
 
 
@@ -201,4 +223,4 @@ def attention(
         )
         for part in parts
     ]
-    return in_row_order(pieces, parts, len(queries))
+    return in_row_order(_in_turn(pieces), parts, len(queries))

@@ -1,6 +1,7 @@
 """Unique, lookup, neighbour tables and grouping, by the shaders of ``coordinates.metal``."""
 
 import functools
+import secrets
 
 import mlx.core as mx
 import numpy as np
@@ -27,6 +28,8 @@ _SPREAD = Shader("coordinates", "spread_parents")
 _GROUP = Shader("coordinates", "group_sorted")
 
 _MAX_HASHED_ROWS = 1 << 29
+# It decides where a row lies in a hash table, and no result depends on that.
+_SEED = secrets.randbits(31)
 
 
 def _hash_table(rows: mx.array, mask: mx.array | None) -> mx.array:
@@ -39,7 +42,7 @@ def _hash_table(rows: mx.array, mask: mx.array | None) -> mx.array:
     n_slots = max(8, 1 << (2 * n_rows - 1).bit_length())
     return _INSERT(
         inputs=[rows, optional(mask, mx.bool_)],
-        sizes=[mask is not None, n_slots - 1],
+        sizes=[mask is not None, n_slots - 1, _SEED],
         template={"WIDTH": width},
         threads=(n_rows,),
         outputs=[((n_slots,), mx.int32)],
@@ -54,7 +57,7 @@ def _index_table(index: RowIndex) -> mx.array:
 def _firsts(slots: mx.array, rows: mx.array, mask: mx.array | None) -> list[mx.array]:
     return _FIRSTS(
         inputs=[slots, rows, optional(mask, mx.bool_)],
-        sizes=[mask is not None, slots.size - 1],
+        sizes=[mask is not None, slots.size - 1, _SEED],
         template={"WIDTH": rows.shape[1]},
         threads=rows.shape[:1],
         outputs=[(rows.shape[:1], mx.int32)] * 2,
@@ -82,7 +85,7 @@ def _lookup_rows(index: RowIndex, queries: mx.array) -> mx.array:
     slots = index.cached(_index_table)
     return _FIND(
         inputs=[slots, index.rows, queries],
-        sizes=[slots.size - 1],
+        sizes=[slots.size - 1, _SEED],
         template={"WIDTH": queries.shape[1]},
         threads=queries.shape[:1],
         outputs=[(queries.shape[:1], mx.int32)],
@@ -135,7 +138,7 @@ def _search_table(kernel_map: KernelMap) -> mx.array:
     mask = optional(target.mask, mx.bool_)
     return _SEARCH(
         inputs=[slots, source.rows, target.rows, mask, stride, offsets],
-        sizes=[target.mask is not None, slots.size - 1, volume, mirrored],
+        sizes=[target.mask is not None, slots.size - 1, _SEED, volume, mirrored],
         template={"WIDTH": source.rows.shape[1]},
         threads=(ceil_div(volume, 2) if mirrored else volume, len(target)),
         outputs=[((len(target), volume), mx.int32)],

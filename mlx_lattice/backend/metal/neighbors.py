@@ -186,7 +186,8 @@ def _nearest_neighbors(search: NeighborSearch, offsets: mx.array, capacity: int)
     if _is_traced(search) and _usual_need(search.limit) > schedule.MAX_ACCESSES_PER_THREAD:
         return REFERENCE.nearest_neighbors(search, offsets, capacity)
     rounds = _Rounds(search, ceil_div(capacity, n_queries), min(search.limit, capacity))
-    parts, is_in_place = [], False
+    parts: list[Neighbors] = []
+    is_in_place = False
     for points, allowance in rounds:
         rows = points[:, -1]
         if is_in_place := len(points) == n_queries and not parts:

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlx_lattice.backend.metal import schedule
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import Shader, absent, ceil_div, optional
 from mlx_lattice.backend.structures import Reduction, Segments
@@ -14,6 +15,8 @@ _SHADERS = _SEGMENTS, _CHUNKS, _RUNS = [
 _MODES = ("sum", "mean", "max", "count_matches", "sum_matches")
 _LONGEST_SERIAL_SEGMENT = 343
 _MIN_FAN = 16
+# Its source and weight, and two quads, of which a partial one is up to three reads.
+_ACCESSES_PER_ENTRY = 8
 
 
 def _fan(segments: Segments) -> int:
@@ -31,6 +34,16 @@ def _reduce(
     wanted: mx.array | None = None,
     payload: mx.array | None = None,
 ) -> mx.array:
+    work_per_quad = schedule.ACCESS_COST * _ACCESSES_PER_ENTRY * segments.sources.size
+    step = 4 * max(schedule.MAX_WORK_PER_LAUNCH // work_per_quad, 1)
+    if values.shape[1] > step:
+        # The host does not know the segments' lengths, so too much work is cut by channels.
+        pieces = []
+        for start in range(0, values.shape[1], step):
+            some = slice(start, start + step)
+            others = (x if x is None else x[:, some] for x in (wanted, payload))
+            pieces.append(_reduce(values[:, some], segments, mode, *others))
+        return mx.concatenate(pieces, axis=1)
     dtype, channels, fan = values.dtype, values.shape[1], _fan(segments)
     quads, mode_number = ceil_div(channels, 4), _MODES.index(mode)
     weights = segments.weights if mode in ("sum", "mean") else None

@@ -7,10 +7,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice.backend import RowIndex, reference
-from mlx_lattice.backend.metal import neighbors, schedule
+from mlx_lattice.backend import NO_EPILOGUE, KernelMap, RowIndex, TableLinks, reference
+from mlx_lattice.backend.cases import CASES, Sample
+from mlx_lattice.backend.metal import attention, coordinates, neighbors, schedule
+from mlx_lattice.backend.metal.route import ROUTE
 from mlx_lattice.backend.primitives import edges
 from mlx_lattice.backend.structures import NeighborSearch
+from tests.backend.agreement import agree
 
 WORK, ACCESSES, ANYWHERE = 1 << 22, 1 << 12, 2**70
 
@@ -108,4 +111,67 @@ def test_each_launch_of_a_long_search_is_a_command_of_its_own(check_limits, coun
     started = []
     monkeypatch.setattr(neighbors, "settle", started.append)
     find(*SEARCHES["many queries"]())
-    assert 4 < len(started) and counts.launches - len(started) <= 2
+    assert len(started) > 4 and counts.launches - len(started) <= 2
+
+
+def colliding_rows(n_rows):
+    """Rows that a hash table of their size would put into its first 16 slots, with seed 0."""
+    state = np.arange(1 << 20, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    state = (state ^ state >> 15) * np.uint32(0x85EBCA6B)
+    slots = (state ^ state >> 16) % (2 * n_rows)
+    return in_one_item(np.flatnonzero(slots < 16)[:n_rows, None])
+
+
+def test_hash_probes(check_limits, counts, monkeypatch):
+    crafted = colliding_rows(512)
+    for rows in (crafted, crafted * 0, crafted << 11):
+        agree("unique_rows", rows, None)
+        agree("lookup_rows", RowIndex(rows), rows + mx.array([0, 1]))
+    assert max(counts.longest_thread.values()) < 400
+    monkeypatch.setattr(coordinates, "_SEED", 0)
+    ROUTE.unique_rows(crafted, None)
+    assert counts.longest_thread["hash_insert"] > 1000
+
+
+@pytest.mark.parametrize("lengths", [(12_000,), (27,) * 400], ids=["one giant", "many"])
+def test_segments(check_limits, lengths):
+    sample = Sample()
+    values, segments = (
+        sample.ints(0, 3, 99, 23).astype(mx.float32),
+        sample.segments(lengths, 99, True),
+    )
+    largest = agree("segment_reduce", values, segments, "max")
+    agree("segment_reduce", values, segments, "mean")
+    agree("segment_match", values, segments, largest, values)
+    check_limits("reduce_chunks", "reduce_runs", "reduce_segments")
+
+
+@pytest.mark.parametrize(("c_in", "c_out"), [(1, 1), (3, 16), (7, 3), (64, 64)])
+def test_products_with_every_tap_present(check_limits, c_in, c_out):
+    sample, n_rows, volume = Sample(), 12_000 // (c_in + 7), 9
+    table = (mx.arange(n_rows)[:, None] + mx.arange(volume)) % n_rows
+    links, feats = (
+        KernelMap(TableLinks(table), n_rows, n_rows, volume, False),
+        sample.floats(n_rows, c_in),
+    )
+    out = agree("gather_gemm", [feats], sample.floats(c_out, volume, c_in), links, NO_EPILOGUE)
+    agree("weight_gradient", feats, out, links)
+    agree("depthwise", feats, sample.floats(volume, c_in), links, None)
+    agree("depthwise_weight_gradient", feats, feats, links)
+    product = "few_channel_gemm" if c_in <= 4 else "packed_gemm"
+    check_limits(product, "weight_gradient", "depthwise", "depthwise_weight_gradient")
+
+
+@pytest.mark.parametrize(("width", "extras"), [(16, False), (15, True)])
+def test_attention_in_one_giant_group(check_limits, counts, monkeypatch, width, extras):
+    started = []
+    monkeypatch.setattr(attention, "settle", started.append)
+    for sizes in ((120, 120), (3, 9000), (9000, 3)):
+        for problem in CASES["attention_gradient"].arguments(
+            Sample(), [sizes], width, width, extras
+        ):
+            agree("attention_forward", *problem[:5])
+            agree("attention_gradient", *problem)
+    kernels = ("attention", "attention_query_gradient", "attention_key_gradient")
+    check_limits(*kernels)
+    assert len(started) == sum(counts.by_kernel[kernel] for kernel in kernels)

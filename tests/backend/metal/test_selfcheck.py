@@ -119,7 +119,6 @@ def test_first_use_while_mx_compile_traces(edit):
     edit(*REFUSED)
     convolve, feats, expected = convolution()
     # The emulator switches compiling off, but the fallback needs no emulator.
-    mx.enable_compile()
     traced = []
 
     def function(x):
@@ -136,7 +135,6 @@ def test_first_use_while_mx_compile_traces(edit):
 @pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
 def test_a_check_can_read_a_count_back_while_mlx_traces(transform):
     index = backend.RowIndex(Sample().cloud(20))
-    mx.enable_compile()
     transform(lambda x: x + backend.coarsen(index, (2, 2, 2)).count)(mx.ones(2))
     assert not selfcheck.failures()
 

@@ -4,12 +4,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal.emulator import trace
 from mlx_lattice import backend
 from mlx_lattice.backend import Groups, Scoring
 from mlx_lattice.backend.cases import FLOATS, Sample
 from mlx_lattice.backend.cpu.extension import native
-from mlx_lattice.backend.metal import attention as metal, launch, schedule, selfcheck
+from mlx_lattice.backend.metal import attention as metal, schedule, selfcheck
 from tests.backend.agreement import agree, agree_on_case, assert_close
 
 SIZES = [(3, 0), (21, 18), (0, 2), (1, 1), (5, 7)]
@@ -193,14 +192,14 @@ def test_mlx_attends_where_it_has_a_kernel(device, sample, monkeypatch, width, s
     assert len(shapes) == calls
 
 
-def test_transforms_accept_the_lazy_kernels_of_a_mac(device, sample, monkeypatch):
+def test_transforms_accept_the_lazy_kernels_of_a_mac(device, sample):
     (x, *_), groups, scoring = problem(sample)
     run = lambda v: backend.attention(v, v, v, groups, scoring)  # noqa: E731
     slope = mx.grad(lambda v: run(v).square().sum())
-    with selfcheck.disabled(), monkeypatch.context() as patch:
-        mx.eval(slope(x))
-        mx.enable_compile()
-        patch.setattr(launch, "_runner", lambda kernel, **a: trace.lazy_outputs(kernel, a))
-        results = [mx.compile(slope)(x), mx.checkpoint(slope)(x)]
-        results += [mx.jvp(run, [x], [x])[1][0], mx.vmap(slope)(mx.stack([x, x]))[0]]
-    assert all(result.shape == x.shape for result in results)
+    with selfcheck.disabled():
+        want = slope(x)
+        mapped = mx.vmap(slope)(mx.stack([x, x]))[1]
+        for result in (mx.compile(slope)(x), mx.checkpoint(slope)(x), mapped):
+            np.testing.assert_allclose(result, want, atol=1e-4)
+        along = (2 * run(x) * mx.jvp(run, [x], [x])[1][0]).sum()
+        np.testing.assert_allclose(along, (want * x).sum(), rtol=1e-3)

@@ -35,6 +35,8 @@ _FEW = on_each_unit("gemm", "few_channel_gemm")
 
 _MAX_PARTS = 4
 FEW_CHANNELS = 4
+# A narrow layer is bound by its reads, which take as long as this many output channels would.
+_LEAST_COST = 64
 
 
 class Variant(NamedTuple):
@@ -77,8 +79,9 @@ class _Layer:
         self.arrange = weights.arrangement(
             shape, self.dtype, widths, pitch, tile.columns, flipped, unit == "tensor_ops"
         )
-        self.work_per_row = math.prod(shape)
-        self.across = ceil_div(self.out_channels, tile.columns) * SIMD_WIDTH
+        n_tiles = ceil_div(self.out_channels, tile.columns)
+        self.work_per_row = max(n_tiles * tile.columns, _LEAST_COST) * volume * pitch
+        self.across = n_tiles * SIMD_WIDTH
         self.shader = variant.shader
         self.template: dict[str, Any] = {"T": self.dtype, "V": vectors, "COLUMNS": tile.columns}
         if few:

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_lattice.backend.metal.schedule import joined, launch_ranges, table_of
+from mlx_lattice.backend.metal.schedule import ACCESS_COST, joined, launch_ranges, table_of
 from mlx_lattice.backend.metal.selfcheck import trusted
 from mlx_lattice.backend.metal.shader import SIMD_WIDTH, Shader, ceil_div, optional
 from mlx_lattice.backend.mlx_internals import sum_in_fixed_order
@@ -14,8 +14,11 @@ _DEPTHWISE_GRADIENT = Shader("depthwise", "depthwise_weight_gradient")
 # Splitting a sum until there are this many SIMD groups fills the largest GPU.
 _BUSY_SIMD_GROUPS = 4096
 _MIN_ROWS_PER_SPLIT = 128
-# Memory bounds a depthwise multiply-add, which takes about as long as this many in a matrix.
-_DEPTHWISE_COST = 32
+
+
+def _work_per_row(volume: int, channels: int) -> int:
+    """For each tap, a thread reads a link and two quads; a partial quad is up to three reads."""
+    return ACCESS_COST * volume * (3 * (channels // 4) + 2 * (channels % 4) + 2)
 
 
 def _count_splits(n_rows: int, simd_groups_each: int) -> int:
@@ -35,7 +38,7 @@ def _depthwise(
             outputs=[((len(rows), channels), feats.dtype)],
         )[0]
 
-    ranges = launch_ranges(kernel_map.n_out, _DEPTHWISE_COST * weight.size)
+    ranges = launch_ranges(kernel_map.n_out, _work_per_row(volume, channels))
     return joined([multiply(rows) for rows in ranges])
 
 
@@ -61,7 +64,7 @@ def _depthwise_weight_gradient(
             outputs=[((n_splits, volume, channels), mx.float32)],
         )[0]
 
-    ranges = launch_ranges(kernel_map.n_out, _DEPTHWISE_COST * volume * channels)
+    ranges = launch_ranges(kernel_map.n_out, _work_per_row(volume, channels))
     sums = [sum_in_fixed_order(partials(rows)) for rows in ranges]
     return sum(sums[1:], sums[0])
 

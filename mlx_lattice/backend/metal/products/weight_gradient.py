@@ -73,7 +73,9 @@ def _weight_gradient(
         )[0]
 
     most_links = n_out if kernel_map is None else capacity
-    sums = list(map(over, launch_ranges(most_links, out_channels * volume * in_channels)))
+    # A tile's reads, of two rows and their numbers, count for more than its multiply-adds.
+    work_per_link = n_tiles * schedule.ACCESS_COST * (tile.rows + tile.columns + SIMD_WIDTH)
+    sums = list(map(over, launch_ranges(most_links, volume * work_per_link)))
     return sum(sums[1:], sums[0])
 
 
