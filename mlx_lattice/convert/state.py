@@ -1,6 +1,8 @@
 """Turning another library's state dict into ours."""
 
+import re
 from collections import defaultdict
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
@@ -180,6 +182,10 @@ def _doubt(source: Source, key: str, kernel: mx.array, spec: KernelSpec) -> str 
     return None
 
 
+# A 1×1 layer with a stride drops most voxels, so it is the shortcut of a block that downsamples.
+_MAY_DOWNSAMPLE = re.compile("down|pool|stride|short|skip", re.IGNORECASE)
+
+
 def _depends_on_stride(weight: mx.array, layout: WeightLayout) -> bool:
     """spconv 2 reads a 1×1 kernel as (in, out) at stride 1, and else as (out, in)."""
     writes, reads = weight.shape[0], weight.shape[-1]
@@ -200,13 +206,19 @@ def _require_shapes(keys: list[str], cubic: bool, ndim: int) -> None:
         )
 
 
+def _stride_advice(key: str) -> str:
+    return (
+        f"List any that has a stride with --kernels FILE.json, as in "
+        f'{{"{key}": {{"kernel_size": 1, "stride": 2}}}}.'
+    )
+
+
 def _require_strides(keys: list[str]) -> None:
     if keys:
         raise ValueError(
             f"spconv stores a 1×1 kernel transposed unless its layer has a stride, which these "
-            f"tensors do not tell: {listed(keys)}. If none has one, as is usual, pass --unstrided. "
-            f'List any that has with --kernels FILE.json, as in {{"{keys[0]}": {{"kernel_size": 1, '
-            f'"stride": 2}}}}. In Python, pass unstrided=, kernels= or model=.'
+            f"tensors do not tell: {listed(keys)}. If none has one, pass --unstrided. "
+            f"{_stride_advice(keys[0])} In Python, pass unstrided=, kernels= or model=."
         )
 
 
@@ -306,8 +318,12 @@ def convert_state_dict(
         records.append(ConvertedKernel(key, targets[key], spec.size, layout, tuple(order)))
         if not known and (doubt := _doubt(source, key, kernel, spec)):
             notes.append(doubt)
-        if source == "spconv" and is_needed and not (known or unstrided):
-            no_stride += [key] if _depends_on_stride(weight, layouts[key]) else []
+        is_open = source == "spconv" and is_needed and not (known or unstrided)
+        if is_open and _depends_on_stride(weight, layouts[key]):
+            if _MAY_DOWNSAMPLE.search(key):
+                no_stride.append(key)
+            else:
+                notes.append(f"{key} was read as a 1×1 layer of stride 1. {_stride_advice(key)}")
     _require_shapes(no_shape, cubic, ndim)
     _require_strides(no_stride)
     return Conversion(source, weights, tuple(records), tuple(notes))

@@ -41,7 +41,7 @@ def network(make):
 def test_every_layout_gives_the_same_network(layouts):
     state, native, ported = checkpoint(layouts), network(nn.SubmConv3d), network(spconv.SubMConv3d)
     convert.load_checkpoint(native, state, "spconv")
-    converted = convert.convert_state_dict(state, "spconv", unstrided=True).weights
+    converted = convert.convert_state_dict(state, "spconv").weights
     for index, weight in WEIGHTS.items():
         assert_close(native.layers[index].weight, weight)
         assert_close(converted[f"{index}.weight"], weight)
@@ -86,22 +86,27 @@ def test_three_inputs_or_three_outputs_are_told_apart_by_the_bias():
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_1x1_kernel_is_refused_until_its_stride_is_stated(tmp_path, capsys, stride):
-    theirs = spconv.SparseSequential(spconv.SparseConv3d(4, 8, 1, stride, bias=False))
+def test_a_downsampling_1x1_kernel_is_refused_until_its_stride_is_stated(tmp_path, capsys, stride):
+    theirs = spconv.SparseSequential(downsample=spconv.SparseConv3d(4, 8, 1, stride, bias=False))
     np.savez(tmp_path / "net.npz", **theirs.state_dict())
     sizes, out = tmp_path / "sizes.json", str(tmp_path / "out.safetensors")
-    sizes.write_text('{"0.weight": {"kernel_size": 1, "stride": 2}}')
+    sizes.write_text('{"downsample.weight": {"kernel_size": 1, "stride": 2}}')
     command = ["convert", str(tmp_path / "net.npz"), "--from", "spconv", "--out", out]
     assert (main(command), "--unstrided" in capsys.readouterr().err) == (1, True)
     assert main([*command, "--unstrided", *["--kernels", str(sizes)] * (stride - 1)]) == 0
     feats = cloud(4)[1][:1]
     x = spconv.SparseConvTensor(feats, np.zeros((1, 4), np.int32), [8] * 3, 1)
-    assert_close(feats @ np.array(mx.load(out)["0.weight"]).squeeze().T, theirs(x).features)
+    assert_close(feats @ np.array(mx.load(out)["downsample.weight"]).squeeze().T, theirs(x).features)
+
+
+def test_another_1x1_kernel_is_read_at_stride_1_with_a_note():
+    (note,) = convert.convert_state_dict({"a.weight": np.ones((2, 1, 1, 1, 3))}, "spconv").notes
+    assert "stride 1" in note
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1, 16), (1, 1, 1, 32, 16)])
 def test_a_1x1_kernel_that_means_the_same_at_any_stride_is_taken(shape):
     layout = "KRSC" if shape[-2] == 1 else "RSCK"
     assert convert.convert_state_dict(
-        {"weight": np.ones(shape)}, "spconv", weight_layout=layout
+        {"down.weight": np.ones(shape)}, "spconv", weight_layout=layout
     ).kernels
