@@ -509,6 +509,16 @@ def _opaque_node(name: str, array: mx.array, watched: Sequence[tuple[Any, mx.arr
     return GraphNode(name, array.shape, array.dtype, labels=labels)
 
 
+def mixed(mixin: type, array_type: type) -> Any:
+    """A base class that has both of these, of which the second derives from ``mx.array``.
+
+    MLX 0.32.3 refuses to create such a class with two bases, but lets it gain one afterwards.
+    """
+    joined = type(array_type)(mixin.__name__ + array_type.__name__, (array_type,), {})
+    joined.__bases__ = (mixin, array_type)
+    return joined
+
+
 class CallableArray(mx.array):
     """An array that returns itself when called, as an ``__mlx_array__`` attribute must.
 

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, get_args

@@ -6,6 +6,7 @@ from typing import Any, Self
 import mlx.core as mx
 import numpy as np
 
+from mlx_lattice.backend.mlx_internals import mixed
 from mlx_lattice.least_squares.arrays import Working, cast, stream_for, to_floats, to_mlx
 from mlx_lattice.least_squares.lie.components import stack, unstack
 from mlx_lattice.least_squares.lie.groups import SE2, SE3, SO3, LieGroup, Tangent
@@ -85,7 +86,7 @@ class Parameter(Operand):
         return Leaf(self._value, (), self)
 
 
-class _ArrayParameter(Parameter, Tracked):
+class _ArrayParameter(mixed(Parameter, Tracked)):  # type: ignore[misc]
     def __init__(self, data: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(data, *args, **kwargs)
         self._algebra = type(data) if isinstance(data, Tangent) else None

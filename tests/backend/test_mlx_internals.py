@@ -256,6 +256,17 @@ def test_mlx_takes_an_object_whose_mlx_array_attribute_is_a_callable_array():
     assert [mx.abs(x).item(), mx.minimum(x, 0).item(), (mx.ones(1) - x).item()] == [2, -2, 3]
 
 
+def test_a_subclass_of_array_can_gain_a_second_base():
+    class Sized:
+        size = "mine"
+
+    class Both(internals.mixed(Sized, mx.array)):
+        pass
+
+    both = Both([1, 2])
+    assert (both.size, (both + 1).tolist()) == ("mine", [2, 3]) and isinstance(both, Sized)
+
+
 class Hollow(internals.HollowArray):
     def __init__(self):
         pass

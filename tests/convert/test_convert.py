@@ -330,9 +330,7 @@ def test_spconv_detector_loads_with_its_dense_head():
     rng = np.random.default_rng(0)
     shapes = [(2, 3, 1, 1, 2), (3, 3, 3, 3), (4, 1, 1, 2)]
     state = {f"{i}.weight": rng.random(shape, np.float32) for i, shape in enumerate(shapes)}
-    assert (
-        convert.convert_state_dict(state, "spconv", cubic=True).weights.keys() == state.keys()
-    )
+    assert convert.convert_state_dict(state, "spconv", cubic=True).weights.keys() == state.keys()
     model = mlx.nn.Sequential(
         nn.SubmConv3d(2, 2, kernel_size=(3, 1, 1), bias=False),
         mlx.nn.Conv2d(3, 3, 3, bias=False),

@@ -96,7 +96,9 @@ def test_a_downsampling_1x1_kernel_is_refused_until_its_stride_is_stated(tmp_pat
     assert main([*command, "--unstrided", *["--kernels", str(sizes)] * (stride - 1)]) == 0
     feats = cloud(4)[1][:1]
     x = spconv.SparseConvTensor(feats, np.zeros((1, 4), np.int32), [8] * 3, 1)
-    assert_close(feats @ np.array(mx.load(out)["downsample.weight"]).squeeze().T, theirs(x).features)
+    assert_close(
+        feats @ np.array(mx.load(out)["downsample.weight"]).squeeze().T, theirs(x).features
+    )
 
 
 def test_another_1x1_kernel_is_read_at_stride_1_with_a_note():

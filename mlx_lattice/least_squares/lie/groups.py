@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.mlx_internals import CallableArray, in_transform, initialize
+from mlx_lattice.backend.mlx_internals import CallableArray, in_transform, initialize, mixed
 from mlx_lattice.least_squares.arrays import alias, call_in, to_floats, to_mlx
 from mlx_lattice.least_squares.errors import list_some
 from mlx_lattice.least_squares.lie import formulas
@@ -40,7 +40,7 @@ def _deferring(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, other: NotImplemented if is_tracked(other) else method(x, other)
 
 
-class Tangent(Pickled, mx.array):
+class Tangent(mixed(Pickled, mx.array)):  # type: ignore[misc]
     """Tangent vectors: an MLX array that knows its group, so that it has ``Exp``."""
 
     group: ClassVar[type["LieGroup"]]

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
-from mlx_lattice.backend.mlx_internals import HollowArray
+from mlx_lattice.backend.mlx_internals import HollowArray, mixed
 from mlx_lattice.least_squares.arrays import alias, cast, stream_for, to_mlx
 from mlx_lattice.least_squares.errors import unsupported
 from mlx_lattice.least_squares.pickling import Pickled
@@ -135,7 +135,7 @@ class Operand(Pickled):
     __setitem__ = refusal("Item assignment (setitem)")
 
 
-class Tracked(Operand, HollowArray):
+class Tracked(mixed(Operand, HollowArray)):  # type: ignore[misc]
     """An array computed from parameters, which `jacobian` can differentiate.
 
     It comes from a `Parameter`, and has one row for each factor or block. It supports indexing by
