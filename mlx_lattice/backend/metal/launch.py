@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_lattice.backend.mlx_internals import follows_argument
+from mlx_lattice.backend.mlx_internals import follows_argument, in_transform
 from mlx_lattice.backend.primitives.autodiff import mappable
 
 Runner = Callable[..., list[mx.array]]
@@ -50,16 +50,21 @@ def launch(kernel: Callable[..., list[mx.array]], **arguments: Any) -> list[mx.a
     A kernel has no rule for ``mx.vmap``. One that makes features gets it from its primitive, and
     one that makes indices gets it here.
     """
-    run = _runner or _on_gpu
-    makes_indices = arguments["output_dtypes"][0] in _INDEX_DTYPES
-    if makes_indices and any(map(follows_argument, arguments["inputs"])):
-        inputs = arguments.pop("inputs")
+    if in_transform() and _makes_traced_indices(arguments):
+        inputs, run = arguments.pop("inputs"), _runner or _on_gpu
         return mappable(lambda each: run(kernel, inputs=each, **arguments), inputs)
-    return run(kernel, **arguments)
+    if _runner is None:
+        return kernel(**arguments, stream=mx.gpu)
+    return _runner(kernel, **arguments)
 
 
 def _on_gpu(kernel: Callable[..., list[mx.array]], **arguments: Any) -> list[mx.array]:
     return kernel(**arguments, stream=mx.gpu)
+
+
+def _makes_traced_indices(arguments: dict[str, Any]) -> bool:
+    makes_indices = arguments["output_dtypes"][0] in _INDEX_DTYPES
+    return makes_indices and any(map(follows_argument, arguments["inputs"]))
 
 
 def submit_when_worthwhile(result: mx.array, work: int) -> None:
