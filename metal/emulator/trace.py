@@ -12,7 +12,7 @@ import mlx.core as mx
 Kernel = Callable[..., list[mx.array]]
 
 # MLX appends one of these to a kernel's name per template argument, input and output.
-_NAME_SUFFIX = r"(?:_(?:u?int\d+_t|b?float16_t|complex64_t|float|bool)[sc]?|__?\d+|_[tf])"
+_NAME_SUFFIX = r"(?:__?(?:(?:u?int\d+_t|b?float16_t|complex64_t|float|bool)[sc]?|\d+|[tf]))"
 
 
 class KernelText(NamedTuple):

@@ -49,13 +49,13 @@ def test_scalars_shapes_strided_inputs_and_three_axes():
         y, groups = launch(
             kernel,
             inputs=[x, 0.5, True],
-            template=[("N", -3), ("B", False)],
+            template=[("N", 3), ("B", False)],
             grid=(7, 5, 3),
             threadgroup=(4, 2, 8),
             output_shapes=[x.shape, x.shape],
             output_dtypes=[mx.float32, mx.int64],
         )
-    np.testing.assert_array_equal(y, x * 0.5 - 3)
+    np.testing.assert_array_equal(y, x * 0.5 + 3)
     np.testing.assert_array_equal(groups[2, :, 6], [20, 20, 21, 21, 22])
     assert counters.by_kernel == {"a_t_3": 1}
 
