@@ -10,10 +10,11 @@ namespace {
 
 // An int32 zero. Evaluating it fails with the message if the bool scalar is true.
 mx::array fail_if(const mx::array& is_wrong, std::string message) {
-  return launch("fail_if", {is_wrong}, {{{}, mx::int32}}, [message](Call& call) {
+  const auto check = [message](Call& call) {
     *call.output<int32_t>(0) = 0;
     if (*call.input<bool>(0)) throw std::invalid_argument(message);
-  })[0];
+  };
+  return launch("fail_if", {is_wrong}, {{{}, mx::int32}}, check, Timing::awaited)[0];
 }
 
 const Registration registration([](nb::module_& module) { module.def("fail_if", fail_if); });

@@ -4,12 +4,14 @@
 #include <cstring>
 #include <list>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 
 #include "binding/spares.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
+#include "mlx/transforms.h"
 
 namespace lattice::binding {
 namespace {
@@ -19,6 +21,24 @@ namespace {
 bool is_large(size_t bytes) {
   static const bool has_gpu = mx::is_available(mx::Device::gpu);
   return !has_gpu && bytes >= 1 << 20;
+}
+
+// MLX holds a GPU's work back until an evaluation on its stream ends, so this ends one on each of
+// this thread's. Returns false where MLX refuses that, which is inside a gradient rule.
+bool start_gpu_work() {
+  static thread_local std::set<int> of_other_threads;
+  for (const mx::Stream& stream : mx::get_streams()) {
+    if (stream.device != mx::Device::gpu || of_other_threads.contains(stream.index)) continue;
+    const mx::array nothing = mx::copy(mx::array(0), stream);
+    if (nothing.is_tracer()) return false;
+    try {
+      mx::async_eval(nothing);
+    } catch (const std::runtime_error& error) {
+      if (!std::strstr(error.what(), "There is no Stream")) throw;
+      of_other_threads.insert(stream.index);
+    }
+  }
+  return true;
 }
 
 // A handle's bytes. A copy of them owns nothing, and is told apart by its address.
@@ -77,6 +97,7 @@ struct Definition {
   std::vector<int> positions;  // Of each operand among the primitive's inputs; -1 if absent.
   std::vector<Output> outputs;
   std::function<void(Call&)> kernel;
+  Timing timing;
 };
 
 // No two are equivalent, as their kernels cannot be compared.
@@ -106,6 +127,7 @@ class Kernel : public mx::Primitive {
     // MLX allocates dozens of results ahead of the kernel that is running. Waiting for that kernel
     // lets a large result reuse what it frees.
     if (is_large(outputs[0].nbytes())) mx::synchronize(stream());
+    const bool is_awaited = definition_->timing == Timing::awaited && start_gpu_work();
 
     auto call = std::make_shared<Call>();
     call->machine = definition_->machine;
@@ -122,6 +144,7 @@ class Kernel : public mx::Primitive {
         [definition = definition_, call, result = outputs[0].data_shared_ptr()] {
       definition->kernel(*call);
     });
+    if (is_awaited) mx::synchronize(stream());
   }
 
   void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {
@@ -264,7 +287,8 @@ const void* Call::object_in(const View& view) {
 Output handle_output() { return {{static_cast<int>(sizeof(Handle))}, mx::uint8, {}, true}; }
 
 std::vector<mx::array> launch(const char* name, const std::vector<Operand>& operands,
-                              std::vector<Output> outputs, std::function<void(Call&)> kernel) {
+                              std::vector<Output> outputs, std::function<void(Call&)> kernel,
+                              Timing timing) {
   std::vector<mx::array> inputs;
   std::vector<int> positions;
   for (const Operand& operand : operands) {
@@ -273,7 +297,7 @@ std::vector<mx::array> launch(const char* name, const std::vector<Operand>& oper
   }
   auto definition = std::make_shared<const Definition>(
       Definition{name, Machine::from_environment(), std::move(positions), std::move(outputs),
-                 std::move(kernel)});
+                 std::move(kernel), timing});
   return Kernel(mx::default_stream(mx::Device::cpu), std::move(definition)).apply(inputs);
 }
 

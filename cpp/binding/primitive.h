@@ -79,10 +79,15 @@ struct Output {
 // An array that owns a C++ object, for results whose size depends on the data.
 Output handle_output();
 
+// Whether evaluation waits for a kernel before it queues more, and so stops at its exception.
+// Otherwise each stream that reads the result raises it again, and a GPU's only in some later call.
+enum class Timing { queued, awaited };
+
 // The lazy results of `kernel`, which runs later on the CPU stream. It must hold no arrays of its
 // own.
 std::vector<mx::array> launch(const char* name, const std::vector<Operand>& inputs,
-                              std::vector<Output> outputs, std::function<void(Call&)> kernel);
+                              std::vector<Output> outputs, std::function<void(Call&)> kernel,
+                              Timing timing = Timing::queued);
 
 Dtype float_dtype(mx::Dtype dtype);
 

@@ -198,8 +198,8 @@ def settle(*trees: Any) -> bool:
 def guarded(values: mx.array, wrong: mx.array, message: str) -> mx.array:
     """``values``, whose evaluation fails with ``message`` if ``wrong`` is traced and anywhere true.
 
-    The caller checks a ``wrong`` that is not traced. MLX keeps the exception of a CPU kernel, goes
-    on with the stream, and raises it from ``mx.eval``.
+    The caller checks a ``wrong`` that is not traced. Evaluation waits for the check, since a GPU
+    would go on with the wrong values, and MLX would raise the error only in some later call.
     """
     if not (wrong.size and in_transform()) or settle(wrong):
         return values

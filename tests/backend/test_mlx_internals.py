@@ -347,6 +347,17 @@ def test_a_kernels_exception_comes_out_of_eval_and_spares_the_stream():
     assert checked(mx.array(2)).item() == 2
 
 
+def test_a_failed_check_stops_the_streams_that_read_it_and_leaves_no_error_behind():
+    checked = mx.compile(lambda x: internals.guarded(x, x < 0, "x is negative."))
+    other = mx.new_stream(mx.default_device())
+    result = mx.abs(checked(mx.negative(mx.array(1), stream=other)), stream=other)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="x is negative"):
+            mx.eval(result)
+        for stream in (mx.cpu, mx.default_device(), other):
+            mx.synchronize(stream)
+
+
 def test_reading_a_traced_array_evaluates_what_it_came_from():
     for reads in (False, True):
         x = mx.ones(1) + 1
