@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sys
+import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -61,7 +63,8 @@ def _identity(path: PathLike) -> object:
     try:
         status = os.stat(path)
     except OSError:
-        return os.path.realpath(path)
+        name = os.path.realpath(path)
+        return unicodedata.normalize("NFD", name).casefold() if sys.platform == "darwin" else name
     return status.st_dev, status.st_ino
 
 

@@ -48,3 +48,13 @@ def test_outputs_that_exist_are_inputs_or_repeat_are_refused(tmp_path):
         check_outputs([new, tmp_path / "x/../new"], overwrite=True)
     with pytest.raises(ValueError, match="Cannot write"):
         check_outputs([old / "inside"], overwrite=True)
+
+
+@pytest.mark.parametrize("names", [("Tile.laz", "tile.LAZ"), ("\u00e9.laz", "e\u0301.laz")])
+def test_new_outputs_that_are_one_file_on_a_mac_are_refused_there(tmp_path, monkeypatch, names):
+    outputs = [tmp_path / name for name in names]
+    monkeypatch.setattr("sys.platform", "linux")
+    check_outputs(outputs, overwrite=False)
+    monkeypatch.setattr("sys.platform", "darwin")
+    with pytest.raises(ValueError, match="its own file"):
+        check_outputs(outputs, overwrite=False)
