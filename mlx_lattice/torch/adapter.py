@@ -89,6 +89,7 @@ def _run(
     prepared = exchange.prepare(tensors)
     if prepared and current_route().name == "cpu":
         rest_idle_threads()
+    # Held until the end, or MLX 0.32.3 on a Mac could put a result in an operand's memory.
     inputs = [exchange.to_mlx(tensor) for tensor in prepared]
     if any(array.dtype == mx.float64 for array in inputs):
         outputs = retry_on_cpu(lambda: function(inputs))

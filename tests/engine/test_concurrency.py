@@ -165,15 +165,15 @@ def test_without_the_extension_one_warning_explains_and_results_stay_right():
     assert warned.count("cannot load its C++ extension") == 1 and "mlx-lattice rebuild" in warned
 
 
-def test_without_the_extension_training_on_metal_says_what_it_loses():
+def test_without_the_extension_training_on_metal_says_what_it_loses(device):
     program = """
-    import sys
+    import contextlib, sys
     sys.modules["mlx_lattice.backend.cpu._native"] = None
     import mlx.core as mx
     from metal.emulator import emulated
     from mlx_lattice import SparseTensor, backend_info, ops
 
-    with emulated():
+    with contextlib.nullcontext() if mx.metal.is_available() else emulated():
         x = SparseTensor(mx.array([[0, 0], [0, 1]]), mx.array([[1.0], [10]]))
         mx.eval(mx.grad(lambda f: ops.batch_norm(x.replace(feats=f)).feats[0, 0])(x.feats))
         print(backend_info()["route"])

@@ -60,7 +60,10 @@ def test_a_latent_holds_only_the_coordinates_of_the_way_back(library, on_cpu):
     mx.synchronize()
     assert living_maps() == maps
     # The finest coordinates take 256 KiB, and the coarser ones a third of that.
-    assert mx.get_active_memory() - held < (520 if library == "minkowski" else 380) * 1024
+    most = 520 if library == "minkowski" else 380
+    # Metal's buffers take whole pages, and one that MLX reuses may have a page to spare.
+    most += 128 * mx.metal.is_available()
+    assert mx.get_active_memory() - held < most * 1024
     for level in (2, 1, 0):
         x = up(level)(x)
     assert getattr(x, "native", x).coords.tolist() == sheet()[0].tolist()

@@ -61,6 +61,7 @@ def test_a_reversed_array_reaches_pytorch(way, dtype):
         assert way.to_torch(array, []).tolist() == way.copied(array).tolist() == array.tolist()
 
 
+@pytest.mark.skipif(mx.metal.is_available(), reason="with Metal, MLX borrows in its own way")
 def test_mlx_holds_a_tensor_as_long_as_it_needs_it_and_never_writes_to_it():
     values, host = torch.ones(1000), Exchange(CPU)
     array, alive = host.to_mlx(values), weakref.ref(values.untyped_storage())

@@ -258,6 +258,9 @@ def test_a_training_step_leaves_nothing_behind(library, on_cpu):
     net, kept, used = NETWORKS[library](), [], []
     gc.collect()
     gc.disable()
+    # MLX counts a reused buffer at its full size, which may be twice what was asked for.
+    limit = mx.set_cache_limit(0)
+    mx.clear_cache()
     try:
         for seed in range(6):
             x = tensor(library, seed=seed)
@@ -270,6 +273,7 @@ def test_a_training_step_leaves_nothing_behind(library, on_cpu):
             used.append(mx.get_active_memory())
     finally:
         gc.enable()
+        mx.set_cache_limit(limit)
     assert np.ptp(used[1:]) < 256
     net(tensor(library))
     assert values() is None
