@@ -302,3 +302,45 @@ def test_a_forked_worker_reads_and_writes_laz(tmp_path):
 def test_the_wkt_of_liblas(tmp_path):
     source = build(tmp_path / "a.las", records=[record(b"liblas", 2112, FEET.encode())])
     assert io.read_points(source).units == ("foot", "foot")
+
+
+@pytest.mark.parametrize(("legacy", "new"), [(COUNT, 4), (COUNT, 2**40), (4, COUNT), (99, COUNT)])
+def test_las_1_4_whose_two_counts_differ(tmp_path, out, legacy, new):
+    counts = {"at_107": struct.pack("<I", legacy), "at_247": struct.pack("<Q", new)}
+    label(build(tmp_path / "a.las", 4, 1, tail=bytes(7), **counts), out)
+    data = bytearray(out.read_bytes())
+    data[107:111], data[247:255] = counts.values()
+    out.write_bytes(data)
+    assert len(io.read_points(out)) == COUNT
+
+
+@pytest.mark.parametrize(
+    ("form", "bit", "unit"), [(1, 0, "US survey foot"), (1, 16, "metre"), (6, 0, "metre")]
+)
+def test_the_wkt_bit_says_which_system_counts(tmp_path, form, bit, unit):
+    records = [
+        record(b"LASF_Projection", 2112, b'LOCAL_CS["site",UNIT["metre",1]]\0'),
+        record(b"LASF_Projection", 34735, struct.pack("<8H", 1, 1, 0, 1, 3072, 0, 1, 2263)),
+    ]
+    source = build(tmp_path / "a.las", 4, form, records, at_6=bytes([bit]))
+    assert io.read_points(source).units == (unit, unit)
+
+
+def test_a_record_of_more_extra_bytes_than_there_are_names_none(tmp_path, out):
+    extra = np.full(COUNT, 1.5, "<f4")
+    described = extra_bytes(field(b"removed", 3), field(b"height", 9))
+    copy = label(build(tmp_path / "a.las", records=[described], extra=extra), out)
+    assert "removed" not in copy.fields
+    assert copy.fields["ExtraBytes"].tobytes() == extra.tobytes()
+    records = [extra_bytes(field(b"height", 9)), extra_bytes(field(b"removed", 3))]
+    source = build(tmp_path / "a.las", records=records, extra=extra)
+    assert io.read_points(source).fields["height"].tolist() == [1.5] * COUNT
+
+
+def test_points_without_returns_are_written_as_single_returns(out):
+    io.write_points(out, np.eye(3))
+    written = laspy.read(out)
+    assert list(written.return_number) == list(written.number_of_returns) == [1, 1, 1]
+    assert written.header.number_of_points_by_return[0] == 3
+    io.write_points(out, np.eye(3), {"return_number": [0, 1, 2], "number_of_returns": [0, 2, 2]})
+    assert list(laspy.read(out).return_number) == [0, 1, 2]

@@ -115,6 +115,9 @@ def write(path: Path, pieces: Pieces) -> None:
     def records() -> Iterator[np.ndarray]:
         for table in pieces:
             records = np.zeros(len(table), fields.dtype)
+            # LAS counts returns from 1, and a filter for first returns would drop a 0.
+            for name in {"return_number", "number_of_returns"} - fields.extras.keys():
+                fields.assign(records, name, np.ones(len(table), np.uint8))
             for name, values in _stored_columns(table, fields).items():
                 fields.assign(records, name, values)
             yield records

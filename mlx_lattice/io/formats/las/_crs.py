@@ -7,22 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_lattice._util.extras import require
-from mlx_lattice.io.formats.las._header import Header, Record
+from mlx_lattice.io.formats.las._header import FIRST_NEW_FORMAT, Header, Record
 from mlx_lattice.io.units import FEET, METRES_PER_UNIT, Units, both_units, unit_named, unit_of_size
 
 _USER = b"LASF_Projection"
 # libLAS wrote its WKT under a name of its own.
 _LIBLAS = b"liblas"
 _WKT, _KEYS, _DOUBLES, _TEXTS = 2112, 34735, 34736, 34737
+_WKT_BIT = 16
 # GeoTIFF's keys.
 _MODEL_TYPE, _CITATION, _GEODETIC_SYSTEM, _GEODETIC_UNIT = 1024, 1026, 2048, 2052
-_PROJECTED_SYSTEM, _PROJECTED_CITATION, _PROJECTION, _UNIT, _UNIT_SIZE = (
-    3072,
-    3073,
-    3074,
-    3076,
-    3077,
-)
+_PROJECTED_SYSTEM, _PROJECTED_CITATION, _PROJECTION = 3072, 3073, 3074
+_UNIT, _UNIT_SIZE = 3076, 3077
 _VERTICAL_SYSTEM, _VERTICAL_CITATION, _VERTICAL_UNIT = 4096, 4097, 4099
 # Its model types.
 _PROJECTED, _GEOGRAPHIC, _GEOCENTRIC = 1, 2, 3
@@ -112,13 +108,21 @@ def _of_geo_keys(keys: dict[int, Any]) -> tuple[list[_Found | None], list[_Found
     return stated, [*mentioned, _Found(vertical=_of_words(keys.get(_VERTICAL_CITATION, ""))[0])]
 
 
+def _prefers_keys(header: Header) -> bool:
+    """LAS 1.4 says by a bit which records count, in the point formats that may have either."""
+    has_choice = header["minor_version"] >= 4 and header.point_format < FIRST_NEW_FORMAT
+    return has_choice and not header["encoding"] & _WKT_BIT
+
+
 def declared_units(header: Header) -> Units | None:
     """The horizontal and the vertical unit. Each comes from the first record that states it."""
     records = header.find((_LIBLAS, _WKT)) + header.find((_USER, _WKT))
     wkts = [_text(data).partition("\0")[0] for data in reversed(records)]
     stated, mentioned = _of_geo_keys(_geo_keys(header))
     unread = [_of_words(wkt) for wkt in wkts if _of_system(wkt) is None]
-    found = list(filter(None, [*map(_of_system, wkts), *stated, *unread, *mentioned]))
+    read = list(map(_of_system, wkts))
+    definite = stated + read if _prefers_keys(header) else read + stated
+    found = list(filter(None, [*definite, *unread, *mentioned]))
     horizontal, vertical = (next(filter(None, units), None) for units in zip(*found, strict=True))
     return both_units(horizontal, vertical)
 

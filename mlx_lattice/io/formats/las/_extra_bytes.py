@@ -4,6 +4,7 @@ laspy reads only the first such record, ignores no-data values, and misstates ra
 """
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -140,21 +141,27 @@ class Extra:
         return Extra(bytes(data))
 
 
+def _descriptions(records: list[bytes]) -> list[Extra]:
+    """Up to the first of an unknown type, whose size would be needed to place the rest."""
+    every = (Extra(data[i : i + _SIZE]) for data in records for i in range(0, len(data), _SIZE))
+    whole = (extra for extra in every if len(extra.data) == _SIZE)
+    return list(takewhile(lambda extra: extra.data[2] <= 3 * len(_TYPES), whole))
+
+
+def _size(extras: list[Extra]) -> int:
+    return sum(extra.dtype.itemsize for extra in extras)
+
+
 def read_extras(header: Header, room: int) -> tuple[list[Extra], int]:
     """The fields in the ``room`` bytes after the standard ones, and how many are described."""
-    extras: list[Extra] = []
+    records = header.find(_KEY)
     # A writer that adds a field may add a record, or repeat the old one within the new.
-    starts = ((data, i) for data in header.find(_KEY) for i in range(0, len(data) - 191, _SIZE))
-    described = [Extra(data[i : i + _SIZE]) for data, i in starts]
-    known = [extra for extra in described if extra.data[2] <= 3 * len(_TYPES)]
-    if sum(extra.dtype.itemsize for extra in known) > room:
-        described = list({extra.name: extra for extra in described}.values())
-    for extra in described:
-        if extra not in known or extra.dtype.itemsize > room:
-            break
-        extras.append(extra)
-        room -= extra.dtype.itemsize
-    count = len(extras)
+    every = _descriptions(records)
+    distinct = list({extra.name: extra for extra in every}.values())
+    readings = every, distinct, _descriptions(records[:1])
+    # A record of more bytes than a point has is invalid: any of its fields may be the missing one.
+    extras = next((reading for reading in readings if _size(reading) <= room), [])
+    count, room = len(extras), room - _size(extras)
     while room:
         extras.append(Extra.new(UNDESCRIBED, 0, min(room, 255)))
         room -= min(room, 255)

@@ -41,6 +41,7 @@ _WAVEFORMS_BESIDE = 4
 Key = tuple[bytes, int]
 LASZIP: Key = (b"laszip encoded", 22204)
 COMPRESSED = 0x80
+FIRST_NEW_FORMAT = 6
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,11 @@ class Header:
     def point_format(self) -> int:
         """The format's number, without the bits that mark compression."""
         return self["format"] & 0x3F
+
+    @property
+    def counts(self) -> set[int]:
+        """The numbers of points that it claims. LAS 1.4 has two, and either may be stale."""
+        return {self["count"], self["legacy_count"]} - {0} or {0}
 
     def find(self, key: Key) -> list[bytes]:
         """The data of each record of one kind."""
@@ -196,7 +202,7 @@ def read_header(path: Path) -> tuple[Header, int]:
     waveforms: int | Span | None = list(late).index(pointer) if pointer in late else None
     first_possible = header["points_start"]
     if not header["format"] & COMPRESSED:
-        first_possible += (header["count"] or header["legacy_count"]) * header["point_size"]
+        first_possible += min(header.counts) * header["point_size"]
     is_pointer = header.point_format in _WAVEFORM_FORMATS and first_possible <= pointer < size
     if waveforms is None and is_pointer:
         stop = min([size, *(place for place in late if place > pointer)])

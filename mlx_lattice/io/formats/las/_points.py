@@ -72,7 +72,7 @@ def _chunks(file: BinaryIO, header: Header, end: int) -> list[tuple[int, int]]:
             "missing"
         )
     file.seek(table_start + 4)
-    count = header["count"] or header["legacy_count"]
+    count = min(header.counts)
     require_bytes(table_start - start, int.from_bytes(file.read(4), "little"), count)
     file.seek(start)
     chunks = _lazrs().read_chunk_table(file, _lazrs().LazVlr(_settings(header)))
@@ -114,8 +114,8 @@ def _holds_more(chunk: bytes, settings: bytes, count: int) -> bool:
     return True
 
 
-def _compressed_extent(file: BinaryIO, header: Header, end: int, claimed: int) -> tuple[int, int]:
-    settings, start = _settings(header), header["points_start"]
+def _compressed_extent(file: BinaryIO, header: Header, end: int) -> tuple[int, int]:
+    settings, start, claimed = _settings(header), header["points_start"], min(header.counts)
     if not claimed and end - start <= 8:
         return 0, start
     count: int | None = claimed or None
@@ -156,8 +156,10 @@ def _is_point(record: bytes, header: Header) -> bool:
     return any(record) and bool(((low - reach <= xyz) & (xyz <= high + reach)).all())
 
 
-def _plain_extent(file: BinaryIO, header: Header, end: int, claimed: int) -> tuple[int, int]:
+def _plain_extent(file: BinaryIO, header: Header, end: int) -> tuple[int, int]:
     start, size = header["points_start"], header["point_size"]
+    fitting = (count for count in header.counts if count * size <= end - start)
+    claimed = max(fitting, default=min(header.counts))
     require_bytes(end - start, claimed * size, claimed)
     present, rest = divmod(end - start, size)
     file.seek(start + claimed * size)
@@ -176,7 +178,7 @@ def point_extent(path: Path) -> tuple[int, int]:
     header, end = read_header(path)
     extent = _compressed_extent if header["format"] & COMPRESSED else _plain_extent
     with path.open("rb") as file:
-        return extent(file, header, end, header["count"] or header["legacy_count"])
+        return extent(file, header, end)
 
 
 def read_points(

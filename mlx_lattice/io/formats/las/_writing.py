@@ -9,12 +9,11 @@ import numpy as np
 
 from mlx_lattice.io.formats.las._extra_bytes import with_extras
 from mlx_lattice.io.formats.las._fields import Fields
-from mlx_lattice.io.formats.las._header import COMPRESSED, LASZIP, Header, Record
+from mlx_lattice.io.formats.las._header import COMPRESSED, FIRST_NEW_FORMAT, LASZIP, Header, Record
 from mlx_lattice.io.formats.las._points import compressor
 from mlx_lattice.io.pieces import Span, write_bytes
 
 CHANNELS_AND_WAVEFORMS = (9, 10)
-_FIRST_NEW_FORMAT = 6
 _PACKET = (
     "wavepacket_index", "wavepacket_offset", "wavepacket_size", "return_point_wave_location",
     "x_t", "y_t", "z_t",
@@ -44,7 +43,7 @@ class _Tally:
         """``header`` with the counts, the bounds and the extra fields' ranges."""
         corners = np.reshape(self._corners, (-1, 3)) * header["scales"] + header["offsets"]
         corners = corners if self._count else np.zeros((1, 3))
-        is_legacy = header.point_format < _FIRST_NEW_FORMAT and self._count < 1 << 32
+        is_legacy = header.point_format < FIRST_NEW_FORMAT and self._count < 1 << 32
         is_legacy = is_legacy or header["minor_version"] < 4
         header = header.with_numbers(
             count=self._count,
@@ -70,12 +69,10 @@ def _write_late_records(file: BinaryIO, header: Header) -> Header:
         starts.append(file.tell())
         file.write(record.head(late=True))
         write_bytes(file, record.data)
+    if isinstance(header.waveforms, int):
+        waveforms_start = starts[header.waveforms]
     return header.with_numbers(
-        waveforms_start=starts[header.waveforms]
-        if isinstance(header.waveforms, int)
-        else waveforms_start,
-        late_start=starts[0] if starts else 0,
-        late_count=len(starts),
+        waveforms_start=waveforms_start, late_start=min(starts, default=0), late_count=len(starts)
     )
 
 
