@@ -24,9 +24,8 @@ def companions(path: Path) -> list[Path]:
         named = path.with_name(f"{path.stem.removesuffix('_points')}_labels.npy")
         return _first_file(named, *[beside / "labels" / path.name] * (folder.name == "points"))
     if suffix == ".txt":
-        annotations = path.with_name(s3dis.ANNOTATIONS)
-        if path.stem == folder.name and s3dis.is_annotations(annotations):
-            return [annotations]
+        if s3dis.is_room(path):
+            return [path.with_name(s3dis.ANNOTATIONS)]
         return _first_file(path.with_suffix(".labels"))
     return []
 
@@ -38,8 +37,7 @@ def scene_in(folder: Path) -> Path | None:
     if s3dis.is_annotations(folder):
         return folder
     if s3dis.is_annotations(folder / s3dis.ANNOTATIONS):
-        table = folder / f"{folder.absolute().name}.txt"
-        return table if table.is_file() else folder / s3dis.ANNOTATIONS
+        return next(filter(s3dis.is_room, sorted(folder.glob("*.txt"))), folder / s3dis.ANNOTATIONS)
     return None
 
 

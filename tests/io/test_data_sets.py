@@ -92,6 +92,24 @@ def test_an_s3dis_room_gets_the_classes_of_its_objects(tmp_path, has_table):
         assert cloud.fields["instance"][:40].tolist() == (order // 10).tolist()
 
 
+@pytest.mark.parametrize(
+    ("whole", "damaged"),
+    [("103.000000", "103.0\x100000"), ("-9.160", "-9.1\x160"), ("185 187", "185\x00187")],
+)
+def test_the_flaws_of_the_published_s3dis(tmp_path, whole, damaged):
+    room = tmp_path / "copyRoom_1"
+    (room / "Annotations").mkdir(parents=True)
+    text = "0.5 0.25 1.5 1 2 3\n" * 2000 + "1.5 -9.160 2.5 185 187 103.000000\n"
+    for name in ("copy_Room_1.txt", "Annotations/floor_1.txt"):
+        (room / name).write_text(text.replace(whole, damaged))
+    assert io.find_point_files(tmp_path) == [room / "copy_Room_1.txt"]
+    io.write_predictions(room, tmp_path / "b.txt", np.ones(2001, int))
+    for cloud in map(io.read_points, (room, room / "Annotations", tmp_path / "b.txt")):
+        assert cloud.xyz[-1].tolist() == [1.5, -9.16, 2.5]
+        assert cloud.fields["rgb"][-1].tolist() == [185, 187, 103]
+        assert (cloud.fields["label"] == 1).all()
+
+
 @pytest.mark.parametrize("lowest", [-2000, 0])
 def test_semantic3d(tmp_path, lowest):
     scan, intensity = tmp_path / "station1.txt", np.arange(40) + lowest

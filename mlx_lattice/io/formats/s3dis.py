@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mlx_lattice.io.lines import Block, number_rows, read_blocks
-from mlx_lattice.io.names import AXES, CHANNELS
+from mlx_lattice.io.names import AXES, CHANNELS, bare_name
 from mlx_lattice.io.pieces import Pieces
 from mlx_lattice.io.table import Layout, Table, standard_columns
 
@@ -18,7 +18,8 @@ _CLASSES = (
     "bookcase", "board", "clutter",
 )  # fmt: skip
 _OBJECT = re.compile(r"([a-z]+)_\d+\.txt", re.IGNORECASE)
-_CONTROL = re.compile(r"[\x00-\x1f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")
+_LOST_DIGITS = {ord(digit) & ~0x20: digit for digit in "0123456789"}
 
 
 def object_files(folder: Path) -> list[Path]:
@@ -36,6 +37,23 @@ def is_annotations(path: Path) -> bool:
     return is_folder and any(_class_name(file) in _CLASSES for file in object_files(path))
 
 
+def is_room(path: Path) -> bool:
+    """Whether this is a room's own table. Area 6 has ``copy_Room_1.txt`` in ``copyRoom_1``."""
+    is_named = bare_name(path.name) == bare_name(f"{path.absolute().parent.name}.txt")
+    return is_named and is_annotations(path.with_name(ANNOTATIONS))
+
+
+def mended_blocks(path: Path) -> Iterator[Block]:
+    """A table's lines. In a few published ones, a digit or a space has lost its bit 0x20."""
+
+    def mended(line: str) -> str:
+        with_digits = _CONTROL.sub(" ", line.translate(_LOST_DIGITS))
+        return with_digits if len(with_digits.split()) >= 6 else _CONTROL.sub(" ", line)
+
+    for numbers, lines in read_blocks(path):
+        yield Block(numbers, [line if line.isprintable() else mended(line) for line in lines])
+
+
 def _objects(folder: Path) -> Iterator[Table]:
     def table(rows: np.ndarray, label: int, instance: int) -> Table:
         columns = dict(zip(AXES, rows.T, strict=False))
@@ -48,10 +66,8 @@ def _objects(folder: Path) -> Iterator[Table]:
         name = _class_name(path)
         label = _CLASSES.index(name if name in _CLASSES else "clutter")
         try:
-            for numbers, lines in read_blocks(path):
-                # The published Area_5/hallway_6 has a control character in place of a space.
-                lines = [line if line.isprintable() else _CONTROL.sub(" ", line) for line in lines]
-                yield table(number_rows(Block(numbers, lines), [6]), label, instance)
+            for block in mended_blocks(path):
+                yield table(number_rows(block, [6]), label, instance)
         except ValueError as error:
             raise ValueError(f"in {path.name}, {error}") from None
 

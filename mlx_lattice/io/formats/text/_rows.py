@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlx_lattice.io.formats import s3dis
 from mlx_lattice.io.formats.text._cells import (
     BLANK,
     Numbers,
@@ -40,10 +41,12 @@ class Rows:
 
 def data_blocks(path: Path, dialect: Dialect) -> Iterator[Block]:
     """The lines from the first row of points on."""
-    for numbers, lines in read_blocks(path) if dialect.first_row else ():
-        assert dialect.first_row
-        if numbers[-1] >= dialect.first_row[0]:
-            start = numbers.index(max(dialect.first_row[0], numbers[0]))
+    if not dialect.first_row:
+        return
+    first = dialect.first_row[0]
+    for numbers, lines in (s3dis.mended_blocks if s3dis.is_room(path) else read_blocks)(path):
+        if numbers[-1] >= first:
+            start = numbers.index(max(first, numbers[0]))
             yield Block(numbers[start:], lines[start:])
 
 
