@@ -103,6 +103,22 @@ def test_compressed_pcd_field_with_several_values(tmp_path):
     np.testing.assert_array_equal(io.read_points(tmp_path / "a.pcd").fields["h"], extra)
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "binary"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "COLUMNS x y z",
+        "FIELDS x y z\nSIZE 4 4 4",
+        "FIELDS x none y z\nSIZE 4 2 4 4\nTYPE F U F F\nCOUNT 1 0 1 1",
+    ],
+)
+def test_pcd_headers_that_pcl_reads(tmp_path, fields, encoding):
+    body = b"0 1 2\n3 4 5\n" if encoding == "ascii" else np.arange(6, dtype="<f4").tobytes()
+    (tmp_path / "a.pcd").write_bytes(f"{fields}\nPOINTS 2\nDATA {encoding}\n".encode() + body)
+    cloud = io.read_points(tmp_path / "a.pcd")
+    assert (cloud.xyz.tolist(), cloud.fields) == ([[0, 1, 2], [3, 4, 5]], {})
+
+
 def test_semantickitti_layout(tmp_path):
     sweep, labels = tmp_path / "velodyne/0.bin", tmp_path / "labels/0.label"
     sweep.parent.mkdir()

@@ -108,6 +108,15 @@ def test_e57_colour_follows_each_scans_limits(write_e57):
         )
 
 
+def test_each_e57_colour_channel_has_its_own_limits(write_e57):
+    ranges = {"colorRed": (0, 30), "colorGreen": (0, 60), "colorBlue": (100, 200)}
+    limits = {f"{name}Minimum": low for name, (low, _) in ranges.items()}
+    limits |= {f"{name}Maximum": high for name, (_, high) in ranges.items()}
+    colours = {"colorRed": [30, 6], "colorGreen": [60, 12], "colorBlue": [200, 120]}
+    cloud = io.read_points(write_e57((POINTS | colours, {"colorLimits": limits})))
+    assert cloud.fields["rgb"].tolist() == [[255] * 3, [51] * 3]
+
+
 def test_a_damaged_e57_file_is_refused_and_left_alone(write_e57):
     path = write_e57((POINTS, {}))
     data = path.read_bytes()

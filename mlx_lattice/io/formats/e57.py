@@ -80,20 +80,19 @@ class _Scan:
         stored = self._stored.get(self.fields.get(field, ""))
         return isinstance(stored, _library().IntegerNode) and _FLAGS.get(field) not in self._stored
 
-    def colour_limits(self) -> tuple[float, float] | None:
-        """The values of black and of full brightness, if the scan has colour and states them."""
-        if (red := self._stored.get(self.fields.get("red", ""))) is None:
+    def colour_limits(self, channel: str) -> tuple[float, float] | None:
+        """The values of black and of full brightness, if the scan has them for this channel."""
+        if (node := self._stored.get(self.fields.get(channel, ""))) is None:
             return None
-        if hasattr(red, "scaledMinimum"):
-            least, most = red.scaledMinimum(), red.scaledMaximum()
+        if hasattr(node, "scaledMinimum"):
+            stored = node.scaledMinimum(), node.scaledMaximum()
         else:
-            least, most = red.minimum(), red.maximum()
-        limits = [
-            _number(self._node, f"colorLimits/{name}{end}", default)
-            for name in _COLOURS.values()
-            for end, default in (("Minimum", least), ("Maximum", most))
-        ]
-        return (min(limits), max(limits)) if 0 < max(limits) - min(limits) < 2**32 else None
+            stored = node.minimum(), node.maximum()
+        stated = (
+            _number(self._node, f"colorLimits/{_COLOURS[channel]}Minimum", stored[0]),
+            _number(self._node, f"colorLimits/{_COLOURS[channel]}Maximum", stored[1]),
+        )
+        return next(((low, high) for low, high in (stated, stored) if 0 < high - low < 2**32), None)
 
     def _positions(self, raw: Columns) -> np.ndarray:
         if set(_CARTESIAN) <= raw.keys():
@@ -157,24 +156,26 @@ def _to_16_bits(values: np.ndarray, limits: tuple[float, float] | None) -> np.nd
     return (values - limits[0]) * (65535 / (limits[1] - limits[0]))
 
 
+def _field_types(scans: list[_Scan]) -> dict[str, str]:
+    """Every field that any scan has. One that may have gaps is a float, so as to hold NaN."""
+    fields = dict.fromkeys([*AXES, *(field for scan in scans for field in scan.fields)])
+    return {k: "i8" if scans and all(scan.is_whole(k) for scan in scans) else "f8" for k in fields}
+
+
 def _tables(path: Path) -> Iterator[Table]:
     with _scans(path) as every:
-        scans = {index: scan for index, scan in enumerate(every) if scan.count}
-        described = list(scans.values()) or every
-        types = dict.fromkeys(AXES, "f8")
-        for field in (field for scan in described for field in scan.fields):
-            types[field] = "i8" if all(scan.is_whole(field) for scan in described) else "f8"
+        filled = [scan for scan in every if scan.count]
+        types = _field_types(filled or every) | ({"scan": "i4"} if len(every) > 1 else {})
         # Scans may differ in their range of colour, so any but 8 bits brings all to 16.
-        limits = {index: scan.colour_limits() for index, scan in scans.items()}
-        is_deep = not set(limits.values()) <= {None, (0, 255)}
-        types.update({"scan": "i4"} if len(every) > 1 else {})
+        ranges = {scan.colour_limits(name) for scan in filled for name in CHANNELS}
+        is_deep = not ranges <= {None, (0, 255)}
         yield Table({name: np.empty(0, kind) for name, kind in types.items()})
-        for index, scan in scans.items():
-            for columns in scan.pieces():
+        for index, scan in enumerate(every):
+            for columns in scan.pieces() if scan.count else ():
                 count = len(columns["x"])
-                columns["scan"] = columns.get("scan", np.full(count, index))
+                columns.setdefault("scan", np.full(count, index))
                 for name in columns.keys() & set(CHANNELS) if is_deep else ():
-                    columns[name] = np.rint(_to_16_bits(columns[name], limits[index]))
+                    columns[name] = np.rint(_to_16_bits(columns[name], scan.colour_limits(name)))
                 gaps = np.full(count, np.nan)
                 yield Table({k: columns.get(k, gaps).astype(kind) for k, kind in types.items()})
 

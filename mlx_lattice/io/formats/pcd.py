@@ -26,14 +26,11 @@ _HEADER_LIMIT = 1 << 20
 # An LZF back-reference of 3 bytes copies at most 264.
 _LZF_MAX_RATIO = 88
 _PADDING = "_"
+_FIELD_DEFAULTS = {"SIZE": "4", "TYPE": "F", "COUNT": "1"}
 
 
-def _read_header(file: BinaryIO) -> tuple[Any, list[str]]:
-    """The header as version 0.7, and its fields, which it calls f0, f1 and so on.
-
-    Earlier versions differ only in the entries that they omit. pypcd4 would cut a name short at
-    its first unusual character.
-    """
+def _header_entries(file: BinaryIO) -> dict[str, list[str]]:
+    """The words after each keyword. The file is left at its first point."""
     entries: dict[str, list[str]] = {}
     lines = io.TextIOWrapper(file, "utf-8", KEEP_BYTES, newline="")
     size = 0
@@ -46,14 +43,27 @@ def _read_header(file: BinaryIO) -> tuple[Any, list[str]]:
         if words and not words[0].startswith("#"):
             entries[words[0].upper()] = words[1:]
     lines.detach().seek(size)
-    if missing := [key for key in ("FIELDS", "SIZE", "TYPE") if key not in entries]:
-        raise ValueError(f"its header has no {' or '.join(missing)} line")
-    names = entries["FIELDS"]
-    if len({len(entries.get(key, names)) for key in ("FIELDS", "SIZE", "TYPE", "COUNT")}) > 1:
-        raise ValueError("its header lacks a SIZE, TYPE or COUNT for each of its FIELDS")
+    return entries
+
+
+def _read_header(file: BinaryIO) -> tuple[Any, list[str]]:
+    """The header as version 0.7, and its fields, which it calls f0, f1 and so on.
+
+    Earlier versions omit entries, which get PCL's defaults. pypcd4 would cut a name short at its
+    first unusual character.
+    """
+    entries = _header_entries(file)
+    if not (names := entries.get("FIELDS", entries.get("COLUMNS"))):
+        raise ValueError("its header has no FIELDS line")
+    for key, default in _FIELD_DEFAULTS.items():
+        if len(entries.setdefault(key, [default] * len(names))) != len(names):
+            raise ValueError(f"its header lacks a {key} for each of its FIELDS")
+    # A field with a COUNT of 0 takes no room, and PCL passes over it.
+    kept = [index for index, count in enumerate(entries["COUNT"]) if int(count)]
+    entries.update({key: [entries[key][index] for index in kept] for key in _FIELD_DEFAULTS})
+    names = [names[index] for index in kept]
     require_distinct([name for name in names if name != _PADDING])
     entries.update(VERSION=["0.7"], FIELDS=[f"f{index}" for index in range(len(names))])
-    entries.setdefault("COUNT", ["1"] * len(entries["FIELDS"]))
     entries.setdefault("WIDTH", entries.get("POINTS", ["0"]))
     height = int(entries.setdefault("HEIGHT", ["1"])[0])
     entries.setdefault("POINTS", [str(int(entries["WIDTH"][0]) * height)])
