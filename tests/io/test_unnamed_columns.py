@@ -184,3 +184,27 @@ def test_naming_the_columns_does_not_make_floats_of_integers(tmp_path):
     scan(100, "rgb").astype("i4").tofile(path)
     with pytest.raises(ValueError, match="neither float32 nor float64"):
         io.read_points(path, columns="x,y,z")
+
+
+def names(width):
+    return ["x", "y", "z"] + ["_"] * (width - 3)
+
+
+@pytest.mark.parametrize(
+    ("parts", "named"),
+    [(("room", "rgb"), 3), (("room", "rgb"), 4), (("street", "fraction"), 5), (("street",), 4)],
+)
+def test_names_for_another_width_than_the_values_show_are_refused(tmp_path, parts, named):
+    values = scan(600, *parts).astype("f4")
+    values.tofile(tmp_path / "a.bin")
+    with pytest.raises(ValueError, match=f"rows of {values.shape[1]}, and --columns names {named}"):
+        io.read_points(tmp_path / "a.bin", columns=names(named))
+
+
+def test_names_are_believed_where_they_explain_the_values(tmp_path):
+    pairs, second_returns = scan(600, "street").reshape(-1, 6), scan(600, "street", "fraction")
+    second_returns[1::2] = 0
+    for values in (pairs, second_returns, scan(600, "unit")):
+        values.astype("f4").tofile(tmp_path / "a.bin")
+        cloud = io.read_points(tmp_path / "a.bin", columns=names(values.shape[1]))
+        assert len(cloud) == len(values)

@@ -146,6 +146,17 @@ def row_width(path: Path, kind: str) -> int:
     return width
 
 
+def other_width(path: Path, kind: str, named: int) -> int | None:
+    """The length of a row, if the values clearly show one that ``named`` columns cannot explain."""
+    values, places = _sample(path, kind)
+    width = _period(values, places)
+    if width is None or path.stat().st_size % (width * values.itemsize):
+        return None
+    # A row may hold two positions, and beams that take turns repeat only after several rows.
+    is_explained = named % width == 0 or (width % named == 0 and width not in _USUAL_WIDTHS)
+    return None if is_explained else width
+
+
 def has_rings(path: Path, kind: str) -> bool:
     """Whether every fifth value could be the number of a scanner's beam."""
     return _has_rings(*_sample(path, kind))

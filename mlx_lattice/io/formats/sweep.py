@@ -5,7 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_lattice.io.formats._sweep_rows import are_float32, has_rings, row_width, value_type
+from mlx_lattice.io.formats._sweep_rows import (
+    are_float32,
+    has_rings,
+    other_width,
+    row_width,
+    value_type,
+)
 from mlx_lattice.io.headings import ASK_FOR_COLUMNS, Headings
 from mlx_lattice.io.names import AXES, positional_names, standard_names
 from mlx_lattice.io.pieces import Pieces, read_records
@@ -16,7 +22,11 @@ _NUSCENES = (*_KITTI, "ring")
 _NO_FLOATS = "it holds neither float32 nor float64 positions"
 
 
-def _unnamed_columns(path: Path, kind: str) -> list[str]:
+def _unnamed_columns(path: Path, kind: str | None) -> list[str]:
+    if kind is None:
+        raise ValueError(f"{_NO_FLOATS}; {ASK_FOR_COLUMNS}")
+    if path.stat().st_size < 4:
+        return list(_NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI)
     width = row_width(path, kind)
     if width == 5 and has_rings(path, kind):
         return list(_NUSCENES)
@@ -26,21 +36,24 @@ def _unnamed_columns(path: Path, kind: str) -> list[str]:
     return positional_names([np.empty(0)] * width)
 
 
+def _named_columns(path: Path, kind: str | None, headings: Headings) -> list[str]:
+    names = headings.filled()
+    axes = [i for i, name in enumerate(standard_names(names).values()) if name in AXES]
+    # Another column may hold bits, as a packed colour does.
+    if kind is None and not are_float32(path, len(names), axes):
+        raise ValueError(f"{_NO_FLOATS} where --columns has them; convert it, or save .npy")
+    if path.stat().st_size >= 4 and (width := other_width(path, kind or "<f4", len(names))):
+        raise ValueError(
+            f"its values show rows of {width}, and --columns names {len(names)}; name each "
+            f"column, with _ for one that needs no name, or save rows of {len(names)} as .npy"
+        )
+    return names
+
+
 def _row_type(path: Path, headings: Headings | None) -> np.dtype:
     size = path.stat().st_size
     kind = value_type(path) if size >= 4 else "<f4"
-    if headings:
-        names = headings.filled()
-        axes = [i for i, name in enumerate(standard_names(names).values()) if name in AXES]
-        # Another column may hold bits, as a packed colour does.
-        if kind is None and not are_float32(path, len(names), axes):
-            raise ValueError(f"{_NO_FLOATS} where --columns has them; convert it, or save .npy")
-    elif kind is None:
-        raise ValueError(f"{_NO_FLOATS}; {ASK_FOR_COLUMNS}")
-    elif size < 4:
-        names = list(_NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI)
-    else:
-        names = _unnamed_columns(path, kind)
+    names = _named_columns(path, kind, headings) if headings else _unnamed_columns(path, kind)
     dtype = np.dtype([(name, kind or "<f4") for name in names])
     if size % dtype.itemsize:
         raise ValueError(
