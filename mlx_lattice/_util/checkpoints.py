@@ -57,7 +57,11 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
-_READERS = {".npz": _read_npz, ".safetensors": read_tensors}
+def _read_safetensors(path: Path) -> dict[str, mx.array]:
+    return read_tensors(path, float8_as_bytes=False)
+
+
+_READERS = {".npz": _read_npz, ".safetensors": _read_safetensors}
 
 
 def _is_scalar(value: Any) -> bool:

@@ -18,14 +18,16 @@ _DTYPES = {
     "BOOL": mx.bool_,
     "BF16": mx.bfloat16,
     "C64": mx.complex64,
-    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), mx.uint8),
     **{f"F{bits}": getattr(mx, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(mx, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(mx, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+_FLOAT8_AS_BYTES = dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), mx.uint8)
 
 
-def _entries(path: PathLike) -> list[tuple[str, list[int], mx.Dtype]]:
+def _entries(
+    path: PathLike, dtypes: Mapping[str, mx.Dtype]
+) -> list[tuple[str, list[int], mx.Dtype]]:
     """Each tensor's name, shape and type, in the order in which they are stored."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -37,20 +39,23 @@ def _entries(path: PathLike) -> list[tuple[str, list[int], mx.Dtype]]:
     entries = []
     for key, tensor in slices.items():
         dtype, shape = tensor.get_dtype(), tensor.get_shape()
-        if dtype not in _DTYPES or max(shape, default=0) >= 2**31:
+        if dtype not in dtypes or max(shape, default=0) >= 2**31:
             raise ValueError(
                 f"{path} holds {key!r} as {dtype} of shape {tuple(shape)}, which MLX cannot hold. "
-                "Save the file without that tensor."
+                "Save that tensor in another type, or leave it out."
             )
-        entries.append((key, shape, _DTYPES[dtype]))
+        entries.append((key, shape, dtypes[dtype]))
     return entries
 
 
-def read_tensors(path: PathLike) -> dict[str, mx.array]:
-    """Every tensor of a file, evaluated, so that the file may change afterwards."""
+def read_tensors(path: PathLike, *, float8_as_bytes: bool = True) -> dict[str, mx.array]:
+    """Every tensor of a file, evaluated, so that the file may change afterwards.
+
+    MLX has no 8-bit floats. They come as their bytes, as from ``mx.load``, or else are refused.
+    """
     tensors = {}
     with open(path, "rb") as file:
-        entries = _entries(path)
+        entries = _entries(path, _DTYPES | _FLOAT8_AS_BYTES if float8_as_bytes else _DTYPES)
         sizes = [math.prod(shape) * dtype.size for _, shape, dtype in entries]
         # The library has checked that the tensors fill the end of the file, with no gaps.
         file.seek(-sum(sizes), os.SEEK_END)
