@@ -273,7 +273,9 @@ std::shared_ptr<const void>* Call::holder_in(const View& view) {
   Handle handle;
   std::memcpy(&handle, view.data, sizeof handle);
   if (reinterpret_cast<const char*>(handle.self) != view.data) {
-    throw std::runtime_error("A cached relation was copied; rebuild it from its coordinates.");
+    throw std::runtime_error(
+        "A cached relation was copied, as mx.vmap over coordinates or points does on the CPU. "
+        "Put the clouds in one batch instead.");
   }
   return handle.holder;
 }
