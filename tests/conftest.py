@@ -1,15 +1,16 @@
 import os
+import re
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from packaging.version import Version
 
 from metal.emulator import emulated, unavailable_reason
 from mlx_lattice.backend import current_route, using_route
 from mlx_lattice.backend.metal import selfcheck
+from mlx_lattice.backend.mlx_internals import IS_OLDER_MLX
 from tests.gpu_rules import pretend_gpu
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -109,7 +110,6 @@ def pytest_runtest_call():
     try:
         return (yield)
     except ValueError as error:
-        is_older = Version(mx.__version__) < Version("0.32.5")
-        if is_older and "vmap] Not implemented for CustomKernel" in str(error):
-            pytest.skip("before 0.32.5, mx.vmap maps the shaders inside a custom function too")
+        if IS_OLDER_MLX and re.search("vmap] Not .* for (CustomKernel|Depends)", str(error)):
+            pytest.skip("before 0.32.5, mx.vmap maps what is inside a custom function too")
         raise

@@ -333,6 +333,13 @@ def initialize(new: mx.array, array: mx.array) -> None:
         new[:] = array
 
 
+IS_OLDER_MLX = mx.__version__.split(".")[:3] in (["0", "32", "3"], ["0", "32", "4"])  # type: ignore[attr-defined]
+"""Whether this is one of the releases that differ from later ones in two ways.
+
+They compute float64 ``sin``, ``cos`` and ``exp``, but not ``tan``, to float32's accuracy. And their
+``mx.jvp`` and ``mx.vmap`` also transform the operations inside a custom function.
+"""
+
 SMALLEST_DEVICE_INPUT = 8
 """``mx.fast.metal_kernel`` puts an input of fewer elements in Metal's constant address space."""
 

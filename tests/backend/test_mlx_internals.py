@@ -256,6 +256,17 @@ def test_mlx_takes_an_object_whose_mlx_array_attribute_is_a_callable_array():
     assert [mx.abs(x).item(), mx.minimum(x, 0).item(), (mx.ones(1) - x).item()] == [2, -2, 3]
 
 
+def test_float64_sines_are_rough_in_the_listed_releases_and_tangents_never():
+    angles = np.linspace(-3, 3, 32)
+
+    def error(name):
+        found = getattr(mx, name)(mx.array(angles, mx.float64), stream=mx.cpu)
+        return np.abs(np.array(found) / getattr(np, name)(angles) - 1).max()
+
+    assert (error("sin") > 1e-14) == (error("cos") > 1e-14) == internals.IS_OLDER_MLX
+    assert error("tan") < 1e-14
+
+
 def test_a_subclass_of_array_can_gain_a_second_base():
     class Sized:
         size = "mine"

@@ -65,12 +65,14 @@ def finite_differences(function, value, group=None):
 
 @psjac
 def twist(a, b, scale):
-    return mx.concatenate([mx.sin(a[..., 1:]) * b[..., :2], mx.tanh(b[..., [2]] * scale)], axis=-1)
+    return mx.concatenate(
+        [mx.arctan(a[..., 1:]) * b[..., :2], mx.tanh(b[..., [2]] * scale)], axis=-1
+    )
 
 
 @psjac
 def fold(pairs):
-    return mx.sin(pairs[..., 0, :]) - pairs[..., 1, ::-1]
+    return mx.arctan(pairs[..., 0, :]) - pairs[..., 1, ::-1]
 
 
 def random_graph(rng, sizes):
@@ -172,7 +174,7 @@ def test_trimmed_cameras_with_shared_intrinsics(width):
     @psjac
     def project(camera, point, lens):
         local = SE3(camera[..., :7]).Act(point)
-        return lens * local[..., :2] / (9 + local[..., 2:]) * mx.exp(camera[..., -1:])
+        return lens * local[..., :2] / (9 + local[..., 2:]) * 2 ** camera[..., -1:]
 
     rng = np.random.default_rng(1)
     values = np.hstack([random_poses(rng, 3), rng.normal(size=(3, width - 7))])
@@ -206,7 +208,7 @@ ROW_WISE = {
     "right matmul": lambda x: x @ f64(MATRICES[0]),
     "einsum": lambda x: mx.einsum("nij,nj,nk->nik", f64(MATRICES), x, x),
     "norm": lambda x: mx.linalg.norm(x, axis=-1),
-    "cross": lambda x: mx.linalg.cross(x, mx.sin(x)),
+    "cross": lambda x: mx.linalg.cross(x, mx.arctan(x)),
     "gather": lambda x: x[..., [2, 0, 0, -1]],
     "strides": lambda x: x[..., ::-2] * x[..., ::2],
     "split": lambda x: mx.split(x, [1], axis=-1)[1] ** 2,
@@ -321,7 +323,7 @@ def test_products_match_scipy(route, dtype):
     rng = np.random.default_rng(3)
     table = Parameter(rng.normal(size=(6, 3)).astype(dtype))
     a, b = rng.integers(0, 5, (2, 9))
-    (J,) = jacobian(psjac(lambda x, y: x[:, :2] * mx.sin(y[:, 1:]))(table[a], table[b]), [table])
+    (J,) = jacobian(psjac(lambda x, y: x[:, :2] * mx.arctan(y[:, 1:]))(table[a], table[b]), [table])
     expected = J.to_scipy()
     assert expected.format == "bsr" and expected.blocksize == (2, 3) and expected.dtype == dtype
     x, y = rng.normal(size=(18, 2)).astype(dtype), rng.normal(size=18).astype(dtype)

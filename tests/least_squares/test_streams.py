@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from mlx_lattice.backend import current_route
+from mlx_lattice.backend.mlx_internals import IS_OLDER_MLX
 from mlx_lattice.least_squares import (
     LM,
     SE3,
@@ -32,6 +33,8 @@ def no_default_stream(monkeypatch):
     """Only what names the CPU can run. This also sees the operations that MLX's transforms add."""
     if mx.stream.__module__ == "tests.gpu_rules":
         pytest.skip("needs MLX's own streams")
+    if IS_OLDER_MLX:
+        pytest.skip("before 0.32.5, MLX's gradient of arctan2 uses the default stream")
     with ThreadPoolExecutor(1) as pool:
         foreign = pool.submit(mx.new_stream, mx.cpu).result()
     monkeypatch.setattr(mx, "cpu", mx.default_stream(mx.cpu))

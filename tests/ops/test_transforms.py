@@ -7,6 +7,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, fused, nn, ops
+from mlx_lattice.backend.mlx_internals import IS_OLDER_MLX
 from tests import oracle
 from tests.oracle import assert_close, normal, rows_of, tensor
 
@@ -35,6 +36,8 @@ NETWORKS = {
 
 @pytest.fixture(params=NETWORKS)
 def case(request, rng):
+    if IS_OLDER_MLX and request.param in ("fused", "fused training"):
+        pytest.skip("before 0.32.5, MLX's float64 exp is too rough for finite differences")
     x = tensor(rng, 2, count=20, extent=3)
 
     def run(feats, weight):
@@ -68,7 +71,7 @@ def test_first_derivatives(route, case):
 
 def test_second_derivatives(route, case):
     run, arrays, steps = case
-    gradient = mx.grad(lambda *a: mx.sin(run(*a)).sum(), argnums=(0, 1))
+    gradient = mx.grad(lambda *a: mx.arctan(run(*a)).sum(), argnums=(0, 1))
     want = slopes(gradient, arrays, steps)
     backward, forward = mx.vjp(gradient, arrays, steps)[1], mx.jvp(gradient, arrays, steps)[1]
     for ours, theirs in zip(backward + forward, want * 2, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_lattice.backend import traces
-from mlx_lattice.backend.mlx_internals import in_transform, unstacked
+from mlx_lattice.backend.mlx_internals import IS_OLDER_MLX, in_transform, unstacked
 from mlx_lattice.backend.structures import Groups, KernelMap, Segments
 
 Operands = Sequence[Any]
@@ -80,6 +80,8 @@ class _Rules:
         return self.over.rebuilt(spread[self.count :]), spread[: self.count]
 
     def results(self, primals: list[mx.array]) -> list[mx.array]:
+        if IS_OLDER_MLX:
+            primals = list(map(mx.stop_gradient, primals))
         return list(self.forward(self.over, _spread(primals, self.slots[: self.count])))
 
     def gradients(self, primals: list[mx.array], cotangents: Any, outputs: Any) -> list[mx.array]:

@@ -232,7 +232,7 @@ class ReferenceRoute(Route):
             result = mx.where(_segment_sum(weights, segments) > 0, largest + poison, 0)
             return result.astype(values.dtype)
         if segments.weights is not None:
-            weights = mx.where(present, segments.weights[:, None], weights)
+            weights = mx.where(present, mx.stop_gradient(segments.weights)[:, None], weights)
         result = _segment_sum(entries * weights, segments)
         if mode == "mean":
             total = _segment_sum(weights, segments)

@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_lattice.backend.mlx_internals import IS_OLDER_MLX
 from mlx_lattice.least_squares.arrays import stream_for
 
 
@@ -50,9 +51,30 @@ class Component:
 
 Components = Sequence[Component]
 
-sin, cos, arctan2 = _lifted("sin"), _lifted("cos"), _lifted("arctan2")
+_sin, _cos, _tan, arctan2 = map(_lifted, ("sin", "cos", "tan", "arctan2"))
 square, sqrt, ceil = _lifted("square"), _lifted("sqrt"), _lifted("ceil")
 where, stop_gradient = _lifted("where"), _lifted("stop_gradient")
+
+
+def sin(angle: Component) -> Component:
+    return _sin_and_cos(angle)[0] if _is_rough(angle) else _sin(angle)
+
+
+def cos(angle: Component) -> Component:
+    return _sin_and_cos(angle)[1] if _is_rough(angle) else _cos(angle)
+
+
+def _is_rough(angle: Component) -> bool:
+    return IS_OLDER_MLX and angle.array.dtype == mx.float64
+
+
+def _sin_and_cos(angle: Component) -> tuple[Component, Component]:
+    """The values come from a tangent, and the derivatives from MLX's functions at exactly zero."""
+    fixed = stop_gradient(angle)
+    tangent, zero = _tan(fixed * 0.5), angle - fixed
+    scale = 2 / (1 + square(tangent))
+    sine, cosine = scale * tangent, scale - 1
+    return sine * _cos(zero) + cosine * _sin(zero), cosine * _cos(zero) - sine * _sin(zero)
 
 
 # Each component is kept contiguous: elementwise operations on strided columns are three times

@@ -9,6 +9,7 @@ from mlx_lattice.backend import Groups, Scoring
 from mlx_lattice.backend.cases import FLOATS, Sample
 from mlx_lattice.backend.cpu.extension import native
 from mlx_lattice.backend.metal import attention as metal, schedule, selfcheck
+from mlx_lattice.backend.mlx_internals import IS_OLDER_MLX
 from tests.backend.agreement import agree, agree_on_case, assert_close
 
 SIZES = [(3, 0), (21, 18), (0, 2), (1, 1), (5, 7)]
@@ -128,6 +129,7 @@ def test_groups_of_unknown_sizes_give_the_same(route, sample):
     )
 
 
+@pytest.mark.skipif(IS_OLDER_MLX, reason="before 0.32.5, MLX's float64 exp has float32's digits")
 def test_float64_keeps_its_digits(on_cpu, sample):
     operands, groups, scoring = problem(sample)
     out = backend.attention(*(a.astype(mx.float64) for a in operands), groups, scoring)

@@ -109,7 +109,7 @@ def test_robust_fits_match_scipy(loss, name):
         lambda p: p[0] * np.exp(p[1] * times) - values, [1, 0], loss=name, f_scale=0.1, ftol=1e-14
     )
     curve = Parameter(np.array([[1.0, 0.0]]))
-    model = psjac(lambda p, t: p[:, 0] * mx.exp(p[:, 1] * t))
+    model = psjac(lambda p, t: p[:, 0] * mx.power(mx.array(np.e, mx.float64), p[:, 1] * t))
     options = {"kernel": loss and loss(0.1), "tolerance": 1e-14, "progress": False}
     summary = solve(lambda t: model(curve, t), times, values, **options)
     assert summary.final_cost == pytest.approx(expected.cost, rel=1e-10)
