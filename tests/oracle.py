@@ -58,9 +58,8 @@ def as_line(x):
 
 def padded(x, extra=3):
     """``x`` followed by padding that repeats its first row and holds NaN."""
-    coords = mx.concatenate(
-        [x.coords, mx.zeros((extra, 1 + x.ndim), x.coords.dtype) + x.coords[:1].sum(0)]
-    )
+    first = x.coords[:1] if x.capacity else mx.zeros((1, 1 + x.ndim), x.coords.dtype)
+    coords = mx.concatenate([x.coords, *[first] * extra])
     feats = mx.concatenate([x.feats, mx.full((extra, x.channels), mx.nan, x.dtype)])
     count = mx.array([x.capacity])
     return SparseTensor(coords, feats, x.stride, batch_counts=x.batch_counts, active_rows=count)
