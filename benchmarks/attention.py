@@ -1,5 +1,6 @@
 """Attention's speed in patches and windows, and its memory as the rows of one batch item double."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 
@@ -33,10 +34,10 @@ def patches(bench: Bench) -> Iterator[Result]:
         def attend(y: SparseTensor, heads: int = heads) -> SparseTensor:
             return ops.patch_attention(y, y, y, num_heads=heads, patch_size=PATCH, order="hilbert")
 
-        seconds = bench.time(lambda x=x, attend=attend: attend(x), 2).best
-        yield bench.of_limit("patch attention", case, 2 * flops, seconds, target)
-        seconds = bench.time(_with_gradient(attend, x)).best
-        yield bench.of_limit("patch attention and its gradient", case, 7 * flops, seconds, None)
+        rounds = harness.time_beside_matmul(functools.partial(attend, x), bench.repeats, 3)
+        yield bench.of_limit("patch attention", case, 2 * flops, rounds, target)
+        rounds = harness.time_beside_matmul(_with_gradient(attend, x), bench.repeats)
+        yield bench.of_limit("patch attention and its gradient", case, 7 * flops, rounds, None)
 
 
 def windows(bench: Bench) -> Iterator[Result]:
@@ -44,8 +45,9 @@ def windows(bench: Bench) -> Iterator[Result]:
         x = harness.random_tensor(coords, CHANNELS)
         sizes = np.unique(coords // [1, 8, 8, 8], axis=0, return_counts=True)[1]
         case = Case(scan, len(coords), int(sizes @ sizes), 8**3, "8 × 16", "memory")
-        timing = bench.time(lambda x=x: ops.sparse_attention(x, x, x, num_heads=8, window_size=8))
-        yield bench.of_limit("window attention", case, 4 * case.edges * CHANNELS, timing.best, None)
+        work = functools.partial(ops.sparse_attention, x, x, x, num_heads=8, window_size=8)
+        rounds = harness.time_beside_matmul(work, bench.repeats)
+        yield bench.of_limit("window attention", case, 4 * case.edges * CHANNELS, rounds, None)
 
 
 def memory(bench: Bench) -> Iterator[Result]:

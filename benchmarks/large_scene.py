@@ -76,7 +76,7 @@ def main() -> int:
             survey = folder / f"survey-{count}.laz"
             if not survey.exists():
                 write_survey(survey, count)
-            run = run_command("segment", model, survey, "--out", Path(scratch, "out.laz"))
+            run = run_command("segment", model, survey, "--out", Path(scratch, f"{count}.laz"))
             print(
                 f"{count:>12,} points {run['tiles']:>4} tiles {run['seconds']:>7.1f} s "
                 f"{run['cpu_seconds']:>7.1f} s of CPU  peak RSS {run['rss'] / 1e9:.2f} GB  "

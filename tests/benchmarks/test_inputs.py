@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from benchmarks import harness
+from benchmarks import attention, harness, matmul
 from benchmarks.scans import SCANS
 from mlx_lattice import SparseTensor
 from mlx_lattice.backend.cases import Sample
@@ -46,6 +46,15 @@ def test_a_share_is_the_median_ratio_to_the_matmul_on_either_side(tmp_path):
     rounds = harness.Rounds(seconds=[1, 2, 10], rates=[10, 30, 2, 2])
     result = bench.of_limit("work", None, 8, rounds, None)
     assert result.ratio == pytest.approx(np.median([8 / 1 / 20, 8 / 2 / 16, 8 / 10 / 2]))
+
+
+def test_the_attention_benchmark_runs(tmp_path, monkeypatch, cpu_route):
+    monkeypatch.setattr(attention, "ROWS", 64)
+    monkeypatch.setattr(matmul, "_TIME_ON_REQUEST", "for _ in open(0): print(1, flush=True)")
+    bench = harness.Bench(argparse.Namespace(threads=2, repeats=1), tmp_path)
+    bench.scans = {"small": np.array(Sample().cloud(64))}
+    results = [*attention.patches(bench), *attention.windows(bench), *attention.memory(bench)]
+    assert len(results) == 17 and all(result.ratio > 0 for result in results)
 
 
 def test_a_folder_without_the_scans_is_refused(tmp_path):
