@@ -165,8 +165,8 @@ def _faults_by_class() -> Iterator[None]:
 def _fill_bits(init_value: float | None, dtype: mx.Dtype) -> int | None:
     if init_value is None:
         return None
-    # MLX passes init_value through float32.
-    return int(mx.array(float(init_value)).astype(dtype).view(_BITS[dtype.size]))
+    # MLX passes init_value through float32. Read by NumPy, it is not counted as a read-back.
+    return np.asarray(mx.array(float(init_value)).astype(dtype).view(_BITS[dtype.size])).item()
 
 
 @functools.cache
