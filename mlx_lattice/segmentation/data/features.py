@@ -38,7 +38,7 @@ class Feature:
         knee: If set, the value is first compressed to ``asinh(value / knee)``, which is linear
             below the knee and logarithmic above it.
         cell: For ``height``, the side of the cells in which the ground is sought. The feature then
-            has 16 channels, which follow slopes and pass over stray points. Without a cell it has
+            has 25 channels, which follow slopes and pass over stray points. Without a cell it has
             one, which suits only level ground.
         ranked: The value is first replaced by its rank within its file, from 0 to 1.
         optional: A file may lack the field, or hold one value throughout. The input is then 0, as

@@ -56,7 +56,7 @@ class Patch:
 class Scene:
     """A cloud, read once into a temporary file, from which crops and tiles are cut.
 
-    Memory use does not grow with the cloud. The file takes about 80 bytes a point, in ``TMPDIR``.
+    Memory use does not grow with the cloud. The file takes about 100 bytes a point, in ``TMPDIR``.
 
     Args:
         source: A file or a cloud.

@@ -1,13 +1,13 @@
 """The feature ``height``: where a point lies relative to several estimates of the ground.
 
-No ground filter suits every landscape, so the network gets strict and lenient ones, and the
-openings that they are made from. All lengths here are in cells. Stored models depend on every
-number in this file.
+No ground filter suits every landscape, so the network gets strict and lenient ones, the
+openings that they are made from, and planes through each cell's neighbours. All lengths here are
+in cells. Stored models depend on every number in this file.
 """
 
 import numpy as np
 
-from mlx_lattice.segmentation.data import rasters
+from mlx_lattice.segmentation.data import planes, rasters
 from mlx_lattice.segmentation.data.voxels import bounds
 
 _RADII = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32)
@@ -33,6 +33,7 @@ CHANNELS = (
     "prominence",
     "region's ground share",
     "region's area",
+    *planes.CHANNELS,
 )
 REACH = 3 * max(_RADII)
 """Cells further away than this hardly affect a point's values."""
@@ -126,6 +127,10 @@ class Terrain:
         others = (prominence < _STRICT, prominence < _LENIENT, shares[0] > 0.5)
         self._grounds = [ground, smooth, *map(self._ground, others)]
         self._facts = [np.hypot(*np.gradient(smooth)), prominence, shares[1], area]
+        heights = self._lowest_z - self._lowest_places.linear(ground)
+        is_sound = ~np.isnan(self._lowest_places.nearest(self._level))
+        is_ground = is_sound & (abs(heights) < _NEAR_GROUND)
+        self._planes = planes.Planes(lowest - self._origin, is_ground, heights, self._shape)
 
     def _locate(self, points: np.ndarray) -> tuple[rasters.Places, np.ndarray]:
         local = points - self._origin
@@ -157,5 +162,6 @@ class Terrain:
             *(np.minimum(z - places.nearest(a), level - places.nearest(b)) for a, b in openings),
             z - places.nearest(self._floor),
             *map(places.nearest, self._facts),
+            *self._planes(xyz / self._cell - self._origin),
         ]
         return np.stack(values, dtype=np.float32).clip(-_LARGEST, _LARGEST).astype(np.float16).T
