@@ -74,8 +74,8 @@ __attribute__((noinline)) void correlate_columns(const NarrowOuterProduct& produ
   const int64_t width = product.width;
   float* sums = product.sums + first_row * width + column;
   RegisterTile<Rows, Vectors> registers;
-  registers.for_each([&](int row, int at, Vec& sum)
-                         LATTICE_LAMBDA { sum = load(sums + row * width, at); });
+  // A batch is summed apart, since adding each link to a large sum would round most of it away.
+  registers.for_each([&](int, int, Vec& sum) LATTICE_LAMBDA { sum = Vec{}; });
   const auto add = [&](const RowPair& pair) LATTICE_LAMBDA {
     const float* left = in_register(reinterpret_cast<const float*>(pair.left) + first_row);
     registers.add([&](int row) LATTICE_LAMBDA { return left[row]; },
@@ -96,8 +96,9 @@ __attribute__((noinline)) void correlate_columns(const NarrowOuterProduct& produ
       add(*pair);
     }
   }
-  registers.for_each([&](int row, int at, Vec& sum)
-                         LATTICE_LAMBDA { store(sums + row * width, at, sum); });
+  registers.for_each([&](int row, int at, Vec& sum) LATTICE_LAMBDA {
+    store(sums + row * width, at, load(sums + row * width, at) + sum);
+  });
 }
 
 inline void multiply_narrow_outer(const NarrowOuterProduct& product) {

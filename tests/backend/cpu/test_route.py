@@ -165,6 +165,15 @@ def test_a_result_has_an_ordinary_layout(rng):
     assert_close(out.T + other, np.maximum(host(values), 0).T + host(other))
 
 
+@pytest.mark.parametrize("channels", [(1, 1), (4, 32), (32, 32), (48, 32)])
+def test_a_weight_gradient_over_many_links_does_not_drift(channels):
+    rows = 300_000
+    links = ParentLinks(mx.arange(rows), mx.zeros(rows, mx.int32))
+    feats, cotangent = mx.full((rows, channels[0]), 0.1), mx.ones((rows, channels[1]))
+    gradient = ROUTE.weight_gradient(feats, cotangent, KernelMap(links, rows, rows, 1, False))
+    np.testing.assert_allclose(gradient, 0.1 * rows, rtol=2e-5)
+
+
 @pytest.mark.slow
 def test_more_elements_than_int32_can_count():
     """About 9 GB: the input and the output have 2³¹ + 2¹⁸ elements each."""
