@@ -7,6 +7,8 @@ Stored models depend on every number in this file.
 
 import numpy as np
 
+from mlx_lattice.segmentation.data.rasters import plane_gradients
+
 # A plane's name, how many neighbours it rests on, and the gradient beyond which they hardly count.
 # The last keeps to one side of a cliff.
 _KINDS = {"narrow plane": (12, np.inf), "wide plane": (32, np.inf), "own side's plane": (16, 0.2)}
@@ -34,8 +36,7 @@ def _fit(offsets: np.ndarray, weights: np.ndarray) -> np.ndarray:
     centre = np.einsum("akn,kn->an", offsets, weights)
     offsets = offsets - centre[:, None]
     (xx, xy, xz), (_, yy, yz), (_, _, zz) = np.einsum("akn,bkn->abn", offsets * weights, offsets)
-    xx, yy = xx + _LEAST_SPREAD, yy + _LEAST_SPREAD
-    a, b = np.array([xz * yy - yz * xy, yz * xx - xz * xy]) / (xx * yy - xy * xy)
+    a, b = plane_gradients(xx + _LEAST_SPREAD, xy, yy + _LEAST_SPREAD, xz, yz)
     deviation = np.sqrt(np.maximum(zz - a * xz - b * yz, 0))
     return np.stack([centre[2] - a * centre[0] - b * centre[1], a, b, deviation])
 

@@ -83,6 +83,13 @@ def fill(raster: np.ndarray) -> np.ndarray:
     return filled
 
 
+def plane_gradients(
+    xx: np.ndarray, xy: np.ndarray, yy: np.ndarray, xz: np.ndarray, yz: np.ndarray
+) -> np.ndarray:
+    """The gradients along x and y of least-squares planes, from their points' covariances."""
+    return np.array([xz * yy - yz * xy, yz * xx - xz * xy]) / (xx * yy - xy * xy)
+
+
 def trend(raster: np.ndarray, levels: int) -> np.ndarray:
     """At each cell, the plane that fits the data within a few times ``2**levels`` cells."""
     has_data = ~np.isnan(raster)
@@ -104,7 +111,7 @@ def trend(raster: np.ndarray, levels: int) -> np.ndarray:
     x, y, z, xx, xy, yy, xz, yz = sums[1:] / sums[0]
     # Adding 1 makes the plane level across data that lie on a line.
     xx, xy, yy, xz, yz = xx - x * x + 1, xy - x * y, yy - y * y + 1, xz - x * z, yz - y * z
-    a, b = np.array([xz * yy - yz * xy, yz * xx - xz * xy]) / (xx * yy - xy * xy)
+    a, b = plane_gradients(xx, xy, yy, xz, yz)
     planes = np.stack([z - a * x - b * y, a, b])
     for shape in reversed(shapes):
         planes = _double(planes, shape)
